@@ -75,7 +75,7 @@ def check_kernels(scratch: Path) -> bool:
     import torch
 
     from profiler.explain.tables import kernel_rows
-    from profiler.measure.capture import capture
+    from profiler.measure.capture import STEPS, capture
     from profiler.trace.reader import read_trace
     from profiler.workload.building import build_workload
     from profiler.workload.loading import find_scenario, load_scenario
@@ -93,7 +93,7 @@ def check_kernels(scratch: Path) -> bool:
                 call()
             theirs = {
                 row.key: row.self_device_time_total
-                for row in capture(call, device, file).key_averages()
+                for row in capture(call, device, file, STEPS, call).key_averages()
                 if row.device_type == torch.autograd.DeviceType.CUDA and not row.is_user_annotation
             }
             ours = {row.name: row.total_us for row in kernel_rows(read_trace(file))}

@@ -1,6 +1,6 @@
 """A profiler for convolutions and fused operators in PyTorch. These names are its public API."""
 
 from profiler.version import __version__
-from profiler.workload.scenario import Scenario, Variant, Workload
+from profiler.workload.scenario import Scenario, Skip, Variant, Workload
 
-__all__ = ["Scenario", "Variant", "Workload", "__version__"]
+__all__ = ["Scenario", "Skip", "Variant", "Workload", "__version__"]

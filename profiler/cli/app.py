@@ -6,8 +6,10 @@ import sys
 import typer
 
 from profiler.cli.listing import list_scenarios
+from profiler.cli.measuring import scenario
+from profiler.cli.options import with_groups
 from profiler.cli.output import complain
-from profiler.cli.runs import scenario, show
+from profiler.cli.runs import show
 from profiler.cli.traces import trace
 from profiler.errors import InputError
 from profiler.version import __version__
@@ -21,7 +23,7 @@ app = typer.Typer(
 )
 app.command("list")(list_scenarios)
 for command in (scenario, show, trace):
-    app.command()(command)
+    app.command()(with_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -9,6 +9,7 @@ import typer
 from profiler.cli.output import Format, print_blocks, print_text
 from profiler.views.scenario_list import scenarios_csv, scenarios_json, scenarios_page
 from profiler.workload.loading import Loaded, built_in_scenarios, find_scenario, load_scenario
+from profiler.workload.parameters import grid_parts, grid_values
 
 
 def list_scenarios(
@@ -31,6 +32,7 @@ def list_scenarios(
 
 def _describe(loaded: Loaded) -> dict[str, Any]:
     scenario = loaded.scenario
+    grid, usual = (grid_parts(g, loaded.parameters) for g in (scenario.grid, scenario.default_grid))
     return {
         "name": loaded.path.stem,
         "summary": loaded.summary,
@@ -40,7 +42,8 @@ def _describe(loaded: Loaded) -> dict[str, Any]:
                 "type": " or ".join(parameter.choices) or parameter.type.__name__,
                 "default": parameter.default,
                 "cpu_default": scenario.cpu_defaults.get(name, parameter.default),
-                "grid": [parameter.convert(value) for value in scenario.grid.get(name, [])],
+                "grid": grid_values(grid, name),
+                "default_grid": grid_values(usual, name),
             }
             for name, parameter in loaded.parameters.items()
         ],

@@ -8,7 +8,7 @@ import torch
 # For the relative error. Each is well above the rounding of a hundred layers in that type.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TF32_TOLERANCE = 5e-3
-_PIECE = 1 << 22  # elements widened to 64 bits at a time
+_PIECE = 1 << 24  # elements widened to 64 bits at a time
 
 
 @dataclass(frozen=True)
@@ -21,34 +21,34 @@ class Verdict:
 def compare_outputs(
     outputs: list[torch.Tensor],
     reference: list[torch.Tensor],
-    resident: list[torch.Tensor],
+    dtypes: set[torch.dtype],
     tf32: bool,
+    widened: bool,
 ) -> Verdict:
-    """The tolerance is that of the coarsest type among the outputs, inputs and weights."""
+    """The tolerance is that of the coarsest type among the outputs and `dtypes`."""
+    outputs, reference = ([tensor.detach() for tensor in side] for side in (outputs, reference))
     if not reference:
         return Verdict("the workload returns no tensor, so nothing can be checked")
-    if _forms(outputs) != _forms(reference):
+    if _forms(outputs, typed=not widened) != _forms(reference, typed=not widened):
         return Verdict(f"it returns {_forms(outputs)}, where eager returns {_forms(reference)}")
     if not all(bool(torch.isfinite(tensor).all()) for tensor in outputs):
         return Verdict("its output is not finite; scale the inputs or weights down")
     if not all(bool(torch.isfinite(tensor).all()) for tensor in reference):
         return Verdict("eager's output is not finite, so this one cannot be checked")
-    tolerance = max(_tolerance(tensor.dtype, tf32) for tensor in reference + resident)
+    tolerance = max(_tolerance(dtype, tf32) for dtype in dtypes | {t.dtype for t in reference})
     error = max(map(_relative_error, outputs, reference))
     if error <= tolerance:
         return Verdict(None, error, tolerance)
     return Verdict(
-        f"its output differs from a fresh eager call's: relative error {error:.2g}, "
-        f"tolerance {tolerance:g}",
+        f"its output differs from a fresh eager call's{' in float64' * widened}: "
+        f"relative error {error:.2g}, tolerance {tolerance:g}",
         error if math.isfinite(error) else None,
         tolerance,
     )
 
 
-def _forms(tensors: list[torch.Tensor]) -> str:
-    forms = (
-        f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in tensors
-    )
+def _forms(tensors: list[torch.Tensor], typed: bool = True) -> str:
+    forms = (f"{str(t.dtype).removeprefix('torch.') * typed}{list(t.shape)}" for t in tensors)
     return ", ".join(forms) or "no tensor"
 
 

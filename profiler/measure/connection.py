@@ -4,12 +4,15 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
-from profiler.measure.messages import Job, Reply, Request
+from profiler.measure.messages import Reply, Request
+from profiler.runs.records import Job
 
 # Not multiprocessing, whose `spawn` runs the caller's main module again.
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from profiler.measure.worker import main; main()"
@@ -28,6 +31,7 @@ class WorkerDied(Exception):
 
 class Connection:
     def __init__(self, log: Path) -> None:
+        self.expired: float | None = None  # the deadline that it missed
         with log.open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOT, *sys.path],
@@ -48,21 +52,42 @@ class Connection:
         assert self._process.stdout
         line = self._process.stdout.readline()
         if not line.endswith(b"\n"):
-            raise WorkerDied(_describe_exit(self._process.wait()))
+            code = self._process.wait()
+            if self.expired:
+                raise WorkerDied(f"it timed out after {self.expired:g} s; raise --timeout")
+            raise WorkerDied(_describe_exit(code))
         reply: Reply = msgspec.json.decode(line, type=Reply)
         return reply
 
-    def close(self) -> None:
+    @contextmanager
+    def deadline(self, seconds: float) -> Iterator[None]:
+        def expire() -> None:
+            self.expired = seconds
+            self.kill()
+
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+
+    def kill(self) -> None:
         """Kill the worker and whatever it started, such as Inductor's compilers."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
         with suppress(BrokenPipeError), self._process:
-            pass  # leaving the block closes the pipes and reaps the process
+            pass  # leaving the block closes the pipes
 
 
 def _describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
-        return "the worker was killed, most likely for running out of memory; try smaller sizes"
+        return "the worker was killed, by someone or for running out of memory"
     if code < 0:
         return f"the worker crashed ({signal.strsignal(-code)})"
     return f"the worker exited with status {code}"

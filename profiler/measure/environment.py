@@ -2,14 +2,14 @@
 
 import platform
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from profiler.errors import InputError
-from profiler.measure.messages import Settings
-from profiler.runs.records import Environment
+from profiler.runs.records import Environment, Settings, cudnn_version
 from profiler.version import __version__
 
 
@@ -23,7 +23,7 @@ def choose_device(name: str) -> torch.device:
             if torch.version.cuda or torch.version.hip
             else f"torch {torch.__version__} is built without CUDA. Install a CUDA build"
         )
-        raise InputError(f"--device {name} needs a GPU, but {cause}, or use --device cpu.")
+        raise InputError(f"{name} needs a GPU, but {cause}, or use --device cpu.")
     index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
         raise InputError(f"There is no {name}. Choose from cuda:0 to cuda:{count - 1}.")
@@ -58,11 +58,11 @@ def current_flags() -> dict[str, Any]:
     }
 
 
-def describe_environment(device: torch.device, driver: str | None) -> Environment:
+def describe_environment(device: torch.device, driver: str | None, cold: bool) -> Environment:
     on_gpu = device.type == "cuda"
     return Environment(
         device=str(device),
-        device_name=torch.cuda.get_device_name(device) if on_gpu else _processor_name(),
+        device_name=device_name(device),
         torch=str(torch.__version__),
         cuda=torch.version.cuda if on_gpu else None,
         cudnn=_cudnn_version() if on_gpu else None,
@@ -70,16 +70,23 @@ def describe_environment(device: torch.device, driver: str | None) -> Environmen
         python=platform.python_version(),
         platform=f"{platform.system()} {platform.machine()}",
         fuseprof=__version__,
+        cold=cold,
         **current_flags(),
     )
 
 
+@cache
+def device_name(device: torch.device) -> str | None:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else _processor_name()
+
+
+def device_uuid(device: torch.device) -> str | None:
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+
+
 def _cudnn_version() -> str | None:
     number = torch.backends.cudnn.version() if torch.version.cuda else None
-    if not number:
-        return None
-    major, rest = divmod(number, 10000 if number >= 90000 else 1000)
-    return f"{major}.{rest // 100}.{rest % 100}"
+    return cudnn_version(number) if number else None
 
 
 def _processor_name() -> str | None:

@@ -5,6 +5,8 @@ from contextlib import suppress
 import pynvml
 import torch
 
+from profiler.measure.environment import device_uuid
+
 _THROTTLES = {
     pynvml.nvmlClocksEventReasonSwPowerCap: "its power limit",
     pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown: "its power supply",
@@ -27,8 +29,7 @@ class GpuHealth:
             pynvml.nvmlInit()
             self.driver = pynvml.nvmlSystemGetDriverVersion()
             # By UUID, since CUDA_VISIBLE_DEVICES renumbers the cards for torch and not for NVML.
-            uuid = torch.cuda.get_device_properties(device).uuid
-            self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(device_uuid(device))
             # A container hides other containers' processes, but not the load that they cause.
             self._busy_before = pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu
 

@@ -1,19 +1,34 @@
-"""Runs a job's cases in a worker process, and stores each as it ends."""
+"""Runs a job's cases, and stores each as it ends."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import product
 from pathlib import Path
 
 from profiler.errors import InputError
-from profiler.measure.connection import Connection, WorkerDied
-from profiler.measure.messages import Job, Outcome, Plan, Refusal, Request, Stage
-from profiler.runs.folder import LOG_FILE, create_folder, save_run, tidy_folder, trace_name
-from profiler.runs.records import Case, Run
+from profiler.measure.crew import Crew, Placement, open_crew
+from profiler.measure.messages import Plan, Request
+from profiler.runs.folder import (
+    LOG_FILE,
+    RUN_FILE,
+    create_folder,
+    holding,
+    load_run,
+    save_file,
+    save_run,
+    tidy_folder,
+)
+from profiler.runs.records import Job, Params, Run, case_key
+from profiler.runs.relations import relate
+from profiler.runs.selection import varying
 
-# The number of cases done, the number planned, and what is happening now
-OnProgress = Callable[[int, int, str], None]
+
+@dataclass(frozen=True)
+class Watcher:
+    # The number of cases done, the number planned, the case in hand and its stage
+    progress: Callable[[int, int, str, str], None]
+    warn: Callable[[str], None]
+    approve: Callable[[list[Params]], None] = lambda sets: None  # may raise InputError
 
 
 @dataclass
@@ -22,29 +37,24 @@ class Measured:
     run: Run
 
 
-def measure(job: Job, out: Path | None, on_progress: OnProgress) -> Measured:
+def measure(job: Job, out: Path | None, placement: Placement, watcher: Watcher) -> Measured:
     """After Ctrl-C this returns the finished cases as an incomplete run, if there are any."""
-    name = Path(job.scenario_file).stem
+    name = Path(job.source).stem
     existed = bool(out and out.is_dir())
-    folder = create_folder(out, name)
-    worker = _Worker(job, folder / LOG_FILE)
-    run, built = None, False
+    folder, run = create_folder(out, name), None
     try:
-        plan = worker.start()
-        created = datetime.now(UTC).isoformat(timespec="seconds")
-        run = Run(scenario=name, created=created, environment=plan.environment)
-        cases = list(product(plan.parameter_sets, plan.variants))
-        for index, (params, variant) in enumerate(cases):
-
-            def on_stage(stage: str, index: int = index, variant: str = variant) -> None:
-                on_progress(index, len(cases), f"{variant}: {stage}")
-
-            trace_file = str(folder.resolve() / trace_name(index, variant))
-            outcome = worker.measure(Request(params, variant, trace_file), on_stage)
-            built |= outcome.built
-            run.cases.append(outcome.case)
-            run.complete = len(run.cases) == len(cases)
-            save_run(folder, run)
+        with holding(folder), open_crew(job, placement, folder / LOG_FILE, watcher.warn) as crew:
+            plan = crew.start(None, all_or_none=not placement.ray)
+            run = Run(
+                scenario=name,
+                created=datetime.now(UTC).isoformat(timespec="seconds"),
+                planned=len(plan.cases),
+                baseline=plan.baseline,
+                job=job,
+                source_sha256=plan.source_sha256,
+                environment=plan.environment,
+            )
+            built = _fill(folder, run, plan, crew, watcher)
         failed = [case for case in run.cases if case.status == "failed"]
         if failed and not built:
             run = None
@@ -54,55 +64,53 @@ def measure(job: Job, out: Path | None, on_progress: OnProgress) -> Measured:
             raise
         save_run(folder, run)
     finally:
-        worker.stop()
-        tidy_folder(folder, run if run and run.cases else None, keep_folder=existed)
+        tidy_folder(folder, keep_run=bool(run and run.cases), keep_folder=existed)
     return Measured(folder, run)
 
 
-class _Worker:
-    """One worker at a time, replaced when it dies or says that it is spent."""
-
-    def __init__(self, job: Job, log: Path) -> None:
-        self._job, self._log = job, log
-        self._connection: Connection | None = None
-
-    def start(self) -> Plan:
-        self._connection = Connection(self._log)
-        self._connection.send(self._job)
+def resume(folder: Path, job: Job, placement: Placement, watcher: Watcher) -> Measured:
+    """Measure the cases that the run lacks, and those whose worker was lost."""
+    with holding(folder):
+        run = load_run(folder / RUN_FILE)
         try:
-            reply = self._connection.receive()
-        except WorkerDied as death:
-            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise InputError(
-                f"While loading torch and the scenario, {death}. {last_words[:300]}".strip()
-            ) from None
-        if isinstance(reply, Refusal):
-            raise InputError(reply.message)
-        assert isinstance(reply, Plan)
-        return reply
+            with open_crew(job, placement, folder / LOG_FILE, watcher.warn) as crew:
+                plan = crew.start(run.environment, all_or_none=not placement.ray)
+                planned = {case_key(request.params, request.variant) for request in plan.cases}
+                strays = {case.key for case in run.cases} - planned
+                if strays or plan.source_sha256 != run.source_sha256:
+                    raise InputError(
+                        f"{job.source} has changed since this run began. Put it back, or make a "
+                        "new run."
+                    )
+                _fill(folder, run, plan, crew, watcher)
+        except KeyboardInterrupt:
+            save_run(folder, run)
+        finally:
+            tidy_folder(folder, keep_run=True, keep_folder=True)
+    return Measured(folder, run)
 
-    def measure(self, request: Request, on_stage: Callable[[str], None]) -> Outcome:
-        if self._connection is None:
-            on_stage("starting a fresh worker")
-            self.start()
-        assert self._connection
-        self._connection.send(request)
-        stage = "starting"
-        try:
-            while isinstance(reply := self._connection.receive(), Stage):
-                on_stage(stage := reply.name)
-        except WorkerDied as death:
-            reason = f"while {stage}, {death}"
-            case = Case(
-                params=request.params, variant=request.variant, status="failed", reason=reason
-            )
-            reply = Outcome(case, spent=True)
-        assert isinstance(reply, Outcome)
-        if reply.spent:
-            self.stop()
-        return reply
 
-    def stop(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection = None
+def _fill(folder: Path, run: Run, plan: Plan, crew: Crew, watcher: Watcher) -> bool:
+    """Returns whether any case could be built."""
+    watcher.approve([request.params for request in plan.cases])
+    requests = {case_key(request.params, request.variant): request for request in plan.cases}
+    cases = {case.key: case for case in run.cases}
+    left = {k: r for k, r in requests.items() if k not in cases or cases[k].worker_lost}
+    axes = varying([request.params for request in plan.cases])
+
+    def on_stage(request: Request, stage: str) -> None:
+        name = " ".join([request.variant, *(f"{k}={request.params[k]}" for k in axes)])
+        watcher.progress(len(requests) - len(left), len(requests), name, stage)
+
+    built, run.complete = False, not left
+    save_run(folder, run)
+    for outcome in crew.measure(list(left.values()), on_stage):
+        case, built = outcome.case, built or outcome.built
+        if case.trace:  # first, so that run.json never names a file that is not there
+            save_file(folder, case.trace, outcome.trace)
+        cases[case.key] = case
+        del left[case.key]
+        run.cases, run.complete = [cases[key] for key in requests if key in cases], not left
+        relate(run.cases)
+        save_run(folder, run)
+    return built

@@ -8,32 +8,21 @@ from pathlib import Path
 
 import torch
 
-from profiler.workload.building import resident_tensors
-from profiler.workload.scenario import Workload
-from profiler.workload.variants import Call
+from profiler.workload.passes import Call
 
 
-def peak_memory(call: Call, workload: Workload, device: torch.device) -> int:
-    """The inputs and weights, plus the most that one warm call holds beyond them."""
-    storages = [t.untyped_storage() for t in resident_tensors(workload) if t.device == device]
-    resident = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-    return resident + (_gpu_rise(call, device) if device.type == "cuda" else _cpu_rise(call))
-
-
-def _gpu_rise(call: Call, device: torch.device) -> int:
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    call()
+def gpu_peak(device: torch.device) -> int:
+    """The most that was allocated since the statistics were reset."""
     # A CUDA graph allocates nothing as it replays: it holds a pool of its own.
     pools = sum(
         segment["total_size"]
         for segment in torch.cuda.memory_snapshot()
         if segment["device"] == device.index and any(segment["segment_pool_id"])
     )
-    return int(torch.cuda.max_memory_allocated(device) - before + pools)
+    return int(torch.cuda.max_memory_allocated(device) + pools)
 
 
-def _cpu_rise(call: Call) -> int:
+def cpu_rise(call: Call) -> int:
     """A profile of its own, since recording allocations would inflate the op times."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()

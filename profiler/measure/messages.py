@@ -1,29 +1,11 @@
-"""What the manager and its worker say to each other, one JSON line at a time."""
+"""What the manager and a worker say to each other, one JSON line at a time.
+
+The manager's first message is a `Job`, and the reply is a `Plan` or a `Refusal`.
+"""
 
 import msgspec
 
 from profiler.runs.records import Case, Environment, Params
-
-
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """None leaves a value as torch, or the scenario file, set it."""
-
-    device: str = "auto"
-    cudnn_benchmark: bool | None = None
-    deterministic: bool | None = None
-    tf32: bool | None = None
-    threads: int | None = None
-    max_time: float = 3.0
-
-
-class Job(msgspec.Struct, frozen=True, kw_only=True):
-    """The manager's first message. The reply is a `Plan` or a `Refusal`."""
-
-    scenario_file: str
-    values: dict[str, list[str]] = {}
-    sweep: bool = False
-    variants: list[str] = []
-    settings: Settings = Settings()
 
 
 class Request(msgspec.Struct):
@@ -31,13 +13,15 @@ class Request(msgspec.Struct):
 
     params: Params
     variant: str
-    trace_file: str
+    trace: str = ""  # the name that its trace will have
 
 
 class Plan(msgspec.Struct, tag=True):
     environment: Environment
-    parameter_sets: list[Params]
-    variants: list[str]
+    device_uuid: str | None
+    source_sha256: str
+    baseline: str
+    cases: list[Request]
 
 
 class Refusal(msgspec.Struct, tag=True):
@@ -52,6 +36,7 @@ class Outcome(msgspec.Struct, tag=True):
     case: Case
     built: bool = True
     spent: bool = False  # the worker must not measure another case
+    trace: bytes = b""
 
 
 Reply = Plan | Refusal | Stage | Outcome

@@ -1,22 +1,33 @@
-"""Turns a job into the parameter sets and variants to measure."""
+"""Turns a job into the cases to measure."""
 
-from profiler.errors import unknown
-from profiler.measure.messages import Job, Plan
-from profiler.runs.records import Environment
+from profiler.errors import InputError, unknown
+from profiler.measure.messages import Request
+from profiler.runs.folder import trace_name
+from profiler.runs.records import Job
+from profiler.workload.grids import parameter_sets
 from profiler.workload.loading import Loaded
-from profiler.workload.parameters import parameter_sets
 
 
-def plan_job(job: Job, loaded: Loaded, environment: Environment) -> Plan:
-    scenario, on_gpu = loaded.scenario, environment.on_gpu
-    variants = job.variants or list(scenario.sweep_variants if job.sweep else ())
-    for name in variants:
+def plan_cases(job: Job, loaded: Loaded, on_gpu: bool) -> list[Request]:
+    scenario = loaded.scenario
+    for name in job.variants:
         if name not in loaded.variants:
             raise unknown("variant", name, loaded.variants)
-    defaults = [
+    usual = scenario.default_variants or [
         name
         for name, variant in loaded.variants.items()
         if variant.default and (on_gpu or not variant.needs_cuda)
     ]
-    sets = parameter_sets(scenario, job.values, on_cpu=not on_gpu, sweep=job.sweep)
-    return Plan(environment, sets, list(dict.fromkeys(variants or defaults)))
+    names = dict.fromkeys(job.variants or (job.sweep and scenario.sweep_variants) or usual)
+    cases = [
+        (params, name)
+        for params in parameter_sets(loaded, job.values, on_cpu=not on_gpu, sweep=job.sweep)
+        for name in names
+        if all(params[key] in values for key, values in loaded.variants[name].only.items())
+    ]
+    if not cases:
+        name = next(iter(names))
+        only = loaded.variants[name].only.items()
+        wanted = " ".join(f"--set {key}={','.join(map(str, values))}" for key, values in only)
+        raise InputError(f"The variant {name!r} does not exist for these values. Add {wanted}.")
+    return [Request(params, name, trace_name(i, name)) for i, (params, name) in enumerate(cases)]

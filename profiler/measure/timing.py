@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -9,17 +10,31 @@ import torch
 from torch.utils.benchmark import Measurement, Timer
 from torch.utils.benchmark.utils.common import TaskSpec
 
+from profiler.measure.cache import time_cold
 from profiler.measure.environment import synchronise
-from profiler.workload.variants import Call
+from profiler.workload.passes import Call
 
 STEADY = 0.01  # the median is steady once it is known to this, with 95% confidence
-LEAST_SAMPLES = 5
-_LEAST_SECONDS = 0.5
-_BLOCK_SECONDS = 0.04  # a longer block dilutes its synchronisation more, but gives fewer samples
+LEAST_SAMPLES = 5  # for a spread
 
 _GAIN = 0.95  # a call under this share of the best so far means that warm-up is still paying
-_CALM_CALLS, _CALM_SECONDS = 2, 0.1
+_CALM_CALLS = 2
 _MOST_JIT_CALLS = 50
+_AGREEING_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How much time a case gets, in seconds."""
+
+    calm: float = 0.1  # warm-up ends after this long with no gain
+    block: float = 0.04  # a longer one dilutes its synchronisation more, but gives fewer samples
+    least: float = 0.5
+    most: float = 3.0
+    brief: bool = False  # settled warm-up calls are samples, and three that agree are enough
+
+
+SWEEP_PACE = Pace(calm=0.01, block=0.02, least=0.09, most=0.25, brief=True)
 
 
 @dataclass(frozen=True)
@@ -27,7 +42,8 @@ class Warmup:
     first_call: float  # seconds
     specialising: float | None  # the later calls in which TorchScript optimised and compiled
     calls: int
-    best_call: float
+    settled: list[float]  # the last call that gained, and those after it
+    host: float  # until a settled call returned, with its kernels still queued
     specialised: bool
 
 
@@ -43,41 +59,49 @@ class Timing:
         return self.uncertainty is not None and self.uncertainty <= STEADY
 
 
-def warm_up(call: Call, device: torch.device, budget: float) -> Warmup:
+def warm_up(call: Call, device: torch.device, pace: Pace) -> Warmup:
     """Call until TorchScript has left its profiling graph and calls have stopped getting faster."""
-    first_call, calls, specialising = _time_one(call, device), 1, 0.0
+    first_call, calls, specialising = _time_one(call, device)[0], 1, 0.0
     while (profiling := _jit_is_profiling()) and calls < _MOST_JIT_CALLS:
-        specialising += _time_one(call, device)
+        specialising += _time_one(call, device)[0]
         calls += 1
-    best, spent, calm_calls, calm_time = math.inf, 0.0, 0, 0.0
+    best, spent, calm_time = math.inf, 0.0, 0.0
+    settled: list[tuple[float, float]] = []
     # Past the budget, one call that gains nothing is enough.
-    while not calm_calls or (
-        spent < budget and (calm_calls < _CALM_CALLS or calm_time < _CALM_SECONDS)
+    while len(settled) < 2 or (
+        spent < pace.most and (len(settled) <= _CALM_CALLS or calm_time < pace.calm)
     ):
-        seconds = _time_one(call, device)
-        gained = seconds < _GAIN * best
-        calm_calls, calm_time = (0, 0.0) if gained else (calm_calls + 1, calm_time + seconds)
+        seconds, host = _time_one(call, device)
+        settled, calm_time = ([], 0.0) if seconds < _GAIN * best else (settled, calm_time + seconds)
+        settled.append((seconds, host))
         best, spent, calls = min(best, seconds), spent + seconds, calls + 1
-    return Warmup(first_call, specialising or None, calls, best, not profiling)
+    totals, hosts = zip(*settled, strict=True)
+    return Warmup(first_call, specialising or None, calls, [*totals], median(hosts), not profiling)
 
 
-def time_calls(call: Call, device: torch.device, expected: float, budget: float) -> Timing:
-    """Sample blocks of calls until the median is steady or `budget` seconds have gone."""
+def time_calls(call: Call, device: torch.device, warmup: Warmup, pace: Pace, cold: bool) -> Timing:
+    """Sample blocks of calls until the median is steady or the time has gone."""
 
     def clock() -> float:  # Timer's own waits only for the current card
         synchronise(device)
         return perf_counter()
 
-    threads = torch.get_num_threads()
-    timer = Timer("call()", globals={"call": call}, timer=clock, num_threads=threads)
-    number = math.ceil(min(_BLOCK_SECONDS, budget / (2 * LEAST_SAMPLES)) / expected)
-    blocks: list[float] = []
+    timer = Timer("call()", globals={"call": call}, timer=clock)
+    block = min(pace.block, pace.most / (2 * LEAST_SAMPLES))
+    number = 1 if cold else math.ceil(block / min(warmup.settled))
+    blocks = [*warmup.settled] if pace.brief and number == 1 and not cold else []
+    if cold:
+        time_cold(call, device)  # the first flush allocates and loads its kernel
+    start, judged = perf_counter() - sum(blocks), 0
     while True:
-        # The public methods warm up again before each sample, which triples a slow case's cost.
-        blocks.append(timer._timeit(number))
-        timing = _summary(Measurement(number, blocks, TaskSpec("call()", "", num_threads=threads)))
-        if sum(blocks) >= (min(_LEAST_SECONDS, budget) if timing.steady else budget):
-            return timing
+        spent = perf_counter() - start
+        if len(blocks) > 1.05 * judged:  # cold samples come by the thousand
+            timing, judged = _summary(number, blocks, pace), len(blocks)
+            enough = timing.steady or not pace.brief or judged >= LEAST_SAMPLES
+            if enough and spent >= (min(pace.least, pace.most) if timing.steady else pace.most):
+                return timing
+        # Timer's public methods warm up again before each sample, which triples a slow case's cost.
+        blocks.append(time_cold(call, device) if cold else timer._timeit(number))
 
 
 def doubts(warmup: Warmup, timing: Timing) -> list[str]:
@@ -97,21 +121,25 @@ def doubts(warmup: Warmup, timing: Timing) -> list[str]:
     return found
 
 
-def _summary(measurement: Measurement) -> Timing:
-    median, samples = measurement.median, len(measurement.times)
+def _summary(number: int, blocks: list[float], pace: Pace) -> Timing:
+    measurement = Measurement(number, blocks, TaskSpec("call()", ""))
+    middle, samples = measurement.median, len(blocks)
     if samples < LEAST_SAMPLES:
-        return Timing(median, None, samples, None)
+        ranged = pace.brief and samples >= _AGREEING_SAMPLES
+        return Timing(middle, None, samples, max(blocks) / min(blocks) - 1 if ranged else None)
     # The notch of a box plot: about a 95% confidence interval of the median.
-    uncertainty = 1.57 * measurement.iqr / math.sqrt(samples) / median
-    return Timing(median, measurement.iqr, samples, uncertainty)
+    uncertainty = 1.57 * measurement.iqr / math.sqrt(samples) / middle
+    return Timing(middle, measurement.iqr, samples, uncertainty)
 
 
-def _time_one(call: Call, device: torch.device) -> float:
+def _time_one(call: Call, device: torch.device) -> tuple[float, float]:
+    """The seconds until its work was done, and until it returned."""
     synchronise(device)
     start = perf_counter()
     call()
+    returned = perf_counter()
     synchronise(device)
-    return perf_counter() - start
+    return perf_counter() - start, returned - start
 
 
 def _jit_is_profiling() -> bool:

@@ -10,7 +10,8 @@ from queue import SimpleQueue
 import msgspec
 
 from profiler.errors import InputError, summarise
-from profiler.measure.messages import Job, Refusal, Reply, Request, Stage
+from profiler.measure.messages import Refusal, Reply, Request, Stage
+from profiler.runs.records import Job
 
 
 def main() -> None:
@@ -28,16 +29,15 @@ def main() -> None:
 
     # Imported this late so that an orphaned worker dies even while torch is loading.
     from profiler.measure.bench import Bench
-    from profiler.measure.planning import plan_job
 
     job = msgspec.json.decode(inbox.get(), type=Job)
     try:
-        bench = Bench(Path(job.scenario_file), job.settings)
-        send(plan_job(job, bench.loaded, bench.environment))
+        bench = Bench(job)
+        send(bench.plan)
     except InputError as error:
         return send(Refusal(str(error)))
     except Exception as error:
-        return send(Refusal(f"Cannot start: {summarise(error, Path(job.scenario_file))}."))
+        return send(Refusal(f"Cannot start: {summarise(error, Path(job.source))}."))
     while True:
         request = msgspec.json.decode(inbox.get(), type=Request)
         send(bench.measure(request, lambda name: send(Stage(name))))

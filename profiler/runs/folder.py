@@ -2,7 +2,8 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -16,6 +17,7 @@ from profiler.version import FORMAT_VERSION
 RUNS = Path("traces")
 RUN_FILE = "run.json"
 LOG_FILE = "worker.log"
+_PARTIAL = "writing.partial"
 
 
 def create_folder(out: Path | None, scenario: str) -> Path:
@@ -39,17 +41,32 @@ def create_folder(out: Path | None, scenario: str) -> Path:
     return folder
 
 
-def tidy_folder(folder: Path, run: Run | None, *, keep_folder: bool) -> None:
-    """Remove what a run wrote and no finished case needs. `run` is None if none is kept."""
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Keep other writers out. The system drops the lock when its holder dies, however it dies."""
+    import fcntl  # Windows has none, and only reads runs
+
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(handle)
+        raise InputError(f"{folder} is still being measured. Wait for that, or stop it.") from None
+    except OSError:
+        pass  # some network file systems have no locks
+    try:
+        yield
+    finally:
+        os.close(handle)
+
+
+def tidy_folder(folder: Path, *, keep_run: bool, keep_folder: bool) -> None:
     log = folder / LOG_FILE
-    needed = {case.trace for case in run.cases} if run else set()
     with suppress(OSError):
-        for path in [*folder.glob("*.pt.trace.json.gz"), *folder.glob("*.partial")]:
-            if path.name not in needed:
-                path.unlink()
-        if not run or not log.stat().st_size:
+        (folder / _PARTIAL).unlink(missing_ok=True)
+        if not keep_run or not log.stat().st_size:
             log.unlink()
-        if not run:
+        if not keep_run:
             (folder / RUN_FILE).unlink(missing_ok=True)
             if not keep_folder:
                 folder.rmdir()
@@ -61,17 +78,20 @@ def trace_name(index: int, variant: str) -> str:
 
 
 def save_run(folder: Path, run: Run) -> None:
-    """Replace run.json in one step, so that a reader or a crash never meets half of it."""
-    partial = folder / f"{RUN_FILE}.partial"
+    save_file(folder, RUN_FILE, msgspec.json.format(msgspec.json.encode(run), indent=1) + b"\n")
+
+
+def save_file(folder: Path, name: str, content: bytes) -> None:
+    """Replace the file in one step, so that a reader or a crash never meets half of it."""
     try:
-        with partial.open("wb") as file:
-            file.write(msgspec.json.format(msgspec.json.encode(run), indent=1) + b"\n")
+        with (folder / _PARTIAL).open("wb") as file:
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(folder / RUN_FILE)
+        (folder / _PARTIAL).replace(folder / name)
     except OSError as error:
         raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Free some space, or give another --out."
+            f"Cannot write to {folder}: {error.strerror}. Free some space, then use --resume."
         ) from None
 
 

@@ -3,6 +3,7 @@
 Released run folders must always open: add fields with defaults, and never change or drop one.
 """
 
+import re
 from typing import Literal
 
 import msgspec
@@ -10,14 +11,38 @@ import msgspec
 from profiler.explain.conv_table import ConvRow
 from profiler.explain.findings import Finding
 from profiler.explain.fusion import Fused
+from profiler.explain.kernel_rules import MATHS_ROLES, Role
 from profiler.explain.onednn import Primitive
 from profiler.explain.tables import KernelRow
 from profiler.version import FORMAT_VERSION
 
 Value = bool | int | float | str
 Params = dict[str, Value]
+Key = tuple[frozenset[tuple[str, Value]], str]
 
-BASELINE = "eager"
+EAGER = "eager"
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """None leaves a value as torch, the scenario file or the pace of the run set it."""
+
+    device: str = "auto"
+    cudnn_benchmark: bool | None = None
+    deterministic: bool | None = None
+    tf32: bool | None = None
+    threads: int | None = None
+    max_time: float | None = None
+    cold: bool = False
+
+
+class Job(msgspec.Struct, frozen=True, kw_only=True):
+    """What was asked for, which is all that resuming needs."""
+
+    source: str  # a built-in scenario's name, or a file's full path
+    values: dict[str, list[str]] = {}
+    sweep: bool = False
+    variants: list[str] = []
+    settings: Settings = Settings()
 
 
 class Environment(msgspec.Struct, kw_only=True):
@@ -35,10 +60,15 @@ class Environment(msgspec.Struct, kw_only=True):
     python: str
     platform: str
     fuseprof: str
+    cold: bool = False
 
     @property
     def on_gpu(self) -> bool:
         return self.device != "cpu"
+
+    def facts(self) -> dict[str, Value | None]:
+        """All that makes figures comparable. Which of two like cards ran is not part of it."""
+        return msgspec.structs.asdict(self) | {"device": self.device.partition(":")[0]}
 
 
 class Case(msgspec.Struct, kw_only=True):
@@ -48,18 +78,27 @@ class Case(msgspec.Struct, kw_only=True):
     variant: str
     status: Literal["ok", "skipped", "failed"]
     reason: str | None = None
+    worker_lost: bool = False
+    device: str | None = None
+    device_name: str | None = None
+    device_uuid: str | None = None
+    node: str | None = None
     median_us: float | None = None
     iqr_us: float | None = None
     samples: int | None = None
     steady: bool | None = None
+    host_us: float | None = None
+    backward_us: float | None = None
     first_call_us: float | None = None
     specialise_us: float | None = None
     warmup_calls: int | None = None
     device_time_us: float | None = None
     peak_memory_bytes: int | None = None
+    workspace_bytes: int | None = None
     relative_error: float | None = None
     tolerance: float | None = None
     fused: list[Fused] | None = None
+    proved: list[str] = []
     kernels: list[KernelRow] = []
     convs: list[ConvRow] = []
     primitives: list[Primitive] = []
@@ -67,11 +106,58 @@ class Case(msgspec.Struct, kw_only=True):
     warnings: list[str] = []
     trace: str | None = None
 
+    @property
+    def key(self) -> Key:
+        return case_key(self.params, self.variant)
+
+    @property
+    def flops(self) -> float | None:
+        """The arithmetic of its convolutions, if the trace gives all of it."""
+        counts = [row.flops for row in self.convs]
+        return sum(filter(None, counts)) if counts and all(counts) else None
+
+    @property
+    def main_kernels(self) -> dict[str, str]:
+        """The costliest maths kernel of each pass, or else the costliest of all: name to label."""
+        if primitives := [p for p in self.primitives if p.name != "reorder"]:
+            return {primitives[0].implementation: primitives[0].implementation}
+        maths = [row for row in self.kernels if row.role in MATHS_ROLES - {Role.TRANSFORM}]
+        by_role = {row.role: row for row in reversed(maths or self.kernels[:1])}
+        return {row.name: row.label for row in self.kernels if row in by_role.values()}
+
+    def without_figures(self, status: Literal["skipped", "failed"], reason: str) -> "Case":
+        kept = ("params", "variant", "device", "device_name", "device_uuid", "node")
+        return Case(status=status, reason=reason, **{name: getattr(self, name) for name in kept})
+
+
+def cudnn_version(number: int) -> str:
+    major, rest = divmod(number, 10000 if number >= 90000 else 1000)
+    return f"{major}.{rest // 100}.{rest % 100}"
+
+
+def cudnn_number(version: str | None) -> int | None:
+    """As `torch.backends.cudnn.version()` gives it."""
+    if not (version and re.fullmatch(r"[0-9]+(\.[0-9]+){2}", version)):
+        return None
+    major, minor, patch = map(int, version.split("."))
+    return major * (10000 if major >= 9 else 1000) + minor * 100 + patch
+
+
+def case_key(params: Params, variant: str) -> Key:
+    return frozenset(params.items()), variant
+
 
 class Run(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     scenario: str
     created: str
     complete: bool = False
+    planned: int | None = None
+    baseline: str = EAGER
+    job: Job | None = None
+    source_sha256: str | None = None
     environment: Environment
     cases: list[Case] = []
+
+    def device_of(self, case: Case) -> str:
+        return case.device or self.environment.device

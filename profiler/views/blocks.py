@@ -32,6 +32,7 @@ class Column:
     cells: Sequence[str]  # the lines of a cell after its first are details
     kind: Literal["number", "word", "text", "bar"] = "number"  # only "text" is wrapped
     spare: int = 0  # in a narrow terminal, the highest above 0 is dropped first
+    heat: Sequence[float | None] = ()  # from 0 to 1, for each cell
 
 
 @dataclass(frozen=True)

@@ -46,12 +46,12 @@ def run_csv(run: Run, by: str) -> str:
     """One row per case, or per kernel or convolution of each case."""
     params = list(dict.fromkeys(name for case in run.cases for name in case.params))
     if by == "case":
-        keys = [key for key in Case.__struct_fields__ if key not in (*_NESTED, "variant")]
+        keys = [key for key in Case.__struct_fields__ if key not in (*_NESTED, "variant", "device")]
     else:
         keys = list(_ROW_TYPES[by].__struct_encode_fields__)
     rows: list[list[Any]] = []
     for case in run.cases:
-        start = [*map(case.params.get, params), case.variant, run.environment.device]
+        start = [*map(case.params.get, params), case.variant, run.device_of(case)]
         if by == "case":
             codes = {"findings": [finding.code for finding in case.findings]}
             rows.append([*start, *(codes.get(key, getattr(case, key)) for key in keys)])

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import monotonic
 
 from rich.console import Console
 from rich.text import Text
 
-from profiler.views.units import printable
+from profiler.views.units import printable, rough_time
+
+_CASES_FOR_AN_ESTIMATE = 2
 
 
 @contextmanager
-def progress(console: Console) -> Iterator[Callable[[int, int, str], None]]:
+def progress(console: Console) -> Iterator[Callable[[int, int, str, str], None]]:
     """It draws only when a stage begins: a spinner would take CPU time from the measurement."""
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn  # slow to import
+    from rich.progress import BarColumn, Progress, TextColumn  # slow to import
 
     bar = Progress(
-        BarColumn(20),
-        TaskProgressColumn(),
+        BarColumn(16),
         TextColumn("{task.description}", markup=False),
         console=console,
         auto_refresh=False,
@@ -24,13 +26,20 @@ def progress(console: Console) -> Iterator[Callable[[int, int, str], None]]:
         disable=not console.is_terminal,
     )
     task = bar.add_task("loading torch and the scenario", total=1)
-    logged = set()
+    logged: set[str] = set()
+    reached: dict[int, float] = {}  # when each count of finished cases was first seen
 
-    def update(done: int, total: int, doing: str) -> None:
-        bar.update(task, completed=done, total=total, description=printable(doing), refresh=True)
-        if not console.is_terminal and done not in logged:
-            logged.add(done)
-            console.print(Text(f"[{done + 1}/{total}] {printable(doing.rpartition(':')[0])}"))
+    def update(done: int, total: int, case: str, stage: str) -> None:
+        reached.setdefault(done, monotonic())
+        first, estimate = min(reached), ""
+        if done - first >= _CASES_FOR_AN_ESTIMATE:
+            each = (reached[done] - reached[first]) / (done - first)
+            estimate = f", about {rough_time(each * (total - done))} left"
+        line = printable(f"[{done + 1}/{total}{estimate}] {case}")
+        bar.update(task, completed=done, total=total, description=f"{line}: {stage}", refresh=True)
+        if not console.is_terminal and case not in logged:
+            logged.add(case)
+            console.print(Text(line), soft_wrap=True)
 
     if console.is_terminal:
         bar.start()

@@ -1,146 +1,149 @@
 """The page for a run: the cases side by side, then each one's kernels, then the findings."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Literal
 
 from profiler.explain.findings import Finding
-from profiler.runs.records import BASELINE, Case, Environment, Run
+from profiler.runs.records import Case, Environment, Run
+from profiler.runs.selection import varying
 from profiler.views import units
 from profiler.views.blocks import Block, Column, Heading, Line, Table
+from profiler.views.case_table import costs_table, summary_table
+from profiler.views.sweep_page import finding_counts, sweep_summary
 from profiler.views.tables import Detail, alert, rows_table
 
 RunBy = Literal["case", "kernel", "conv"]
+Namer = Callable[[Case], str]
+
+_MOST_LISTED = 24  # more cases than this are summarised
+_LEAST_SUMMARISED = 12  # in a sweep
 
 
 def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
-    first = run.cases[0].params if run.cases else {}
-    varying = [k for k in first if any(case.params.get(k) != first[k] for case in run.cases)]
-    fixed = {name: value for name, value in first.items() if name not in varying}
+    cases = run.cases
+    axes = varying([case.params for case in cases])
+    fixed = {k: v for case in cases[:1] for k, v in case.params.items() if k not in axes}
+    variants = {case.variant for case in cases}
+    alone = variants.pop() if axes and len(variants) == 1 else ""
 
     def name(case: Case) -> str:
-        values = units.assignments({key: case.params.get(key, "") for key in varying})
-        return f"{case.variant} {values}".strip()
+        values = units.assignments({key: case.params.get(key, "") for key in axes})
+        return values if alone else f"{case.variant} {values}".strip()
 
-    blocks: list[Block] = [Heading(run.scenario, units.assignments(fixed))]
-    blocks.append(Line(_environment(run.environment)))
+    blocks: list[Block] = [Heading(run.scenario, f"{alone} {units.assignments(fixed)}".strip())]
+    blocks.append(Line(_environment(run)))
     if not run.complete:
-        blocks.append(Line("This run was interrupted. These are its finished cases.", "bad"))
-    blocks.append(_summary(run, varying))
-    if any(case.steady is False for case in run.cases):
-        blocks.append(Line("~ marks a median that stayed noisy."))
-    blocks += [
-        Line(
-            f"{name(case)} {case.status}: {case.reason}",
-            "bad" if case.status == "failed" else "quiet",
-        )
-        for case in run.cases
-        if case.status != "ok"
-    ]
-    measured = [case for case in run.cases if case.status == "ok"]
-    if varying and by == "case":
+        planned = f" of {run.planned}" if run.planned else ""
+        blocks.append(Line(f"This run was interrupted after {len(cases)}{planned} cases.", "bad"))
+    if not cases:
+        return blocks
+    swept = run.job and run.job.sweep and len(axes) > 1 and len(cases) >= _LEAST_SUMMARISED
+    summarised = bool(axes) and by == "case" and (len(cases) > _MOST_LISTED or bool(swept))
+    if summarised:
+        blocks += sweep_summary(cases, detail.top)
+        if detail.top:
+            hint = (
+                f"{len(cases):,} cases. `show --set KEY=V` picks some, and --top 0 lists them all."
+            )
+            return [*blocks, *_unmeasured(cases, name, detail), *finding_counts(cases), Line(hint)]
+    blocks += [summary_table(run, axes), *_remarks(run), *_unmeasured(cases, name, detail)]
+    measured = [case for case in cases if case.status == "ok"]
+    if axes and by == "case":
         blocks.append(
             Line("For the kernels, add --by kernel, or pick cases with show --set KEY=V.")
         )
     elif measured:
         if by == "case":
-            blocks.append(_costs(measured))
-        blocks += _details(measured, run.environment.on_gpu, by, detail, name)
+            blocks.append(costs_table(measured))
+        for on_gpu in (True, False):
+            group = [case for case in measured if (run.device_of(case) != "cpu") == on_gpu]
+            blocks += _details(group, on_gpu, by, detail, name)
     return blocks + _findings(measured, name)
 
 
 def case_warnings(run: Run) -> list[str]:
-    """Each distinct warning once, with the variants that it concerns."""
-    variants = defaultdict(list)
+    """Each kind of warning once, with the cases that it concerns."""
+    kinds = defaultdict(list)
     for case in run.cases:
         for warning in case.warnings:
-            variants[warning].append(case.variant)
-    return [f"{', '.join(dict.fromkeys(names))}: {text}" for text, names in variants.items()]
+            kinds[re.sub(r"[0-9.]+", "", warning)].append((warning, case.variant))
+    lines = []
+    for found in kinds.values():
+        if len(found) > len({variant for _, variant in found}):
+            lines.append(f"{len(found)} of {len(run.cases)} cases, such as: {found[0][0]}")
+        else:
+            for text in dict.fromkeys(text for text, _ in found):
+                lines.append(f"{', '.join(v for t, v in found if t == text)}: {text}")
+    return lines
 
 
-def _environment(env: Environment) -> str:
-    if env.on_gpu:
-        facts = [
-            env.device_name,
-            f"torch {env.torch}",
-            env.cudnn and f"cuDNN {env.cudnn}",
-            f"TF32 {'on' if env.tf32 else 'off'}",
-            "cudnn.benchmark" * env.cudnn_benchmark,
-            "deterministic" * env.deterministic,
-        ]
-    else:
-        threads = f"{env.threads} thread{'s' * (env.threads > 1)}"
-        facts = ["CPU times, not GPU times", env.device_name, threads, f"torch {env.torch}"]
+def _environment(run: Run) -> str:
+    env = run.environment
+    cards = {case.device_uuid for case in run.cases} - {None}
+    nodes = {case.node for case in run.cases} - {None}
+    facts = [
+        *_device_facts(env),
+        "cold cache" * env.cold,
+        f"{len(cards)} cards" * (len(cards) > 1),
+        f"{len(nodes)} nodes" * (len(nodes) > 1),
+    ]
     return " · ".join(filter(None, facts))
 
 
-def _summary(run: Run, varying: list[str]) -> Table:
-    cases, on_gpu = run.cases, run.environment.on_gpu
-    eager = {tuple(c.params.items()): c.median_us for c in cases if c.variant == BASELINE}
-
-    def column(title: str, cell: Callable[[Case], str], spare: int = 0) -> Column:
-        return Column(title, [cell(c) if c.status == "ok" else "" for c in cases], spare=spare)
-
-    def speed(case: Case) -> str:
-        base = eager.get(tuple(case.params.items()))
-        return f"{base / case.median_us:.2f}×" if base and case.median_us else units.UNKNOWN
-
-    def spread(case: Case) -> str:
-        known = case.iqr_us is not None and case.median_us
-        return units.percent((case.iqr_us or 0) / (case.median_us or 1) if known else None)
-
-    medians = [
-        "~" * (c.steady is False) + units.duration(c.median_us) if c.status == "ok" else c.status
-        for c in cases
+def _device_facts(env: Environment) -> list[str | None]:
+    if not env.on_gpu:
+        threads = f"{env.threads} thread{'s' * (env.threads > 1)}"
+        return ["CPU times, not GPU times", env.device_name, threads, f"torch {env.torch}"]
+    return [
+        env.device_name,
+        f"torch {env.torch}",
+        env.cudnn and f"cuDNN {env.cudnn}",
+        f"TF32 {'on' if env.tf32 else 'off'}",
+        "cudnn.benchmark" * env.cudnn_benchmark,
+        "deterministic" * env.deterministic,
     ]
-    columns = [Column(key, [str(case.params.get(key)) for case in cases]) for key in varying]
-    columns += [
-        Column("variant", [case.variant for case in cases], "word"),
-        Column("median" if on_gpu else "CPU median", medians),
-        column("IQR", spread, spare=1 if varying else 0),
-    ]
-    if on_gpu:
-        columns.append(column("GPU time", lambda case: units.duration(case.device_time_us)))
-        columns.append(column("kernels", _kernel_count, spare=2))
-    if eager:
-        columns.append(column(f"vs {BASELINE}", speed))
-    columns.append(Column("fused", column("", _fused).cells, "text"))
-    if any(case.fused for case in cases):
-        columns.append(Column("by", column("", _fusers).cells, "word", spare=3))
-    return Table(columns)
 
 
-def _kernel_count(case: Case) -> str:
-    return units.count(sum(row.calls for row in case.kernels) if case.device_time_us else None)
+def _remarks(run: Run) -> list[Block]:
+    cases, texts = run.cases, []
+    if any(case.steady is False for case in cases):
+        texts.append("~ marks a median that stayed noisy.")
+    if run.environment.on_gpu:
+        texts += dict.fromkeys(
+            f"{case.variant} ran on the CPU: {case.device_name}, {run.environment.threads} threads."
+            for case in cases
+            if case.device == "cpu"
+        )
+    if len(split := [case for case in cases if case.backward_us is not None]) == 1:
+        texts.append(f"forward_backward less forward: {units.duration(split[0].backward_us)}.")
+    proofs: dict[str, list[str]] = defaultdict(list)
+    for case in cases:
+        proofs[case.variant] += case.proved
+    shown = [f"{v} ran {', '.join(dict.fromkeys(names))}" for v, names in proofs.items() if names]
+    texts += [f"Proved by the trace: {'; '.join(shown)}."] * bool(shown)
+    return [Line(text) for text in texts]
 
 
-def _fused(case: Case) -> str:
-    if case.fused is None:
-        return "unknown"
-    return ", ".join(dict.fromkeys(group.ops for group in case.fused)) or "nothing"
-
-
-def _fusers(case: Case) -> str:
-    return ", ".join(dict.fromkeys(group.by for group in case.fused or ()))
-
-
-def _costs(cases: list[Case]) -> Table:
-    errors = [units.UNKNOWN if (e := c.relative_error) is None else f"{e:.2g}" for c in cases]
-    return Table(
-        [
-            Column("variant", [case.variant for case in cases], "word"),
-            Column("first call", [units.duration(case.first_call_us) for case in cases]),
-            Column("JIT call", [units.duration(case.specialise_us) for case in cases]),
-            Column("warm-ups", [units.count(case.warmup_calls) for case in cases], spare=1),
-            Column("samples", [units.count(case.samples) for case in cases], spare=2),
-            Column("peak memory", [units.size(case.peak_memory_bytes) for case in cases]),
-            Column("rel. error", errors),
-        ]
-    )
+def _unmeasured(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
+    """One line for each reason, failures first."""
+    groups = defaultdict(list)
+    for case in sorted(cases, key=lambda case: case.status):
+        if case.status != "ok":
+            groups[case.status, case.reason].append(case)
+    lines: list[Block] = []
+    for (status, reason), group in groups.items():
+        names, variants = ", ".join(map(name, group)), dict.fromkeys(c.variant for c in group)
+        if len(names) > 100 and len(group) > 1 and detail.top:
+            names = f"{len(group)} cases of {', '.join(variants)}"
+        lines.append(Line(f"{names} {status}: {reason}", "bad" if status == "failed" else "quiet"))
+    shown = lines[: detail.top and 2 * detail.top]
+    return shown + [Line(f"{len(lines) - len(shown)} more reasons.")] * (len(shown) < len(lines))
 
 
 def _details(
-    cases: list[Case], on_gpu: bool, by: RunBy, detail: Detail, name: Callable[[Case], str]
+    cases: list[Case], on_gpu: bool, by: RunBy, detail: Detail, name: Namer
 ) -> list[Block]:
     """Under `--by case`, cases that ran the same things share the first one's tables."""
     blocks: list[Block] = []
@@ -188,7 +191,7 @@ def _primitives(case: Case, caption: str, detail: Detail) -> list[Block]:
     return [Table(columns, caption), *[Line(f"{more} more.")] * bool(more)] if rows else []
 
 
-def _findings(cases: list[Case], name: Callable[[Case], str]) -> list[Block]:
+def _findings(cases: list[Case], name: Namer) -> list[Block]:
     """One entry per cause, worded for the first case that has it."""
     found: dict[str, list[tuple[Case, Finding]]] = defaultdict(list)
     for case in cases:

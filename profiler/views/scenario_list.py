@@ -31,7 +31,7 @@ def scenarios_page(entries: Entries) -> list[Block]:
         columns = [
             Column("parameter", [p["name"] for p in params], "word"),
             Column("type", [p["type"] for p in params], "text"),
-            Column("default", [str(p["default"]) for p in params], "word"),
+            Column("default", [_usual(p) for p in params], "text"),
             Column("on CPU", on_cpu, "word"),
             Column("--sweep", [_grid(p) for p in params], "text"),
         ]
@@ -42,6 +42,10 @@ def scenarios_page(entries: Entries) -> list[Block]:
         blocks += [Heading(entry["name"], entry["summary"]), Table(columns)]
         blocks.append(Line(f"Variants: {', '.join(variants)}", "plain"))
     return blocks
+
+
+def _usual(parameter: dict[str, Any]) -> str:
+    return ", ".join(map(str, parameter["default_grid"] or [parameter["default"]]))
 
 
 def _grid(parameter: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Draws blocks with rich. Everything goes in as `Text`, which is never read as markup."""
 
 from collections.abc import Iterable, Sequence
+from itertools import starmap, zip_longest
 
 from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
@@ -11,6 +12,7 @@ from profiler.views.blocks import Alert, Block, Column, Heading, Line, Table
 from profiler.views.units import printable
 
 _TONES = {"plain": "", "quiet": "dim", "bad": "red"}
+_HEAT = (231, 230, 229, 222, 215, 209, 203)  # white to red, of the 256 colours
 _GAP = 2
 _ENOUGH_FOR_TEXT = 32
 
@@ -67,19 +69,25 @@ def _table(columns: Sequence[Column], width: int) -> RichTable:
             overflow="fold",  # a name or a figure that was cut short could pass for another
             style="cyan" if column.kind == "bar" else "",
         )
-    for cells in zip(*(column.cells for column in columns), strict=True):
-        table.add_row(*map(_cell, cells))
+    drawn = (starmap(_cell, zip_longest(column.cells, column.heat)) for column in columns)
+    for cells in zip(*drawn, strict=True):
+        table.add_row(*cells)
     return table
 
 
-def _cell(text: str) -> Text:
+def _cell(text: str, heat: float | None) -> Text:
     first, newline, details = printable(text).partition("\n")
-    return Text.assemble(first, (newline + details, "dim"))
+    return Text.assemble(first, (newline + details, "dim"), style=_shade(heat))
+
+
+def _shade(heat: float | None) -> str:
+    return "" if heat is None else f"black on color({_HEAT[round(heat * (len(_HEAT) - 1))]})"
 
 
 def _least_width(columns: Sequence[Column], text: int = _ENOUGH_FOR_TEXT) -> int:
     total = _GAP * (len(columns) - 1)
     for column in columns:
-        widest = max(cell_len(cell.partition("\n")[0]) for cell in [column.title, *column.cells])
+        lines = [*column.title.split("\n"), *(cell.partition("\n")[0] for cell in column.cells)]
+        widest = max(map(cell_len, lines))
         total += min(widest, text) if column.kind == "text" else widest
     return total

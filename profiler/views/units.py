@@ -12,6 +12,8 @@ def number(value: float | None) -> str:
     """Three significant digits, or all those before the point."""
     if value is None:
         return UNKNOWN
+    if value < 0:
+        return f"-{number(-value)}"
     if value >= 99.95 or value == 0:
         return f"{value:,.0f}"
     return f"{value:#.3g}" if value >= 0.001 else f"{value:.1e}"
@@ -23,6 +25,12 @@ def count(value: float | None) -> str:
 
 def duration(micros: float | None) -> str:
     return _scaled(micros, ["µs", "ms", "s"])
+
+
+def rough_time(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def size(bytes_: float | None) -> str:
@@ -60,6 +68,6 @@ def printable(text: str) -> str:
 def _scaled(value: float | None, units: list[str]) -> str:
     if value is None:
         return UNKNOWN
-    while value >= 999.5 and len(units) > 1:
+    while abs(value) >= 999.5 and len(units) > 1:
         value, units = value / 1000, units[1:]
     return f"{number(value)} {units[0]}"

@@ -1,13 +1,16 @@
 """Builds a workload, the same on every call, and finds the tensors in it."""
 
+import dataclasses
 import random
 from collections.abc import Mapping
 from typing import Any
 
 import numpy
 import torch
+from torch.utils._pytree import tree_map_only
 
 from profiler.runs.records import Params
+from profiler.workload.parameters import instantiate
 from profiler.workload.scenario import Scenario, Variant, Workload
 
 
@@ -21,11 +24,14 @@ def build_workload(
     scenario: Scenario, variant: Variant, params: Params, device: torch.device
 ) -> Workload:
     seed()
-    workload = (variant.build or scenario.build)(scenario.params(**params), device)
+    with torch.no_grad():
+        workload = (variant.build or scenario.build)(instantiate(scenario, params), device)
     if not isinstance(workload, Workload) or not isinstance(workload.inputs, tuple | list):
         raise TypeError("build must return profiler.Workload(module_or_function, (input, ...))")
+    if workload.pass_ not in (None, "forward", "backward", "forward_backward"):
+        raise ValueError(f"pass_ is forward, backward or forward_backward, not {workload.pass_!r}")
     if isinstance(workload.fn, torch.nn.Module):
-        workload.fn.eval()
+        workload.fn.train(workload.pass_ is not None)
     # Otherwise one device's time would be reported under the name of another.
     places = {tensor.device for tensor in resident_tensors(workload)}
     if places and (device not in places or places - {device, torch.device("cpu")}):
@@ -34,6 +40,19 @@ def build_workload(
             "put it on the device that build is given"
         )
     return workload
+
+
+def in_float64(workload: Workload) -> Workload:
+    """The same values in the wider type. A module is converted in place."""
+
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        return tensor.detach().double().requires_grad_(tensor.requires_grad)
+
+    if isinstance(workload.fn, torch.nn.Module):
+        workload.fn.double()
+    return dataclasses.replace(workload, inputs=tree_map_only(torch.Tensor, widen, workload.inputs))
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

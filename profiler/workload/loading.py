@@ -45,6 +45,12 @@ def find_scenario(source: str) -> Path:
     return scenarios[source]
 
 
+def portable_source(source: str) -> str:
+    """How a job names a scenario: a built-in one by its name, and a file by its full path."""
+    path = find_scenario(source)
+    return str(path) if source.endswith(".py") else source
+
+
 def load_scenario(path: Path) -> Loaded:
     spec = importlib.util.spec_from_file_location("fuseprof_scenario", path)
     assert spec and spec.loader
@@ -61,7 +67,8 @@ def load_scenario(path: Path) -> Loaded:
             "`scenario = profiler.Scenario(params=..., build=...)`."
         )
     summary = (module.__doc__ or "").strip().partition("\n")[0]
-    return Loaded(path, summary, scenario, parameters(scenario), _variants(scenario))
+    variants = _variants(scenario)
+    return Loaded(path, summary, scenario, parameters(scenario), variants)
 
 
 def _variants(scenario: Scenario) -> dict[str, Variant]:
@@ -72,9 +79,16 @@ def _variants(scenario: Scenario) -> dict[str, Variant]:
             raise InputError(f"The variant {name!r} must be a profiler.Variant.")
         if variant.run_as not in _BUILT_IN_VARIANTS:
             raise unknown("run_as", variant.run_as, _BUILT_IN_VARIANTS)
+    variants = _BUILT_IN_VARIANTS | dict(scenario.variants)
+    chosen = scenario.default_variants
+    for name in [*chosen, *scenario.sweep_variants, scenario.baseline]:
+        if name not in variants:
+            raise unknown("variant in the scenario's file:", name, variants)
     return {
-        name: dataclasses.replace(variant, needs_cuda=True)
-        if variant.run_as == "cuda_graph"
-        else variant
-        for name, variant in (_BUILT_IN_VARIANTS | dict(scenario.variants)).items()
+        name: dataclasses.replace(
+            variant,
+            needs_cuda=variant.needs_cuda or variant.run_as == "cuda_graph",
+            default=name in chosen if chosen else variant.default,
+        )
+        for name, variant in variants.items()
     }

@@ -1,19 +1,20 @@
-"""A scenario's typed parameters, and the sets of values that a command line asks for."""
+"""A scenario's typed parameters, and the values that its grids give them."""
 
 import dataclasses
+import keyword
 import math
-from collections.abc import Mapping, Sequence
-from itertools import product
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from profiler.errors import InputError, summarise, unknown
+from profiler.errors import InputError, unknown
 from profiler.runs.records import Params, Value
-from profiler.workload.scenario import Scenario
+from profiler.workload.scenario import Grid, Scenario
+
+Axes = dict[str, list[Value]]
 
 _PLAIN_TYPES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-_MOST_SETS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,37 +59,32 @@ def parameters(scenario: Scenario) -> dict[str, Parameter]:
                 f"The parameter {field.name!r} needs a default, and one of the types int, float, "
                 "bool, str or Literal[...]."
             )
-        found[field.name] = Parameter(field.name, kind, field.default)
-    for name in [*scenario.grid, *scenario.cpu_defaults]:
-        if name not in found:
-            raise unknown("parameter in the scenario's grid or cpu_defaults:", name, found)
+        name = field.name.removesuffix("_")
+        name = name if keyword.iskeyword(name) else field.name
+        found[name] = Parameter(name, kind, field.default)
+    grids = [scenario.grid, scenario.default_grid, scenario.cpu_defaults]
+    for grid in grids + [variant.only for variant in scenario.variants.values()]:
+        grid_parts(grid, found)
     return found
 
 
-def parameter_sets(
-    scenario: Scenario, given: Mapping[str, Sequence[str]], *, on_cpu: bool, sweep: bool
-) -> list[Params]:
-    """The product of the given values, over the grid in a sweep and over the defaults otherwise."""
-    known = parameters(scenario)
-    for name in given:
+def instantiate(scenario: Scenario, params: Params) -> Any:
+    """A parameter named like a keyword, such as `pass`, is the field `pass_`."""
+    return scenario.params(**{k + "_" * keyword.iskeyword(k): v for k, v in params.items()})
+
+
+def grid_parts(grid: Grid, known: Mapping[str, Parameter]) -> list[Axes]:
+    """A grid as a union of products, with each value in its parameter's type."""
+
+    def axis(name: str, values: Any) -> list[Value]:
         if name not in known:
-            raise unknown("parameter", name, known)
-    if sweep and not scenario.grid:
-        raise InputError("This scenario has no grid to sweep. Give values with --set KEY=A,B.")
-    choices: dict[str, Sequence[object]] = {name: [p.default] for name, p in known.items()}
-    if on_cpu:
-        choices |= {name: [value] for name, value in scenario.cpu_defaults.items()}
-    if sweep:
-        choices |= scenario.grid
-    choices |= given
-    axes = [dict.fromkeys(map(known[name].convert, values)) for name, values in choices.items()]
-    if not 0 < math.prod(map(len, axes)) <= _MOST_SETS:
-        raise InputError(f"The values must give 1 to {_MOST_SETS:,} cases. Change them with --set.")
-    sets = [dict(zip(choices, values, strict=True)) for values in product(*axes)]
-    for params in sets:
-        try:
-            scenario.params(**params)
-        except Exception as error:
-            cause = str(error) if isinstance(error, ValueError) else summarise(error)
-            raise InputError(f"Bad parameters: {cause.rstrip('.')}.") from None
-    return sets
+            raise unknown("parameter in the scenario's file:", name, known)
+        several = isinstance(values, Iterable) and not isinstance(values, str)
+        return list(dict.fromkeys(map(known[name].convert, values if several else [values])))
+
+    parts = [grid] if isinstance(grid, Mapping) else grid or [{}]
+    return [{name: axis(name, values) for name, values in part.items()} for part in parts]
+
+
+def grid_values(parts: list[Axes], name: str) -> list[Value]:
+    return list(dict.fromkeys(value for part in parts for value in part.get(name, [])))

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import torch
 
     Build = Callable[[Any, torch.device], "Workload"]
+
+Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+class Skip(Exception):
+    """Raise it from `build` to list a case as skipped. Its message is the reason."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,13 @@ class Workload:
 
     fn: Callable[..., Any]
     inputs: Sequence[Any]
+    _: KW_ONLY
+    pass_: Literal["forward", "backward", "forward_backward"] | None = None
+    """Which part of a training step to time, with autograd on. None is inference."""
+    must_run: Sequence[str] = ()
+    """The case fails unless each is part of the name of a kernel, or on a CPU of an op."""
+    workspace_bytes: int | None = None
+    """Scratch memory to report, where the scenario knows it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +41,12 @@ class Variant:
     build: Build | None = None
     """Another spelling of the same computation. By default, the scenario's own `build`."""
     needs_cuda: bool = False
+    on_cpu: bool = False
+    """It runs on the CPU even in a run on a GPU."""
     default: bool = True
     """Whether it runs when `--variants` is not given."""
+    only: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """The values of parameters for which it exists."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +57,19 @@ class Scenario:
     """A dataclass whose fields all have defaults. It may raise ValueError for bad values."""
     build: Build
     """Makes the workload from an instance of `params` and the device. It is seeded for you."""
-    grid: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    """The values that `--sweep` multiplies out."""
+    grid: Grid = field(default_factory=dict)
+    """The values that `--sweep` multiplies out. A list of such mappings is their union."""
+    default_grid: Grid = field(default_factory=dict)
+    """Likewise without `--sweep`, where one set of parameters would not make the point."""
     cpu_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Replaces defaults that are too large for a CPU."""
     variants: Mapping[str, Variant] = field(default_factory=dict)
     """Added to the built-in variants."""
+    default_variants: Sequence[str] = ()
+    """Replaces the usual choice. Those that the device cannot run are listed as skipped."""
     sweep_variants: Sequence[str] = ()
     """The default variants under `--sweep`, where they differ."""
+    baseline: str = "eager"
+    """The variant that the others' speed is set against."""
+    check_in_float64: bool = False
+    """Check outputs against the eager workload in float64, and not in its own types."""

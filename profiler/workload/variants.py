@@ -1,32 +1,33 @@
 """The ways to execute a workload. Each returns a call that takes no arguments."""
 
 import io
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
-from profiler.workload.scenario import Workload
-
-Call = Callable[[], Any]
+from profiler.workload.passes import Call, call_of
+from profiler.workload.scenario import Skip, Workload
 
 
 def prepare(run_as: str, workload: Workload, device: torch.device) -> Call:
+    if workload.pass_ == "backward" and run_as != "eager":
+        raise Skip("the backward pass alone is timed only eagerly; use pass=forward_backward")
     return _WAYS[run_as](workload, device)
 
 
 def _eager(workload: Workload, device: torch.device) -> Call:
-    return partial(workload.fn, *workload.inputs)
+    return call_of(workload.fn, workload)
 
 
 def _script(workload: Workload, device: torch.device) -> Call:
-    return partial(_scripted(workload), *workload.inputs)
+    return call_of(_scripted(workload), workload)
 
 
 def _frozen(workload: Workload, device: torch.device) -> Call:
+    if workload.pass_:
+        raise Skip("freezing is for inference")
     frozen = torch.jit.optimize_for_inference(torch.jit.freeze(_scripted(workload).eval()))
-    return partial(frozen, *workload.inputs)
+    return call_of(frozen, workload)
 
 
 def _scripted(workload: Workload) -> Any:
@@ -59,7 +60,7 @@ def _compile(workload: Workload, device: torch.device) -> Call:
     torch.compiler.reset()
     # Without this option, Inductor's CPU kernels leave no event in a trace.
     options: dict[str, Any] = {"cpp.enable_kernel_profile": True} if device.type == "cpu" else {}
-    return partial(torch.compile(workload.fn, dynamic=False, options=options), *workload.inputs)
+    return call_of(torch.compile(workload.fn, dynamic=False, options=options), workload)
 
 
 _WAYS = {

@@ -1,0 +1,149 @@
+"""Options that several commands share, each declared once."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from profiler.cli.output import FormatName, FullNames
+from profiler.errors import InputError, unknown
+from profiler.measure.crew import Placement
+from profiler.runs.records import Settings
+from profiler.views.run_page import RunBy
+from profiler.views.units import printable
+
+ROWS = 6
+
+Values = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=V[,V…]", help="Values of a parameter. May be repeated."),
+]
+Variants = Annotated[
+    str, typer.Option(metavar="A,B", help="Only these variants.", show_default=False)
+]
+
+
+@dataclass
+class Measuring:
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="Where to run.")] = "auto"
+    cudnn_benchmark: Annotated[
+        bool, typer.Option("--cudnn-benchmark", help="Let cuDNN time its kernels and choose.")
+    ] = False
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic", help="Only cuDNN's deterministic kernels.")
+    ] = False
+    tf32: Annotated[
+        Literal["on", "off"] | None,
+        typer.Option(help="TF32 for convolutions and matrix products. [default: torch's]"),
+    ] = None
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="CPU threads. [default: torch's]")
+    ] = None
+    cold: Annotated[bool, typer.Option("--cold", help="Flush the cache before each call.")] = False
+    max_time: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="The longest to sample a noisy case. [default: 3; 0.25 in a sweep]",
+        ),
+    ] = None
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Give up on a case after this long.")
+    ] = Placement.timeout
+    gpus: Annotated[
+        str, typer.Option(metavar="0,1,…", help="One worker on each card.", show_default=False)
+    ] = ""
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="One worker on each card of a cluster.")
+    ] = None
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder. [default: new, in traces/]")
+    ] = None
+
+    def settings(self) -> Settings:
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
+            raise unknown("device", self.device, ["auto", "cpu", "cuda", "cuda:N"])
+        for flag, seconds in (("--max-time", self.max_time), ("--timeout", self.timeout)):
+            if seconds is not None and not 0 < seconds < math.inf:
+                raise InputError(f"{flag} must be a number of seconds above 0, not {seconds:g}.")
+        return Settings(
+            device=self.device,
+            cudnn_benchmark=self.cudnn_benchmark or None,
+            deterministic=self.deterministic or None,
+            tf32=None if self.tf32 is None else self.tf32 == "on",
+            threads=self.threads,
+            max_time=self.max_time,
+            cold=self.cold,
+        )
+
+    def placement(self) -> Placement:
+        words = split(self.gpus)
+        gpus = [int(word) for word in words if re.fullmatch("[0-9]{1,4}", word)]
+        if len(set(gpus)) < len(words) or (self.gpus and not gpus):
+            raise InputError(f"--gpus takes distinct card numbers, such as 0,1, not {self.gpus!r}.")
+        if gpus and self.ray is not None:
+            raise InputError("Give --gpus or --ray, not both. Ray uses every card of its cluster.")
+        if (gpus and self.device == "cpu") or ((gpus or self.ray) and ":" in self.device):
+            raise InputError(
+                f"--{'gpus' if gpus else 'ray'} picks the devices. Leave out --device."
+            )
+        return Placement(gpus, self.ray, self.timeout)
+
+
+@dataclass
+class Showing:
+    by: Annotated[
+        RunBy, typer.Option(help="A summary of the cases, or each one's kernels or convs.")
+    ] = "case"
+    top: Annotated[
+        int | None, typer.Option(min=0, help=f"Rows per table; 0 for all. [default: {ROWS}]")
+    ] = None
+    full_names: FullNames = False
+    format: Annotated[
+        Literal[FormatName, "classic"], typer.Option("--format", help="How to print the results.")
+    ] = "table"
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Spreads each argument that is a dataclass into one option for each of its fields."""
+    parameters = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def spread(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field: given.pop(field) for field in fields[name]})
+        command(**given)
+
+    flat = [
+        each.replace(kind=each.KEYWORD_ONLY)
+        for parameter in parameters
+        for each in (fields[parameter.name].values() if parameter.name in groups else [parameter])
+    ]
+    spread.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return spread
+
+
+def parse_values(assignments: list[str] | None) -> dict[str, list[str]]:
+    values: dict[str, list[str]] = {}
+    for assignment in assignments or []:
+        name, _, given = assignment.partition("=")
+        if not name.strip() or not split(given):
+            raise InputError(f"--set takes KEY=VALUE, such as kernel=3,5, not {assignment!r}.")
+        values.setdefault(name.strip(), []).extend(split(given))
+    return values
+
+
+def split(text: str) -> list[str]:
+    return [printable(word.strip()) for word in text.split(",") if word.strip()]

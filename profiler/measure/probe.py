@@ -1,0 +1,45 @@
+"""One call from the inputs as they were built, kept for its outputs and its memory."""
+
+from typing import Any
+
+import torch
+
+from profiler.measure import memory
+from profiler.workload.building import resident_tensors, seed, tensors_in
+from profiler.workload.passes import Call
+from profiler.workload.scenario import Workload
+
+
+class Probe:
+    """Make it before the workload's first call."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self._workload, self._device = workload, device
+        self._inputs = [tensor.detach() for tensor in tensors_in(workload.inputs)]
+        self._pristine = [tensor.clone() for tensor in self._inputs]
+        self._allocated = 0
+        self.output: Any = None
+
+    def reset(self) -> None:
+        self.output = None
+        for tensor, original in zip(self._inputs, self._pristine, strict=True):
+            if not torch.equal(tensor, original):  # the workload writes to its input
+                tensor.copy_(original)
+        seed()
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+            self._allocated = torch.cuda.memory_allocated(self._device)
+
+    def run(self, call: Call) -> None:
+        self.output = call()
+
+    def peak_memory(self, call: Call) -> int | None:
+        """The inputs and weights, plus the most that the probed call held beyond them."""
+        if self._workload.pass_ == "backward":
+            return None  # its graph is kept between calls, so it is never freed as in training
+        device = self._device
+        tensors = [t for t in resident_tensors(self._workload) if t.device == device]
+        storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+        on_gpu = device.type == "cuda"
+        rise = memory.gpu_peak(device) - self._allocated if on_gpu else memory.cpu_rise(call)
+        return sum(storages.values()) + rise

@@ -1,0 +1,160 @@
+"""Takes one case through its stages: build, warm up, time, capture, check."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+import torch
+
+from profiler.explain.evidence import Evidence
+from profiler.explain.findings import find_causes
+from profiler.explain.fusion import fused_groups
+from profiler.explain.tables import cpu_op_rows
+from profiler.measure import cache, capture, environment, timing
+from profiler.measure.check import Verdict, compare_outputs
+from profiler.measure.gpu_health import GpuHealth
+from profiler.measure.messages import Outcome
+from profiler.measure.probe import Probe
+from profiler.runs.records import EAGER, Case, Environment
+from profiler.trace.events import Trace
+from profiler.workload.building import (
+    build_workload,
+    in_float64,
+    resident_tensors,
+    seed,
+    tensors_in,
+)
+from profiler.workload.loading import Loaded
+from profiler.workload.passes import Call, call_of
+from profiler.workload.variants import prepare
+
+BUILDING, PREPARING, WARMING = "building", "preparing", "warming up"
+
+_LONG_CALL_US = 1000  # in a sweep, one traced call this long says as much as three
+
+
+@dataclass
+class Trial:
+    case: Case
+    loaded: Loaded
+    device: torch.device
+    environment: Environment
+    pace: timing.Pace
+    enter: Callable[[str], None]
+    health: GpuHealth | None
+
+    def run(self, trace_name: str) -> Outcome:
+        case, variant = self.case, self.loaded.variants[self.case.variant]
+        self.enter(BUILDING)
+        workload = build_workload(self.loaded.scenario, variant, case.params, self.device)
+        probe = Probe(workload, self.device)
+        case.workspace_bytes = workload.workspace_bytes
+        with (
+            torch.set_grad_enabled(workload.pass_ is not None),
+            tempfile.TemporaryDirectory() as scratch,
+        ):
+            self.enter(PREPARING)
+            environment.synchronise(self.device)
+            start = perf_counter()
+            call = prepare(variant.run_as, workload, self.device)
+            self._time(call, preparation=perf_counter() - start)
+
+            self.enter("capturing a trace")
+            file = Path(scratch, trace_name)
+            self._inspect(call, probe, file, graphed=variant.run_as == "cuda_graph")
+            trace = file.read_bytes()
+
+            self.enter("checking the output")
+            verdict = self._check(tensors_in(probe.output))
+        if problem := verdict.problem or self._prove(list(workload.must_run)):
+            case, trace = case.without_figures("failed", problem), b""
+        case.relative_error, case.tolerance = verdict.relative_error, verdict.tolerance
+        case.trace = trace_name if trace else None
+        return Outcome(case, trace=trace)
+
+    def _time(self, call: Call, preparation: float) -> None:
+        case = self.case
+        self.enter(WARMING)
+        warmup = timing.warm_up(call, self.device, self.pace)
+        self.enter("timing")
+        times = timing.time_calls(call, self.device, warmup, self.pace, self.environment.cold)
+        case.warnings = timing.doubts(warmup, times)
+        case.warnings += self.health.warnings() if self.health else []
+        case.median_us, case.iqr_us = times.median * 1e6, times.iqr and times.iqr * 1e6
+        case.samples, case.steady = times.samples, times.steady
+        case.host_us = warmup.host * 1e6 if self.device.type == "cuda" else None
+        case.first_call_us = (preparation + warmup.first_call) * 1e6
+        case.specialise_us = warmup.specialising and warmup.specialising * 1e6
+        case.warmup_calls = warmup.calls
+
+    def _inspect(self, call: Call, probe: Probe, file: Path, graphed: bool) -> None:
+        """Trace the call, and leave the probe with the outputs of a warmed one."""
+        case, device, cold = self.case, self.device, self.environment.cold
+        long = self.pace.brief and not graphed and (case.median_us or 0) > _LONG_CALL_US
+        steps = 1 if cold or long else capture.STEPS
+        if device.type == "cpu":
+            case.primitives = capture.onednn_primitives(call, steps)
+
+        def lead_in() -> None:
+            if cold:
+                cache.flush(device)  # first, or its buffer would count as the call's memory
+            probe.reset()
+            if cold:
+                cache.flush(device)
+            torch.zeros(1, device=device)  # CUPTI sets itself up on the first launch
+
+        if steps == 1:
+            trace = capture.capture_whole(partial(probe.run, call), device, file, steps, lead_in)
+        else:
+            trace = capture.capture_whole(call, device, file, steps, call)
+            probe.reset()
+            probe.run(call)
+        if device.type == "cpu":  # its memory takes another call, which may write to the output
+            probe.output = [tensor.detach().clone() for tensor in tensors_in(probe.output)]
+        case.peak_memory_bytes = probe.peak_memory(call)
+        self._explain(trace, steps)
+
+    def _explain(self, trace: Trace, steps: int) -> None:
+        case, on_gpu = self.case, self.device.type == "cuda"
+        evidence = Evidence(
+            trace,
+            repeats=steps,
+            median_us=case.median_us,
+            flags={"benchmark": self.environment.cudnn_benchmark, "tf32": self.environment.tf32},
+            primitives=case.primitives,
+        )
+        case.kernels = evidence.kernels if on_gpu else cpu_op_rows(trace, steps)
+        case.convs, case.findings = evidence.convs, find_causes(evidence)
+        case.fused = fused_groups(evidence)
+        if trace.events and not evidence.lost_launches:
+            case.device_time_us = evidence.device_time_us
+        if on_gpu and any(isinstance(row.calls, float) for row in case.kernels):
+            case.warnings.append(
+                "Calls ran different kernels, or some were lost, so the kernel table is an "
+                "average. Compare the trace's steps with `fuseprof trace --steps`."
+            )
+
+    def _check(self, outputs: list[torch.Tensor]) -> Verdict:
+        """The warmed call, which is what was timed, against a fresh eager build."""
+        scenario, env = self.loaded.scenario, self.environment
+        eager = build_workload(scenario, self.loaded.variants[EAGER], self.case.params, self.device)
+        dtypes = {tensor.dtype for tensor in resident_tensors(eager)}
+        if scenario.check_in_float64:
+            eager = in_float64(eager)
+        seed()
+        reference = tensors_in(call_of(eager.fn, eager)())
+        tf32 = self.device.type == "cuda" and (env.tf32 or env.tf32_matmul)
+        return compare_outputs(outputs, reference, dtypes, tf32, scenario.check_in_float64)
+
+    def _prove(self, parts: list[str]) -> str | None:
+        """What is wrong, unless the trace shows each kernel that the scenario insists on."""
+        rows = self.case.kernels
+        for part in parts:
+            if not any(part in row.name for row in rows):
+                ran = ", ".join(row.label for row in rows[:3]) or "nothing"
+                return f"it must run {part}, but its trace shows {ran}"
+        self.case.proved = parts
+        return None

@@ -1,0 +1,99 @@
+"""Cases side by side, one to a row."""
+
+from collections.abc import Callable
+
+from profiler.runs.records import Case, Run, case_key
+from profiler.views import units
+from profiler.views.blocks import Column, Table
+
+
+def summary_table(run: Run, varying: list[str]) -> Table:
+    """A column that would say nothing about these cases is left out."""
+    cases, on_gpu = run.cases, run.environment.on_gpu
+    medians = {case.key: case.median_us for case in cases}
+    variants = {case.variant for case in cases}
+
+    def cells(cell: Callable[[Case], str]) -> list[str]:
+        return [cell(case) if case.status == "ok" else "" for case in cases]
+
+    def column(title: str, cell: Callable[[Case], str], spare: int = 0) -> Column:
+        return Column(title, cells(cell), spare=spare)
+
+    def speed(case: Case) -> str:
+        base = medians.get(case_key(case.params, run.baseline))
+        return f"{base / case.median_us:.2f}×" if base and case.median_us else units.UNKNOWN
+
+    columns = [Column(key, [str(case.params.get(key)) for case in cases]) for key in varying]
+    if len(variants) > 1 or not varying:
+        columns.append(Column("variant", [case.variant for case in cases], "word"))
+    columns.append(Column("median" if on_gpu else "CPU median", [*map(_median, cases)]))
+    columns.append(column("IQR", _spread, spare=4 if varying else 0))
+    if on_gpu:
+        columns.append(
+            column("GPU time", lambda c: units.duration(c.device_time_us), len(varying) > 2)
+        )
+        columns.append(column("kernels", _kernel_count, spare=6))
+    if varying and len({case.flops for case in cases} - {None}) > 1:
+        columns.append(column("GFLOP", lambda c: units.number(c.flops and c.flops / 1e9), 2))
+    if len(variants) > 1 and any(c.variant == run.baseline and c.median_us for c in cases):
+        columns.append(column(f"vs {run.baseline}", speed))
+    if varying:
+        columns += _workspace(cases, spare=3)
+        columns += [column("rel. error", _error, 5)] * any(c.relative_error for c in cases)
+    if not any(case.fused or case.specialise_us for case in cases):
+        main = cells(lambda case: " + ".join(case.main_kernels.values()))
+        return Table([*columns, Column("main kernel", main, "text")])
+    columns.append(Column("fused", cells(_fused), "text"))
+    if any(case.fused for case in cases):
+        columns.append(Column("by", cells(_fusers), "word", spare=7))
+    return Table(columns)
+
+
+def costs_table(cases: list[Case]) -> Table:
+    jit = Column("JIT call", [units.duration(case.specialise_us) for case in cases])
+    return Table(
+        [
+            Column("variant", [case.variant for case in cases], "word"),
+            Column("first call", [units.duration(case.first_call_us) for case in cases]),
+            *[jit] * any(case.specialise_us for case in cases),
+            Column("warm-ups", [units.count(case.warmup_calls) for case in cases], spare=1),
+            Column("samples", [units.count(case.samples) for case in cases], spare=2),
+            Column("peak memory", [units.size(case.peak_memory_bytes) for case in cases]),
+            *_workspace(cases),
+            Column("rel. error", [*map(_error, cases)]),
+        ]
+    )
+
+
+def _workspace(cases: list[Case], spare: int = 0) -> list[Column]:
+    sizes = [units.size(case.workspace_bytes) * (case.status == "ok") for case in cases]
+    known = any(case.workspace_bytes is not None for case in cases)
+    return [Column("workspace", sizes, spare=spare)] if known else []
+
+
+def _median(case: Case) -> str:
+    noisy = "~" * (case.steady is False)
+    return noisy + units.duration(case.median_us) if case.status == "ok" else case.status
+
+
+def _spread(case: Case) -> str:
+    known = case.iqr_us is not None and case.median_us
+    return units.percent((case.iqr_us or 0) / (case.median_us or 1) if known else None)
+
+
+def _error(case: Case) -> str:
+    return units.UNKNOWN if case.relative_error is None else f"{case.relative_error:.2g}"
+
+
+def _kernel_count(case: Case) -> str:
+    return units.count(sum(row.calls for row in case.kernels) if case.device_time_us else None)
+
+
+def _fused(case: Case) -> str:
+    if case.fused is None:
+        return "unknown"
+    return ", ".join(dict.fromkeys(group.ops for group in case.fused)) or "nothing"
+
+
+def _fusers(case: Case) -> str:
+    return ", ".join(dict.fromkeys(group.by for group in case.fused or ()))

@@ -1,0 +1,113 @@
+"""A grid's medians as a heat map that fits a screen."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import cache
+from itertools import combinations
+from math import log
+from statistics import geometric_mean
+
+from profiler.runs.neighbours import ordered
+from profiler.runs.records import Case, Key, Value
+from profiler.runs.selection import varying
+from profiler.views import units
+from profiler.views.blocks import Block, Column, Line, Table
+
+_MOST_ROWS, _MOST_COLUMNS, _MOST_AXES = 16, 6, 8
+_WIDTH = 78
+_FIGURE_WIDTH = 8
+_NEVER_AVERAGED = {"variant", "pass"}
+
+Point = dict[str, Value]
+Axes = tuple[str, ...]
+
+
+def pivot(cases: Sequence[Case], marked: Collection[Key]) -> list[Block]:
+    points = [case.params | {"variant": case.variant} for case in cases]
+    axes = varying(points)
+    down, across = _arrange(points, axes)
+    cells = defaultdict(list)
+    for point, case in zip(points, cases, strict=True):
+        cells[_at(point, down), _at(point, across)].append(case)
+    times = {at: [c.median_us for c in group if c.median_us] for at, group in cells.items()}
+    means = {at: geometric_mean(medians) for at, medians in times.items() if medians}
+    least, most = min(means.values(), default=1), max(means.values(), default=1)
+    heat = {at: log(mean / least) / max(log(most / least), 1) for at, mean in means.items()}
+    fullest = max(map(len, times.values()))
+
+    def text(at: tuple[tuple[Value, ...], tuple[Value, ...]]) -> str:
+        if at not in means:
+            return cells[at][0].status if cells.get(at) else ""
+        flag = "!" * any(case.key in marked for case in cells[at]) + "*" * (
+            len(times[at]) < fullest
+        )
+        return flag + units.duration(means[at])
+
+    rows = _places(points, down)
+    columns = [Column(axis, [str(row[i]) for row in rows], "word") for i, axis in enumerate(down)]
+    for place in _places(points, across):
+        spots = [(row, place) for row in rows]
+        title = "\n".join(map(_word, across, place)) or "median"
+        columns.append(Column(title, [*map(text, spots)], heat=[*map(heat.get, spots)]))
+    averaged = [axis for axis in axes if axis not in down + across]
+    notes = [
+        f"Each figure is a geometric mean over {', '.join(averaged)}." * bool(averaged),
+        "* has fewer cases in it than others." * any(0 < len(t) < fullest for t in times.values()),
+        "! holds one of the worst cases." * bool(marked),
+    ]
+    caption = "Medians" + f", with {' and '.join(across)} across" * bool(across)
+    return [Table(columns, caption), *[Line(" ".join(filter(None, notes)))] * any(notes)]
+
+
+def _arrange(points: list[Point], axes: list[str]) -> tuple[Axes, Axes]:
+    """The axes for rows and for columns that show the most cells. The others are averaged."""
+    kept = sorted(axes, key=lambda axis: axis not in _NEVER_AVERAGED)[:_MOST_AXES]
+    subsets = [s for n in range(len(kept) + 1) for s in combinations(filter(kept.count, axes), n)]
+
+    @cache
+    def size(subset: frozenset[str]) -> int:
+        return len({_at(point, tuple(subset)) for point in points})
+
+    @cache
+    def width(subset: Axes, as_columns: bool) -> int:
+        places = _places(points, subset)
+        if as_columns:
+            titles = (" ".join(map(_word, subset, place)).split() for place in places)
+            return sum(2 + max([_FIGURE_WIDTH, *map(len, words)]) for words in titles)
+        return sum(2 + max(map(len, map(str, c))) for c in zip(subset, *places, strict=True))
+
+    def merit(down: Axes, across: Axes) -> tuple[int, ...]:
+        rows, columns = size(frozenset(down)), size(frozenset(across))
+        return (
+            len(_NEVER_AVERAGED & {*down, *across}),
+            rows <= _MOST_ROWS and width(down, False) + width(across, True) <= _WIDTH + 2,
+            size(frozenset(down + across)),
+            -rows * columns,
+            "variant" in across,
+            -len(across),
+            columns,
+        )
+
+    narrow = [subset for subset in reversed(subsets) if size(frozenset(subset)) <= _MOST_COLUMNS]
+    ways = [(down, across) for across in narrow for down in subsets if not {*down} & {*across}]
+    short = [
+        way for way in ways if size(frozenset(way[0])) <= _MOST_ROWS or {*way[0]} <= _NEVER_AVERAGED
+    ]
+    return max(short, key=lambda way: merit(*way))
+
+
+def _word(axis: str, value: Value) -> str:
+    """A value as a column's title. True or False would not say of what."""
+    if isinstance(value, bool):
+        return axis if value else f"no {axis}"
+    return str(value).replace("_", "\n") if len(str(value)) > _FIGURE_WIDTH + 2 else str(value)
+
+
+def _at(point: Point, axes: Axes) -> tuple[Value, ...]:
+    return tuple(point.get(axis, "") for axis in axes)
+
+
+def _places(points: list[Point], axes: Axes) -> list[tuple[Value, ...]]:
+    orders = [ordered([point.get(axis, "") for point in points]) for axis in axes]
+    places = {_at(point, axes) for point in points}
+    return sorted(places, key=lambda place: [*map(list.index, orders, place)])

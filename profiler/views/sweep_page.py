@@ -1,0 +1,60 @@
+"""The summary of a grid: a heat map, the worst cases, and where the kernel changes."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from profiler.runs.neighbours import KernelChange, Step, kernel_changes, worst_cases
+from profiler.runs.records import Case
+from profiler.runs.selection import varying
+from profiler.views.blocks import Block, Column, Line, Table
+from profiler.views.pivot import pivot
+from profiler.views.units import duration
+
+_ROWS = 4
+
+
+def sweep_summary(cases: Sequence[Case], top: int | None) -> list[Block]:
+    most = top and min(top, _ROWS)
+    worst, changes = worst_cases(cases), kernel_changes(cases)
+    blocks = pivot(cases, {step.end.key for step in worst[:most]})
+    if worst:
+        axes = varying([case.params | {"variant": case.variant} for case in cases])
+        blocks.append(_worst(worst[:most], axes, len(worst)))
+    if changes:
+        blocks.append(_changes(changes[:most], len(changes)))
+    return blocks
+
+
+def finding_counts(cases: Sequence[Case]) -> list[Block]:
+    counts = Counter(finding.code for case in cases for finding in case.findings)
+    listing = ", ".join(f"{code} {count}" for code, count in counts.most_common())
+    return [Line(f"Cases with each finding: {listing}.", "plain")] if counts else []
+
+
+def _worst(steps: list[Step], axes: list[str], count: int) -> Table:
+    points = [step.end.params | {"variant": step.end.variant} for step in steps]
+    against = [f"{s.ratio:.1f}× {s.axis}={s.start.params[s.axis]}" for s in steps]
+    return Table(
+        [
+            *(Column(axis, [str(point.get(axis)) for point in points], "word") for axis in axes),
+            Column("median", [duration(step.end.median_us) for step in steps], spare=1),
+            Column("against", against, "word"),
+        ],
+        f"Slower than a neighbour that does no less work{_of(len(steps), count)}",
+    )
+
+
+def _changes(changes: list[KernelChange], count: int) -> Table:
+    return Table(
+        [
+            Column("step", [f"{c.axis} {c.start} → {c.end}" for c in changes], "text"),
+            Column("pairs", [f"{c.changed}/{c.pairs}" for c in changes]),
+            Column("most often", [f"{c.before} → {c.after}" for c in changes], "text"),
+            Column("time", [f"{c.ratio:.2f}×" for c in changes]),
+        ],
+        f"Where the main kernel changes{_of(len(changes), count)}",
+    )
+
+
+def _of(shown: int, count: int) -> str:
+    return f" ({shown} of {count})" if shown < count else ""
