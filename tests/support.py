@@ -4,9 +4,11 @@ import csv
 import gzip
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -41,13 +43,31 @@ def cli(*args, status=0, python=(), **env):
     return done
 
 
+def started(*args, **env):
+    return subprocess.Popen(
+        command(*args),
+        env=environment(**env),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def cli_json(*args, **options):
     return json.loads(cli(*args, "--format=json", **options).stdout)
 
 
-def refused(*args):
+def refused(*args, **env):
     """The message for bad input, which must be short and come with no results."""
-    done = cli(*args, status=2)
+    done = cli(*args, status=2, **env)
     assert done.stdout == ""
     assert len(done.stderr) < 600
     return done.stderr
@@ -96,18 +116,50 @@ def event(cat, name, ts, dur, pid=1, tid=1, **args):
     }
 
 
-def scenario_file(body, extra="", name="mine.py", params="n: int = 4"):
+def diary_scenario(count, on_build=""):
+    """Each case notes in ./diary that it is measured. Case 3 hangs if there is a ./hang."""
+    here = Path.cwd()
+    extra = f"""
+        from pathlib import Path
+        HERE = Path({str(here)!r})
+        def noted(p, device):
+            with (HERE / "diary").open("a") as diary:
+                print(p.n, file=diary)
+            {on_build}
+            if p.n == 3 and (HERE / "hang").exists():
+                (HERE / "hang").unlink()
+                (HERE / "pids.tmp").write_text(f"{{os.getpid()}} {{os.getppid()}}")
+                (HERE / "pids.tmp").rename(HERE / "pids")
+                time.sleep(300)
+            return build(p, device)
+        variants = {{"noted": Variant(build=noted)}}
+        """
+    fields = f"grid={{'n': range(1, {count + 1})}}, default_variants=['noted']"
+    return scenario_file("return x + 1", extra, fields=fields)
+
+
+def diary():
+    return sorted(map(int, Path("diary").read_text().split()))
+
+
+def hung_worker():
+    """The process ids of the worker that hangs in `diary_scenario`, and of its parent."""
+    wait_until(Path("pids").exists)
+    return [int(pid) for pid in Path("pids").read_text().split()]
+
+
+def scenario_file(body, extra="", name="mine.py", params="n: int = 4", fields=""):
     """A scenario whose workload is `body`, a function of `x`."""
     Path(name).write_text(
         "import os, signal, subprocess, sys, time, torch\n"
         "from dataclasses import dataclass\n"
-        "from profiler import Scenario, Variant, Workload\n"
+        "from profiler import Scenario, Skip, Variant, Workload\n"
         f"@dataclass\nclass Params:\n    {params}\n"
         f"def fn(x):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
         "def using(f):\n"
         "    return lambda p, device: Workload(f, (torch.rand(p.n, 8, device=device),))\n"
         "build, variants = using(fn), {}\n"
         f"{textwrap.dedent(extra)}\n"
-        "scenario = Scenario(params=Params, build=build, variants=variants)\n"
+        f"scenario = Scenario(params=Params, build=build, variants=variants, {fields})\n"
     )
     return name

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from profiler.cli.comparing import compare
 from profiler.cli.listing import list_scenarios
 from profiler.cli.measuring import scenario
 from profiler.cli.options import with_groups
@@ -22,7 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command("list")(list_scenarios)
-for command in (scenario, show, trace):
+for command in (scenario, show, compare, trace):
     app.command()(with_groups(command))
 
 

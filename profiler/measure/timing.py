@@ -31,7 +31,7 @@ class Pace:
     block: float = 0.04  # a longer one dilutes its synchronisation more, but gives fewer samples
     least: float = 0.5
     most: float = 3.0
-    brief: bool = False  # settled warm-up calls are samples, and three that agree are enough
+    brief: bool = False  # settled warm-up calls are samples, and three that agree will do
 
 
 SWEEP_PACE = Pace(calm=0.01, block=0.02, least=0.09, most=0.25, brief=True)
@@ -97,8 +97,9 @@ def time_calls(call: Call, device: torch.device, warmup: Warmup, pace: Pace, col
         spent = perf_counter() - start
         if len(blocks) > 1.05 * judged:  # cold samples come by the thousand
             timing, judged = _summary(number, blocks, pace), len(blocks)
+            early = timing.steady and judged >= LEAST_SAMPLES and spent >= pace.least
             enough = timing.steady or not pace.brief or judged >= LEAST_SAMPLES
-            if enough and spent >= (min(pace.least, pace.most) if timing.steady else pace.most):
+            if early or (enough and spent >= pace.most):
                 return timing
         # Timer's public methods warm up again before each sample, which triples a slow case's cost.
         blocks.append(time_cold(call, device) if cold else timer._timeit(number))

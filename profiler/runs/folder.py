@@ -116,9 +116,7 @@ class _Versioned(msgspec.Struct):
 
 def load_run(file: Path) -> Run:
     try:
-        data = file.read_bytes()
-        # An editor or a shell may have saved it with a byte-order mark.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decode_text(file.read_bytes())
         version = msgspec.json.decode(text, type=_Versioned).format_version
         if version > FORMAT_VERSION:
             raise InputError(
@@ -132,6 +130,11 @@ def load_run(file: Path) -> Run:
         raise InputError(
             f"{file} is not a run ({error}). Name a run folder; for a trace, use `fuseprof trace`."
         ) from None
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """An editor or a shell may have saved it with a byte-order mark."""
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
 
 
 def _file_safe(name: str) -> str:

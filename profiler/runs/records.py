@@ -123,7 +123,12 @@ class Case(msgspec.Struct, kw_only=True):
             return {primitives[0].implementation: primitives[0].implementation}
         maths = [row for row in self.kernels if row.role in MATHS_ROLES - {Role.TRANSFORM}]
         by_role = {row.role: row for row in reversed(maths or self.kernels[:1])}
-        return {row.name: row.label for row in self.kernels if row in by_role.values()}
+        inside = [f"{row.algorithm}: " for row in self.kernels if row.role == Role.TRANSFORM]
+        return {
+            row.name: "".join(inside[:1]) + "ATen " * (row.library == "ATen") + row.label
+            for row in self.kernels
+            if row in by_role.values()
+        }
 
     def without_figures(self, status: Literal["skipped", "failed"], reason: str) -> "Case":
         kept = ("params", "variant", "device", "device_name", "device_uuid", "node")

@@ -30,7 +30,8 @@ class Alert:
 class Column:
     title: str
     cells: Sequence[str]  # the lines of a cell after its first are details
-    kind: Literal["number", "word", "text", "bar"] = "number"  # only "text" is wrapped
+    # Only "text" is wrapped. A "note" is text that moves below the table where it has no room.
+    kind: Literal["number", "word", "text", "note", "bar"] = "number"
     spare: int = 0  # in a narrow terminal, the highest above 0 is dropped first
     heat: Sequence[float | None] = ()  # from 0 to 1, for each cell
 

@@ -10,6 +10,7 @@ import msgspec
 from profiler.explain.conv_table import ConvRow
 from profiler.explain.report import TraceReport, Unreadable
 from profiler.explain.tables import KernelRow, OpRow, Row
+from profiler.runs.comparison import Comparison, Pair, Unmatched
 from profiler.runs.records import Case, Run
 from profiler.version import FORMAT_VERSION
 from profiler.views.units import printable
@@ -58,8 +59,21 @@ def run_csv(run: Run, by: str) -> str:
         else:
             inner = case.kernels if by == "kernel" else case.convs
             rows += [[*start, *msgspec.structs.astuple(row)] for row in inner]
-    own = ["variant", "device", *keys]
-    return to_csv([*(f"param_{name}" if name in own else name for name in params), *own], rows)
+    return to_csv(_header(params, ["variant", "device", *keys]), rows)
+
+
+def comparison_csv(result: Comparison) -> str:
+    """The matched cases, then the unmatched ones."""
+    cases: list[Pair | Unmatched] = [*result.rows, *result.unmatched]
+    params = list(dict.fromkeys(name for case in cases for name in case.params))
+    fields = dict.fromkeys(Pair.__struct_fields__ + Unmatched.__struct_fields__)
+    keys = [key for key in fields if key not in _NESTED]
+    rows = ([*map(c.params.get, params), *(getattr(c, key, None) for key in keys)] for c in cases)
+    return to_csv(_header(params, keys), rows)
+
+
+def _header(params: list[str], own: list[str]) -> list[str]:
+    return [*(f"param_{name}" if name in own else name for name in params), *own]
 
 
 def to_csv(header: list[str], rows: Iterable[list[Any]]) -> str:

@@ -13,7 +13,7 @@ from profiler.runs.selection import varying
 from profiler.views import units
 from profiler.views.blocks import Block, Column, Line, Table
 
-_MOST_ROWS, _MOST_COLUMNS, _MOST_AXES = 16, 6, 8
+_MOST_ROWS, _MOST_COLUMNS, _MOST_AXES = 18, 6, 8
 _WIDTH = 78
 _FIGURE_WIDTH = 8
 _NEVER_AVERAGED = {"variant", "pass"}
@@ -33,7 +33,8 @@ def pivot(cases: Sequence[Case], marked: Collection[Key]) -> list[Block]:
     means = {at: geometric_mean(medians) for at, medians in times.items() if medians}
     least, most = min(means.values(), default=1), max(means.values(), default=1)
     heat = {at: log(mean / least) / max(log(most / least), 1) for at, mean in means.items()}
-    fullest = max(map(len, times.values()))
+    averaged = tuple(axis for axis in axes if axis not in down + across)
+    fullest = len(_places(points, averaged))
 
     def text(at: tuple[tuple[Value, ...], tuple[Value, ...]]) -> str:
         if at not in means:
@@ -49,10 +50,9 @@ def pivot(cases: Sequence[Case], marked: Collection[Key]) -> list[Block]:
         spots = [(row, place) for row in rows]
         title = "\n".join(map(_word, across, place)) or "median"
         columns.append(Column(title, [*map(text, spots)], heat=[*map(heat.get, spots)]))
-    averaged = [axis for axis in axes if axis not in down + across]
     notes = [
         f"Each figure is a geometric mean over {', '.join(averaged)}." * bool(averaged),
-        "* has fewer cases in it than others." * any(0 < len(t) < fullest for t in times.values()),
+        "* lacks some of those." * any(0 < len(t) < fullest for t in times.values()),
         "! holds one of the worst cases." * bool(marked),
     ]
     caption = "Medians" + f", with {' and '.join(across)} across" * bool(across)
@@ -82,6 +82,7 @@ def _arrange(points: list[Point], axes: list[str]) -> tuple[Axes, Axes]:
             len(_NEVER_AVERAGED & {*down, *across}),
             rows <= _MOST_ROWS and width(down, False) + width(across, True) <= _WIDTH + 2,
             size(frozenset(down + across)),
+            len(down + across),
             -rows * columns,
             "variant" in across,
             -len(across),

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from math import prod
 from typing import Literal
 
 from profiler.explain.findings import Finding
@@ -39,9 +40,7 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
         blocks.append(Line(f"This run was interrupted after {len(cases)}{planned} cases.", "bad"))
     if not cases:
         return blocks
-    swept = run.job and run.job.sweep and len(axes) > 1 and len(cases) >= _LEAST_SUMMARISED
-    summarised = bool(axes) and by == "case" and (len(cases) > _MOST_LISTED or bool(swept))
-    if summarised:
+    if axes and by == "case" and _is_grid(run, axes):
         blocks += sweep_summary(cases, detail.top)
         if detail.top:
             hint = (
@@ -77,6 +76,14 @@ def case_warnings(run: Run) -> list[str]:
             for text in dict.fromkeys(text for text, _ in found):
                 lines.append(f"{', '.join(v for t, v in found if t == text)}: {text}")
     return lines
+
+
+def _is_grid(run: Run, axes: list[str]) -> bool:
+    """Whether a summary says more than a list: the cases are many, or most have neighbours."""
+    count = len(run.cases)
+    full = prod(len({case.params.get(axis) for case in run.cases}) for axis in axes)
+    swept = bool(run.job and run.job.sweep) and len(axes) > 1
+    return count > _MOST_LISTED or (swept and count >= max(_LEAST_SUMMARISED, full / 2))
 
 
 def _environment(run: Run) -> str:

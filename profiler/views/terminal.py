@@ -1,6 +1,7 @@
 """Draws blocks with rich. Everything goes in as `Text`, which is never read as markup."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import starmap, zip_longest
 
 from rich.cells import cell_len
@@ -42,7 +43,8 @@ def _renderable(block: Block, width: int) -> RenderableType:
             return _alert(block)
         case Table(columns, caption):
             title = [Text(printable(caption), "bold cyan")] if caption else []
-            return Group(*title, _table(columns, width))
+            columns, notes = _with_footnotes(columns, width)
+            return Group(*title, _table(columns, width), *notes)
 
 
 def _alert(alert: Alert) -> RichTable:
@@ -53,6 +55,19 @@ def _alert(alert: Alert) -> RichTable:
     grid.add_row(Text("!", "bold yellow"), title)
     grid.add_row(Text("→", "green"), Text(printable(alert.advice)))
     return grid
+
+
+def _with_footnotes(columns: Sequence[Column], width: int) -> tuple[list[Column], list[Text]]:
+    placed: list[Column] = []
+    notes: dict[str, str] = {}
+    for column in columns:
+        if column.kind == "note":
+            column = replace(column, kind="text")
+            if _least_width([*placed, column]) > width:
+                marks = [c and notes.setdefault(c, f"[{len(notes) + 1}]") for c in column.cells]
+                column = Column("", marks, "word")
+        placed.append(column)
+    return placed, [Text(printable(f"{mark} {note}")) for note, mark in notes.items()]
 
 
 def _table(columns: Sequence[Column], width: int) -> RichTable:

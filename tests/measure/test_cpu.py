@@ -2,7 +2,6 @@ import json
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -13,12 +12,12 @@ from tests.support import (
     by_variant,
     cli,
     cli_json,
-    command,
-    environment,
     explained,
     fused,
     refused,
     scenario_file,
+    started,
+    wait_until,
 )
 
 CPU = ["--device=cpu", "--max-time=0.2"]
@@ -186,13 +185,6 @@ def test_out_is_never_reused():
     assert [(p.name, p.read_text()) for p in Path("old").iterdir()] == [("run.json", "precious")]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def alive(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout
     return state.strip()[:1] not in ("", "Z")
@@ -211,14 +203,7 @@ def test_an_interrupt_keeps_finished_cases_and_leaves_no_process(how):
         variants = {"hang": Variant(build=using(hang))}
         """,
     )
-    process = subprocess.Popen(
-        command("scenario", name, *CPU, "--variants=eager,hang", "--out=o"),
-        env=environment(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    process = started("scenario", name, *CPU, "--variants=eager,hang", "--out=o")
     wait_until(Path("pids").exists)
     os.kill(process.pid, how)
     stdout, stderr = process.communicate(timeout=60)

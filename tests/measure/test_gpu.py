@@ -87,3 +87,4 @@ def test_another_process_on_the_card_is_reported():
 
 def test_a_card_that_is_not_there():
     assert "no cuda:99" in refused("scenario", "conv_add_relu", "--device=cuda:99")
+    assert "no cuda:99" in refused("scenario", "conv_add_relu", "--gpus=0,99")

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from profiler.workload.building import build_workload
+from profiler.workload.grids import parameter_sets
 from profiler.workload.loading import load_scenario
-from profiler.workload.parameters import parameter_sets
 from tests.support import ROOT, cli, cli_json, refused, scenario_file
 
 CHAIN = load_scenario(ROOT / "scenarios/conv_add_relu.py")
@@ -27,10 +27,10 @@ def test_list():
 
 
 def test_the_grid_and_narrowing_it():
-    grid = parameter_sets(CHAIN.scenario, {}, on_cpu=True, sweep=True)
+    grid = parameter_sets(CHAIN, {}, on_cpu=True, sweep=True)
     assert len(grid) == 90
     assert {(params["batch"], params["depth"]) for params in grid} == {(16, 100)}
-    assert len(parameter_sets(CHAIN.scenario, {"size": ["100"]}, on_cpu=False, sweep=True)) == 30
+    assert len(parameter_sets(CHAIN, {"size": ["100"]}, on_cpu=False, sweep=True)) == 30
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,111 @@
+"""Anything that can be compared, as cases: a run, a classic table or a trace."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from profiler.errors import InputError
+from profiler.runs.classic_reader import read_table
+from profiler.runs.folder import RUN_FILE, decode_text, find_run, load_run
+from profiler.runs.records import Case, Run, Value
+from profiler.runs.trace_cases import trace_cases
+from profiler.trace.files import find_traces
+from profiler.trace.reader import read_trace
+
+_HEAD = 1 << 16
+_LARGEST_TABLE = 64 << 20
+_TABLE_SUFFIXES = (".csv", ".tsv", ".md", ".markdown")
+
+
+@dataclass
+class Results:
+    path: str
+    kind: Literal["run", "table", "trace"]
+    facts: dict[str, Value | None]  # of the environment; None is unknown
+    cases: list[Case]
+    folder: Path | None = None  # of a run's traces
+    missing: int = 0  # the cases that an interrupted run never reached
+
+
+def read_results(path: Path) -> Results:
+    if path.is_dir():
+        if any(path.glob(RUN_FILE)) or any(path.glob(f"*/{RUN_FILE}")):
+            path = find_run(path)
+        elif len(traces := find_traces([path])) == 1 and traces != [path]:
+            path = traces[0]
+        else:
+            raise InputError(f"{path} holds no run and no single trace. Name a run or a file.")
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD)
+            text = decode_text(head, errors="replace").lstrip()
+            is_json = (
+                re.match(r'\{\s*"|\[\s*\{', text) and path.suffix.lower() not in _TABLE_SUFFIXES
+            )
+            if not (is_json or head.startswith(b"\x1f\x8b")):
+                return _table(path, head + file.read(_LARGEST_TABLE))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if re.search(r'"(format_version|cases)"\s*:', text):
+        return run_results(load_run(path), path.parent if path.name == RUN_FILE else path)
+    return trace_results(path)
+
+
+def run_results(run: Run, path: Path) -> Results:
+    facts = {"scenario": run.scenario, **run.environment.facts()}
+    missing = max((run.planned or 0) - len(run.cases), 0)
+    return Results(
+        _shown(path), "run", facts, run.cases, path if path.is_dir() else path.parent, missing
+    )
+
+
+def trace_results(path: Path) -> Results:
+    try:
+        trace = read_trace(path)
+        cases = trace_cases(trace)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    cards = {card.name for event in trace.events if (card := trace.cards.get(event.device))}
+    facts: dict[str, Value | None] = {
+        "device": "cuda" if trace.uses_device else "cpu",
+        "device_name": ", ".join(sorted(filter(None, cards))) or None,
+    }
+    return Results(_shown(path), "trace", facts, cases)
+
+
+def as_trace(results: Results) -> Results:
+    """To be set against a trace, a run must be down to one case, whose trace stands for it."""
+    if results.kind == "trace":
+        return results
+    traces = [case.trace for case in results.cases if case.trace]
+    if not (results.folder and traces):
+        raise InputError(
+            f"{results.path} has no kernels, so it has nothing in common with a trace. Compare it "
+            "with a run or a table."
+        )
+    if len(traces) > 1:
+        raise InputError(
+            f"{results.path} has {len(traces)} cases, and a trace is like one. Pick it with "
+            "--variants and --set."
+        )
+    return trace_results(results.folder / Path(traces[0]).name)
+
+
+def _table(path: Path, data: bytes) -> Results:
+    try:
+        if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise InputError("it is a spreadsheet or an archive. Save the table as CSV.")
+        if len(data) > _LARGEST_TABLE:
+            raise InputError("it is not a run or a trace, and is too large for a table.")
+        table = read_table(decode_text(data, errors="replace"))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return Results(
+        _shown(path), "table", {"scenario": table.scenario, "cudnn": table.cudnn}, table.cases
+    )
+
+
+def _shown(path: Path) -> str:
+    return os.fsencode(path).decode(errors="replace")

@@ -1,0 +1,99 @@
+"""A trace as cases, so that two can be compared: each convolution, each other op, and the whole."""
+
+from collections import defaultdict
+from statistics import fmean, median, quantiles
+
+from msgspec.structs import replace
+
+from profiler.errors import InputError
+from profiler.explain.conv_calls import ConvCall
+from profiler.explain.convolution import Convolution
+from profiler.explain.evidence import Evidence
+from profiler.explain.tables import kernel_rows
+from profiler.runs.records import Case, Params
+from profiler.trace.events import DeviceEvent, Op, Trace
+from profiler.trace.timeline import own_times
+
+WHOLE_STEP: Params = {"whole": "step"}
+
+_LEAST_CALLS = 5  # for a spread
+
+Calls = list[tuple[int, list[DeviceEvent]]]  # each with its nanoseconds and its kernels
+
+
+def trace_cases(trace: Trace) -> list[Case]:
+    """Times are for one call, so the two traces may be of different lengths."""
+    evidence = Evidence(trace)
+    if trace.truncated or trace.damaged or evidence.lost_launches:
+        raise InputError(
+            "events are missing from it, so its times would be too low. See `fuseprof trace`, "
+            "and record it again."
+        )
+    convs: dict[tuple[str, str], list[ConvCall]] = defaultdict(list)
+    for call in evidence.calls:
+        convs[_describe(call.conv), call.conv.pass_].append(call)
+    cases = []
+    for (name, pass_), group in convs.items():
+        calls = [(_time(call, trace), call.events) for call in group]
+        cases.append(_case({"conv": name, "pass": pass_}, calls, trace, bool(group[0].conv.stride)))
+    for (kind, name), calls in _other_work(evidence).items():
+        cases.append(_case({kind: name}, calls, trace, alike=False))
+    if trace.steps:
+        ops = sum(op.end - op.start for op in trace.ops if not op.parent) / 1e3
+        each = (evidence.device_time_us if trace.uses_device else ops) / len(trace.steps)
+        cases.append(Case(params=WHOLE_STEP, variant="", status="ok", median_us=each))
+    return [case for case in cases if case.median_us]
+
+
+def _other_work(evidence: Evidence) -> dict[tuple[str, str], Calls]:
+    """By op, or by kernel where there is no op, as under a CUDA graph."""
+    trace = evidence.trace
+    groups: dict[tuple[str, str], Calls] = defaultdict(list)
+    launched: dict[Op, list[DeviceEvent]] = defaultdict(list)
+    for event in trace.events:
+        if event.op:
+            launched[event.op].append(event)
+        else:
+            groups["kernel", event.name].append((event.duration, [event]))
+    on_device = {op: sum(event.duration for event in events) for op, events in launched.items()}
+    for op, time in (on_device if trace.uses_device else own_times(trace)).items():
+        if op not in evidence.owners:
+            groups["op", op.name].append((time, launched[op]))
+    return groups
+
+
+def _time(call: ConvCall, trace: Trace) -> int:
+    on_device = sum(event.duration for event in call.events)
+    return on_device if trace.uses_device else call.op.end - call.op.start
+
+
+def _case(params: Params, calls: Calls, trace: Trace, alike: bool) -> Case:
+    """Calls that are not known to be alike have a mean, and their spread is not noise."""
+    times = [time / 1e3 for time, _ in calls]
+    events = [event for _, events in calls for event in events]
+    quartiles = (
+        quantiles(times, method="inclusive") if alike and len(times) >= _LEAST_CALLS else None
+    )
+    return Case(
+        params=params,
+        variant="",
+        status="ok",
+        median_us=median(times) if alike else fmean(times),
+        iqr_us=quartiles[2] - quartiles[0] if quartiles else None,
+        samples=len(times),
+        kernels=kernel_rows(replace(trace, events=events), len(times)),
+    )
+
+
+def _describe(conv: Convolution) -> str:
+    """All that fixes the arithmetic. Layout, dtype and bias are left free to differ."""
+    words = [conv.shapes or "shapes unknown", "transposed" * bool(conv.transposed)]
+    sizes = {"stride": (conv.stride, 1), "pad": (conv.padding, 0), "dilation": (conv.dilation, 1)}
+    for name, (values, usual) in sizes.items():
+        if values and set(values) != {usual}:
+            words.append(
+                f"{name} {'×'.join(map(str, values[: 1 if len(set(values)) == 1 else None]))}"
+            )
+    if conv.gradients and len(conv.gradients) == 1:
+        words.append(f"{conv.gradients[0]} only")
+    return ", ".join(filter(None, words))

@@ -1,0 +1,109 @@
+"""The page for a comparison: the verdict first, then the cases that moved most."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from math import log
+
+from profiler.explain.kernel_names import decode_kernel
+from profiler.runs.comparison import Comparison, Pair, Unmatched
+from profiler.runs.records import Params
+from profiler.runs.selection import varying
+from profiler.views import units
+from profiler.views.blocks import Alert, Block, Column, Heading, Line, Table
+from profiler.views.tables import Detail
+
+_ORDER = {"slower": 0, "faster": 1, "same": 2}
+_MOST_NAMED = 3
+
+
+def compare_page(result: Comparison, detail: Detail) -> list[Block]:
+    rows, traces = result.rows, result.a.kind == "trace"
+    counts = Counter[str](row.verdict for row in rows)
+    verdicts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in _ORDER)
+    points = [*map(_point, rows), *map(_point, result.unmatched)]
+    axes = varying(points)
+    fixed = {key: value for key, value in points[0].items() if key not in axes}
+    blocks: list[Block] = [
+        Heading(f"B ÷ A = {result.geomean_ratio:.4f}", f"geometric mean; {verdicts}"),
+        Line(f"A: {result.a.path} ({result.a.kind})", "plain"),
+        Line(f"B: {result.b.path} ({result.b.kind})", "plain"),
+        *[Line(units.assignments(fixed))] * bool(fixed and not traces),
+        *map(Line, [_environment(result), *result.notes]),
+    ]
+    ranked = sorted(rows, key=lambda r: (not r.fails, _ORDER[r.verdict], -abs(log(r.ratio))))
+    shown = ranked[: detail.top]
+    blocks.append(_table(shown, None if traces else varying([*map(_point, rows)]), detail))
+    if len(shown) < len(rows):
+        blocks.append(Line(f"{len(rows) - len(shown):,} more. --top 0 shows every row."))
+    if any(row.noise is None for row in shown):
+        blocks.append(Line("Where the noise is unknown, so is whether a change is real."))
+    blocks += _unmatched(result.unmatched, axes, detail)
+    if count := sum(row.unequal_work for row in rows):
+        message = f"In {count} of {len(rows)} cases, A's and B's convolutions differ in arithmetic."
+        blocks.append(Alert("unequal_work", message, "Check whether the scenario itself changed."))
+    return blocks
+
+
+def gate_message(result: Comparison) -> str:
+    slower = sum(row.fails for row in result.rows)
+    broken = sum(case.fails for case in result.unmatched)
+    limit = f"slower by more than {result.fail_above:g}% and the noise"
+    parts = [
+        f"{slower or 'none'} of {len(result.rows)} cases {'is' if slower < 2 else 'are'} {limit}"
+    ]
+    parts += [f"{broken} that ran in A failed in B"] * bool(broken)
+    return f"The gate {'fails' if result.failed else 'passes'}: {', and '.join(parts)}."
+
+
+def _environment(result: Comparison) -> str:
+    changes = [f"{d.key} {d.a} → {d.b}" for d in result.environment_differences]
+    if changes:
+        return f"What differs: {' · '.join(changes)}"
+    if result.a.kind == result.b.kind == "run":
+        return "The card, versions and flags are the same."
+    return "No difference in the environment is known; only a run records all of it."
+
+
+def _table(rows: list[Pair], axes: list[str] | None, detail: Detail) -> Table:
+    """With no axes, the rows are a trace's."""
+    if axes is None:
+        columns = [Column("one call of", [_work(row, detail) for row in rows], "text")]
+    else:
+        columns = [Column(a, [str(_point(row).get(a)) for row in rows], "word") for a in axes]
+    columns += [
+        Column("A", [units.duration(row.a_us) for row in rows], spare=1),
+        Column("B", [units.duration(row.b_us) for row in rows]),
+        Column("B ÷ A", [f"{row.ratio:.3f}" for row in rows]),
+        Column("noise", [units.percent(row.noise) for row in rows], spare=2),
+        Column("verdict", [row.verdict + "!" * row.fails for row in rows], "word"),
+    ]
+    if any(row.cause for row in rows):
+        columns.append(Column("what changed", [row.cause or "" for row in rows], "note"))
+    return Table(columns)
+
+
+def _work(row: Pair | Unmatched, detail: Detail) -> str:
+    params = {key: str(value) for key, value in row.params.items()}
+    if "kernel" in params and not detail.full_names:
+        return decode_kernel(params["kernel"]).label
+    return "the whole step" if "whole" in params else ", ".join(params.values())
+
+
+def _unmatched(cases: Sequence[Unmatched], axes: list[str], detail: Detail) -> list[Block]:
+    groups = defaultdict(list)
+    for case in sorted(cases, key=lambda case: not case.fails):
+        values = {key: value for key, value in _point(case).items() if key in axes}
+        name = units.assignments(values) if case.variant else _work(case, detail)
+        groups[case.only_in, case.reason, case.fails].append(name)
+    lines: list[Block] = []
+    for (side, reason, fails), names in groups.items():
+        named = names[: detail.top and _MOST_NAMED]
+        more = f"; and {len(names) - len(named)} more" * (len(named) < len(names))
+        why = f" In the other, {reason}." if reason else ""
+        text = f"Only in {side.upper()} ({len(names)}): {'; '.join(named)}{more}.{why}"
+        lines.append(Line(text, "bad" if fails else "plain"))
+    return lines
+
+
+def _point(row: Pair | Unmatched) -> Params:
+    return row.params | {"variant": row.variant}

@@ -1,0 +1,124 @@
+import copy
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import DATA, HOSTILE, SAMPLE, cli, cli_json, recorded, refused, save
+
+RUN = json.loads((SAMPLE / "run.json").read_text())
+
+
+def altered(name, change=lambda case: None, **fields):
+    """The sample's first two cases, with the second one changed."""
+    run = copy.deepcopy(RUN | {"cases": RUN["cases"][:2], "planned": 2} | fields)
+    change(run["cases"][1])
+    return save(run, name)
+
+
+def timed(median, iqr, device=None, host=None):
+    figures = {"median_us": median, "iqr_us": iqr, "device_time_us": device, "host_us": host}
+    return lambda case: case.update(figures)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "verdict", "fails"),
+    [
+        (timed(100, 1), timed(110, 1), "slower", True),
+        (timed(100, 1), timed(104, 1), "slower", False),
+        (timed(100, 1), timed(101, 0), "same", False),
+        (timed(100, 1), timed(80, 1), "faster", False),
+        (timed(100, 8), timed(110, 8), "same", False),
+        (timed(100, None), timed(106, None), "slower", True),
+        (timed(100, None), timed(104, None), "same", False),
+        # A slower host explains a launch-bound case, up to a point, and no other.
+        (timed(100, 1, 30, 100), timed(120, 1, 30, 120), "same", False),
+        (timed(100, 1, 30, 100), timed(200, 1, 30, 200), "slower", True),
+        (timed(100, 1, 98, 20), timed(120, 1, 98, 120), "slower", True),
+        (timed(100, 1, 95, 100), timed(120, 1, 115, 100), "slower", True),
+    ],
+)
+def test_the_verdict_and_the_gate(a, b, verdict, fails):
+    files = altered("a.json", a), altered("b.json", b)
+    result = cli_json("compare", *files, "--fail-above=5", status=int(fails))
+    same, row = result["rows"]
+    assert (same["ratio"], row["verdict"], row["fails"]) == (1, verdict, fails)
+    assert result["geomean_ratio"] == pytest.approx((row["b_us"] / row["a_us"]) ** 0.5)
+
+
+def test_it_names_the_kernel_and_the_library_that_changed():
+    def swap(case):
+        case["kernels"][0] |= {"name": "other", "label": HOSTILE[1], "total_us": 3000}
+        case |= {"median_us": 4400, "device_time_us": 4300}
+
+    newer = RUN["environment"] | {"cudnn": "9.99.0"}
+    files = altered("a.json"), altered("b.json", swap, environment=newer)
+    result = cli_json("compare", *files)
+    old = RUN["cases"][1]["kernels"][0]
+    assert [kernel["name"] for kernel in result["rows"][1]["kernels"]] == ["other", old["name"]]
+    assert [difference["key"] for difference in result["environment_differences"]] == ["cudnn"]
+    for width in (80, 120):
+        page = cli("compare", *files, COLUMNS=str(width)).stdout
+        assert max(map(len, page.splitlines())) <= width
+        assert f"{old['label']} → {HOSTILE[1]}" in page
+        assert "→ 9.99.0" in page
+
+
+def test_unmatched_cases_are_listed_and_a_new_failure_fails_the_gate():
+    a = altered("a.json")
+    other = altered("b.json", lambda case: case["params"].update(kernel=5))
+    result = cli_json("compare", a, other, "--fail-above=0")
+    assert [(c["only_in"], c["params"]["kernel"]) for c in result["unmatched"]] == [
+        ("a", 3),
+        ("b", 5),
+    ]
+    rows = csv.DictReader(cli("compare", a, other, "--format=csv").stdout.splitlines())
+    assert [(row["verdict"], row["only_in"]) for row in rows] == [
+        ("same", ""),
+        ("", "a"),
+        ("", "b"),
+    ]
+    broken = altered("c.json", lambda c: c.update(status="failed", reason="crash", median_us=None))
+    assert "failed: crash" in cli("compare", a, broken, "--fail-above=5", status=1).stdout
+
+
+def test_traces_match_by_convolution_across_layouts():
+    a, b = (recorded(f"chain_script_c8_h244_k3_{layout}") for layout in ("nchw", "nhwc"))
+    conv, *rest = cli_json("compare", a, b, "--fail-above=5", status=1)["rows"]
+    [before], [after] = (
+        cli_json("trace", path, "--by=conv")["traces"][0]["rows"] for path in (a, b)
+    )
+    assert conv["ratio"] == pytest.approx(after["total_us"] / before["total_us"], rel=0.01)
+    assert (conv["verdict"], {row["verdict"] for row in rest}) == ("slower", {"same"})
+    assert "128x16x64 → implicit GEMM TF32 128x128x32" in conv["cause"]
+
+
+def test_a_run_meets_a_trace_through_one_case():
+    trace = SAMPLE / RUN["cases"][1]["trace"]
+    assert "Pick it with --variants" in refused("compare", SAMPLE, trace)
+    result = cli_json("compare", SAMPLE, trace, "--variants=script")
+    assert {row["ratio"] for row in result["rows"]} == {1}
+    assert result["rows"][-1]["a_us"] == pytest.approx(RUN["cases"][1]["device_time_us"])
+
+
+def test_a_classic_table_says_what_it_cannot_hold():
+    done = cli("show", SAMPLE, "--format=classic")
+    time = RUN["cases"][1]["median_us"] / 1e3
+    assert done.stdout == f"N,tdim,wdim,ch,is_channels_last,ms\n16,244,3,8,0,{time}\n"
+    assert "means depth 100" in done.stderr
+    assert "no column for variant" in refused(
+        "show", SAMPLE, "--variants=eager,frozen", "--format=classic"
+    )
+    Path("table.csv").write_text(done.stdout)
+    assert "depth is 10 against 100" in refused("compare", SAMPLE, "table.csv")
+    assert "nothing in common with a trace" in refused("compare", "table.csv", recorded("algo_fft"))
+
+
+def test_what_cannot_be_compared():
+    assert "Upgrade" in refused("compare", SAMPLE, save(RUN | {"format_version": 2}))
+    assert "in common" in refused("compare", recorded("algo_fft"), recorded("depthwise_k31"))
+    assert "Cannot read" in refused("compare", SAMPLE, "nowhere")
+    assert "holds no run" in refused("compare", SAMPLE, DATA)
+    assert "missing" in refused("compare", *[DATA / "awkward/two_kernels_lost.json"] * 2)
+    assert "percentage" in refused("compare", SAMPLE, SAMPLE, "--fail-above=nan")
