@@ -51,7 +51,7 @@ class Measuring:
         float | None,
         typer.Option(
             metavar="SECONDS",
-            help="The longest to sample a noisy case. [default: 3; 0.25 in a sweep]",
+            help="The longest to sample a noisy case. [default: 3; 0.08 in a sweep]",
         ),
     ] = None
     timeout: Annotated[

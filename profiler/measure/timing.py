@@ -20,7 +20,8 @@ LEAST_SAMPLES = 5  # for a spread
 _GAIN = 0.95  # a call under this share of the best so far means that warm-up is still paying
 _CALM_CALLS = 2
 _MOST_JIT_CALLS = 50
-_AGREEING_SAMPLES = 3
+_AGREEING_SAMPLES, _SECONDS_FOR_A_SPREAD = 3, 0.4
+_SHORTEST_BLOCK = 0.005
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Pace:
     brief: bool = False  # settled warm-up calls are samples, and three that agree will do
 
 
-SWEEP_PACE = Pace(calm=0.01, block=0.02, least=0.09, most=0.25, brief=True)
+SWEEP_PACE = Pace(calm=0.01, block=0.05, least=0.04, most=0.08, brief=True)
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,7 @@ def time_calls(call: Call, device: torch.device, warmup: Warmup, pace: Pace, col
         return perf_counter()
 
     timer = Timer("call()", globals={"call": call}, timer=clock)
-    block = min(pace.block, pace.most / (2 * LEAST_SAMPLES))
-    number = 1 if cold else math.ceil(block / min(warmup.settled))
+    number = 1 if cold else math.ceil(_block_seconds(warmup, pace) / min(warmup.settled))
     blocks = [*warmup.settled] if pace.brief and number == 1 and not cold else []
     if cold:
         time_cold(call, device)  # the first flush allocates and loads its kernel
@@ -97,9 +97,7 @@ def time_calls(call: Call, device: torch.device, warmup: Warmup, pace: Pace, col
         spent = perf_counter() - start
         if len(blocks) > 1.05 * judged:  # cold samples come by the thousand
             timing, judged = _summary(number, blocks, pace), len(blocks)
-            early = timing.steady and judged >= LEAST_SAMPLES and spent >= pace.least
-            enough = timing.steady or not pace.brief or judged >= LEAST_SAMPLES
-            if early or (enough and spent >= pace.most):
+            if _enough(timing, spent, pace):
                 return timing
         # Timer's public methods warm up again before each sample, which triples a slow case's cost.
         blocks.append(time_cold(call, device) if cold else timer._timeit(number))
@@ -120,6 +118,21 @@ def doubts(warmup: Warmup, timing: Timing) -> list[str]:
             "Raise --max-time, or use a quieter machine."
         )
     return found
+
+
+def _block_seconds(warmup: Warmup, pace: Pace) -> float:
+    if not pace.brief:
+        return min(pace.block, pace.most / (2 * LEAST_SAMPLES))
+    # A block starts with the GPU idle, for at most one call's host time. Where the host is the
+    # limit, it is idle anyway.
+    gpu_is_the_limit = median(warmup.settled) > 1.1 * warmup.host
+    return min(max(100 * warmup.host * gpu_is_the_limit, _SHORTEST_BLOCK), pace.block)
+
+
+def _enough(timing: Timing, spent: float, pace: Pace) -> bool:
+    if pace.brief and timing.iqr is None:
+        return timing.steady and spent >= max(pace.most, _SECONDS_FOR_A_SPREAD)
+    return spent >= (min(pace.least, pace.most) if timing.steady else pace.most)
 
 
 def _summary(number: int, blocks: list[float], pace: Pace) -> Timing:

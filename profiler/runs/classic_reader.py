@@ -14,6 +14,7 @@ _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]{1,3})?")
 _GROUPED = re.compile(
     r"[0-9]{1,3}(?P<group>[.,' \u00a0\u202f])[0-9]{3}((?P=group)[0-9]{3})*[.,][0-9]+"
 )
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _TRUTH = {"true": "1", "false": "0"}
 
 
@@ -58,7 +59,7 @@ def read_table(text: str) -> Table:
 
 def _rows(text: str) -> Iterator[tuple[int, _Header, list[str]]]:
     """Titles, notes, rules and blank rows are passed over. A line that looks like data is data."""
-    header, marks = None, set()
+    header, marks, doubtful = None, set(), []
     for number, line in enumerate(re.split(r"\r\n?|\n", text.replace("\ufeff", "")), 1):
         if found := _header(line):
             header = found
@@ -66,12 +67,12 @@ def _rows(text: str) -> Iterator[tuple[int, _Header, list[str]]]:
             row = _split(line, header.delimiter)
             numbers = [cell for cell in row if _NUMBER.fullmatch(cell)]
             if len(numbers) > 2 or re.fullmatch(r"[-+\s\"|,;.]*[0-9][-+\s\"|,;.0-9e]*", line):
-                named = zip(header.columns, row, strict=False)
-                marks |= {m for name, c in named if name and c in numbers for m in ".," if m in c}
-                if len(marks) > 1:
+                marks |= {mark for cell in numbers for mark in ".," if mark in cell}
+                doubtful += [(number, cell) for cell in numbers if _THOUSANDS.fullmatch(cell)]
+                if len(marks) > 1 and doubtful:
                     raise InputError(
-                        f"line {number}: the table has both decimal points and commas, so a comma "
-                        "could mean thousands. Save it with one decimal mark and no grouping."
+                        "line {}: {} could mean thousands, as the table has both points and commas "
+                        "in numbers. Save it with no grouping of digits.".format(*doubtful[0])
                     )
                 yield number, header, row
     if not header:
@@ -82,18 +83,22 @@ def _rows(text: str) -> Iterator[tuple[int, _Header, list[str]]]:
 
 
 def _header(line: str) -> _Header | None:
-    line = re.sub(r"kw[,;.\s]*\\?_?kh", "kw_kh", line.casefold())  # its comma may be unquoted
+    line = re.sub(r"kw[,;.\s\\_]*kh", "kwkh", line.casefold())  # its comma may be unquoted
     for layout in LAYOUTS:
-        known = {name.casefold().replace(",", ""): name for name in layout.header}
-        if not any(column in line.replace("\\", "") for column in layout.times):
+        known = {_letters(name): name for name in layout.header}
+        if not any(_letters(column) in _letters(line) for column in layout.times):
             continue
         for delimiter in _DELIMITERS:
-            columns = [known.get(cell.replace("\\", "")) for cell in _split(line, delimiter)]
+            columns = [known.get(_letters(cell)) for cell in _split(line, delimiter)]
             if {*layout.columns.values(), *layout.times} <= set(columns):
                 if twice := [name for name in columns if name and columns.count(name) > 1]:
                     raise InputError(f"it has two columns named {twice[0]}. Keep one.")
                 return _Header(layout, delimiter, columns)
     return None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def _split(line: str, delimiter: str) -> list[str]:

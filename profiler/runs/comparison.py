@@ -127,16 +127,12 @@ def _noise(a: Case, b: Case) -> float | None:
     fast, slow = sorted((a, b), key=lambda case: case.median_us or 0)
     assert fast.median_us and slow.median_us
     parts = [case.iqr_us for case in (a, b) if case.iqr_us is not None]
-    if fast.host_us and fast.device_time_us and slow.device_time_us and _calls(a) == _calls(b):
+    if fast.host_us and fast.device_time_us and slow.device_time_us and a.launches == b.launches:
         more_idle = (slow.median_us - slow.device_time_us) - (fast.median_us - fast.device_time_us)
         reach = min(fast.host_us, fast.median_us) * (1 + _HOST_DRIFT) - fast.median_us
         if (drift := min(more_idle, reach)) > 0:
             parts.append(drift)
     return sum(parts) / fast.median_us if parts else None
-
-
-def _calls(case: Case) -> float:
-    return sum(row.calls for row in case.kernels)
 
 
 def _kernel_deltas(a: Case, b: Case, band: float) -> list[KernelDelta]:
@@ -155,7 +151,7 @@ def _cause(a: Case, b: Case, deltas: list[KernelDelta]) -> str | None:
     if not (a.kernels and b.kernels and a.median_us and b.median_us):
         return None
     change = b.median_us - a.median_us
-    if a.device_time_us and b.device_time_us and _calls(a) == _calls(b):
+    if a.device_time_us and b.device_time_us and a.launches == b.launches:
         gpu_share = (b.device_time_us - a.device_time_us) / change
         if gpu_share < 0.5:
             return "mostly host time, not GPU time"

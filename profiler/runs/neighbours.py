@@ -49,7 +49,7 @@ def worst_cases(cases: Sequence[Case]) -> list[Step]:
     found: dict[object, Step] = {}
     for step in _steps(cases):
         for way in (step, Step(step.axis, step.end, step.start)):
-            if way.ratio >= _MUCH_SLOWER and _does_no_more(way):
+            if way.ratio >= _MUCH_SLOWER and _does_no_more(way) and not _host_noise(way):
                 found[way.end.key] = max(found.get(way.end.key, way), way, key=lambda s: s.ratio)
     return sorted(found.values(), key=lambda step: -step.ratio)
 
@@ -67,7 +67,7 @@ def kernel_changes(cases: Sequence[Case]) -> list[KernelChange]:
             [(usual, _)] = Counter(swap for _, swap in swaps).most_common(1)
             ratio = geometric_mean(step.ratio for step, swap in swaps if swap == usual)
             changes.append(KernelChange(axis, start, end, len(swaps), len(steps), *usual, ratio))
-    return sorted(changes, key=lambda c: -c.changed / c.pairs * (1 + abs(log(c.ratio))))
+    return sorted(changes, key=lambda c: -c.changed / (c.pairs + 2) * (1 + abs(log(c.ratio))))
 
 
 def kernel_swap(a: Case, b: Case) -> tuple[str, str] | None:
@@ -93,6 +93,15 @@ def _steps(cases: Sequence[Case]) -> Iterator[Step]:
             values = ordered(list(line))
             pairs = combinations(values, 2) if isinstance(values[0], str) else pairwise(values)
             yield from (Step(axis, line[start], line[end]) for start, end in pairs)
+
+
+def _host_noise(step: Step) -> bool:
+    """As many launches, and no more GPU time to speak of: only the host was slower."""
+    start, end = step.start, step.end
+    if not (start.device_time_us and end.device_time_us) or end.launches > start.launches:
+        return False
+    more_gpu_time = end.device_time_us - start.device_time_us
+    return more_gpu_time < ((end.median_us or 0) - (start.median_us or 0)) / 2
 
 
 def _does_no_more(step: Step) -> bool:

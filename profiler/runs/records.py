@@ -111,6 +111,10 @@ class Case(msgspec.Struct, kw_only=True):
         return case_key(self.params, self.variant)
 
     @property
+    def launches(self) -> float:
+        return sum(row.calls for row in self.kernels)
+
+    @property
     def flops(self) -> float | None:
         """The arithmetic of its convolutions, if the trace gives all of it."""
         counts = [row.flops for row in self.convs]

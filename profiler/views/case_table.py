@@ -42,9 +42,7 @@ def summary_table(run: Run, varying: list[str]) -> Table:
         columns += [column("rel. error", _error, 5)] * any(c.relative_error for c in cases)
     if not any(case.fused or case.specialise_us for case in cases):
         main = cells(lambda case: " + ".join(case.main_kernels.values()))
-        return Table(
-            [*columns, Column("main kernel", main, "note" if len(varying) > 2 else "text")]
-        )
+        return Table([*columns, Column("main kernel", main, "note" if varying else "text")])
     columns.append(Column("fused", cells(_fused), "text"))
     if any(case.fused for case in cases):
         columns.append(Column("by", cells(_fusers), "word", spare=7))
@@ -88,7 +86,7 @@ def _error(case: Case) -> str:
 
 
 def _kernel_count(case: Case) -> str:
-    return units.count(sum(row.calls for row in case.kernels) if case.device_time_us else None)
+    return units.count(case.launches if case.device_time_us else None)
 
 
 def _fused(case: Case) -> str:

@@ -14,8 +14,8 @@ from profiler.views import units
 from profiler.views.blocks import Block, Column, Line, Table
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_AXES = 18, 6, 8
-_WIDTH = 78
-_FIGURE_WIDTH = 8
+_WIDTH = 81  # of 80 columns, with the indent and the gap after the last one
+_FIGURE_WIDTH = 7
 _NEVER_AVERAGED = {"variant", "pass"}
 
 Point = dict[str, Value]
@@ -25,7 +25,7 @@ Axes = tuple[str, ...]
 def pivot(cases: Sequence[Case], marked: Collection[Key]) -> list[Block]:
     points = [case.params | {"variant": case.variant} for case in cases]
     axes = varying(points)
-    down, across = _arrange(points, axes)
+    down, across = _arrange(points, axes, len(marked))
     cells = defaultdict(list)
     for point, case in zip(points, cases, strict=True):
         cells[_at(point, down), _at(point, across)].append(case)
@@ -46,9 +46,9 @@ def pivot(cases: Sequence[Case], marked: Collection[Key]) -> list[Block]:
 
     rows = _places(points, down)
     columns = [Column(axis, [str(row[i]) for row in rows], "word") for i, axis in enumerate(down)]
-    for place in _places(points, across):
+    places = _places(points, across)
+    for place, title in zip(places, _titles(across, places), strict=True):
         spots = [(row, place) for row in rows]
-        title = "\n".join(map(_word, across, place)) or "median"
         columns.append(Column(title, [*map(text, spots)], heat=[*map(heat.get, spots)]))
     notes = [
         f"Each figure is a geometric mean over {', '.join(averaged)}." * bool(averaged),
@@ -59,7 +59,7 @@ def pivot(cases: Sequence[Case], marked: Collection[Key]) -> list[Block]:
     return [Table(columns, caption), *[Line(" ".join(filter(None, notes)))] * any(notes)]
 
 
-def _arrange(points: list[Point], axes: list[str]) -> tuple[Axes, Axes]:
+def _arrange(points: list[Point], axes: list[str], marks: int) -> tuple[Axes, Axes]:
     """The axes for rows and for columns that show the most cells. The others are averaged."""
     kept = sorted(axes, key=lambda axis: axis not in _NEVER_AVERAGED)[:_MOST_AXES]
     subsets = [s for n in range(len(kept) + 1) for s in combinations(filter(kept.count, axes), n)]
@@ -78,11 +78,14 @@ def _arrange(points: list[Point], axes: list[str]) -> tuple[Axes, Axes]:
 
     def merit(down: Axes, across: Axes) -> tuple[int, ...]:
         rows, columns = size(frozenset(down)), size(frozenset(across))
+        shown = frozenset(down + across)
+        starred = size(shown) * size(frozenset(axes) - shown) > len(points)
+        room = _WIDTH - min(marks, columns) - starred * columns
         return (
             len(_NEVER_AVERAGED & {*down, *across}),
-            rows <= _MOST_ROWS and width(down, False) + width(across, True) <= _WIDTH + 2,
-            size(frozenset(down + across)),
-            len(down + across),
+            rows <= _MOST_ROWS and width(down, False) + width(across, True) <= room,
+            size(shown),
+            len(shown),
             -rows * columns,
             "variant" in across,
             -len(across),
@@ -97,11 +100,22 @@ def _arrange(points: list[Point], axes: list[str]) -> tuple[Axes, Axes]:
     return max(short, key=lambda way: merit(*way))
 
 
+def _titles(axes: Axes, places: list[tuple[Value, ...]]) -> list[str]:
+    """Each axis takes the same lines in every title."""
+    words = [list(map(_word, axes, place)) for place in places]
+    breaks = [max(word.count("\n") for word in axis) for axis in zip(*words, strict=True)]
+
+    def padded(word: str, most: int) -> str:
+        return "\n" * (most - word.count("\n")) + word
+
+    return ["\n".join(map(padded, title, breaks)) or "median" for title in words]
+
+
 def _word(axis: str, value: Value) -> str:
     """A value as a column's title. True or False would not say of what."""
     if isinstance(value, bool):
         return axis if value else f"no {axis}"
-    return str(value).replace("_", "\n") if len(str(value)) > _FIGURE_WIDTH + 2 else str(value)
+    return str(value).replace("_", "\n") if len(str(value)) > _FIGURE_WIDTH + 3 else str(value)
 
 
 def _at(point: Point, axes: Axes) -> tuple[Value, ...]:

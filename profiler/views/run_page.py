@@ -125,12 +125,29 @@ def _remarks(run: Run) -> list[Block]:
         )
     if len(split := [case for case in cases if case.backward_us is not None]) == 1:
         texts.append(f"forward_backward less forward: {units.duration(split[0].backward_us)}.")
+    texts += _least_gpu_time(cases)
     proofs: dict[str, list[str]] = defaultdict(list)
     for case in cases:
         proofs[case.variant] += case.proved
     shown = [f"{v} ran {', '.join(dict.fromkeys(names))}" for v, names in proofs.items() if names]
     texts += [f"Proved by the trace: {'; '.join(shown)}."] * bool(shown)
     return [Line(text) for text in texts]
+
+
+def _least_gpu_time(cases: list[Case]) -> list[str]:
+    """Where host time hides which variant has the quickest kernels."""
+    groups = defaultdict(list)
+    for case in cases:
+        if case.device_time_us:
+            groups[frozenset(case.params.items())].append(case)
+    axes, hidden = varying([case.params for case in cases]), []
+    for group in groups.values():
+        quickest = min(group, key=lambda case: case.median_us or 0)
+        least = min(group, key=lambda case: case.device_time_us or 0)
+        if (least.device_time_us or 0) < 0.9 * (quickest.device_time_us or 0):
+            where = units.assignments({axis: least.params[axis] for axis in axes})
+            hidden.append(least.variant + f" ({where})" * bool(axes))
+    return [f"Least GPU time, though not the least median: {', '.join(hidden)}."] * bool(hidden)
 
 
 def _unmeasured(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:

@@ -49,7 +49,8 @@ def test_flags_reach_cudnn():
     assert "failed" not in {case["status"] for case in run["cases"]}
     assert {case["status"] for case in run["cases"] if case["variant"] == "script"} == {"ok"}
     assert run["cases"][0]["tolerance"] == 1e-4
-    assert not any(k["dtype"] == "tf32" for case in run["cases"] for k in case["kernels"])
+    single = [case for case in run["cases"] if case["params"]["dtype"] == "float32"]
+    assert [k["name"] for case in single for k in case["kernels"] if k["dtype"] == "tf32"] == []
 
 
 def test_faults_cost_one_case_each():

@@ -20,7 +20,8 @@ def layout_transposes(evidence: Evidence) -> Finding | None:
     worst = max(evidence.convs, key=lambda row: row.helper_us or 0, default=None)
     shapes = [row.input for row in evidence.convs if row.input]
     if worst and worst.layout == "channels_last":
-        advice = "The input is channels last already. Try cudnn.benchmark, or another dtype."
+        remedy = "the contiguous layout" if evidence.flag("benchmark") else "cudnn.benchmark"
+        advice = f"The input is channels last already. Try {remedy}, or another dtype."
     elif shapes and all(len(shape) == 3 for shape in shapes):
         advice = (
             "A 1-d convolution has no channels-last format. Try a 2-d one of height 1 in "
@@ -30,7 +31,9 @@ def layout_transposes(evidence: Evidence) -> Finding | None:
         advice = "Try channels last for both the input and the weights, and measure it: "
         advice += (
             "with so few channels it can get a slower kernel, unless cudnn.benchmark is on."
-            if shapes and max(shape[1] for shape in shapes) < _NARROW_CHANNELS
+            if shapes
+            and max(shape[1] for shape in shapes) < _NARROW_CHANNELS
+            and not evidence.flag("benchmark")
             else "narrow layers can get a slower kernel that way."
         )
     message = f"{share(evidence, cost)} changes layout around the convolutions."

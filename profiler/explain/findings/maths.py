@@ -39,6 +39,7 @@ def no_tensor_cores(evidence: Evidence) -> Finding | None:
     [((conv, dtype), _)] = times.most_common(1)
     channels = {conv.input[1], conv.output[1]} if conv and conv.input and conv.output else set()
     odd = sorted(count for count in channels if count % (4 if dtype == "float32" else 8))
+    autotune = ", or cudnn.benchmark" * (not evidence.flag("benchmark"))
     if dtype == "float32" and evidence.flag("tf32") is False:
         advice = "TF32 is off. If the precision allows, turn it on or use float16 or bfloat16."
     elif conv and conv.weight and conv.stride == conv.weight[2:] and not conv.transposed:
@@ -46,9 +47,9 @@ def no_tensor_cores(evidence: Evidence) -> Finding | None:
             "Its windows do not overlap, so it is a matrix product: try a reshape and F.linear."
         )
     elif odd:
-        advice = f"Try padding {odd[0]} channels to {-(-odd[0] // 8) * 8}, or cudnn.benchmark."
+        advice = f"Try padding {odd[0]} channels to {-(-odd[0] // 8) * 8}{autotune}."
     else:
-        advice = "Try channels last, channel counts that are multiples of 8, or cudnn.benchmark."
+        advice = f"Try channels last, or channel counts that are multiples of 8{autotune}."
     message = f"{share(evidence, cost)} convolves without tensor cores{_mostly(conv)}."
     return Finding("no_tensor_cores", message, cost, advice)
 
@@ -116,7 +117,8 @@ def far_from_roofline(evidence: Evidence) -> Finding | None:
     worst = max(gaps, key=lambda row: gaps[row])
     reached = 1 - gaps[worst] / (worst.maths_us or 0)
     advice = "Try cudnn.benchmark, in a fresh process; then " * (not evidence.flag("benchmark"))
-    advice += "try the other layout or a 16-bit dtype. Narrow layers rarely fill a kernel's tiles."
+    advice += "try the other layout" + " or a 16-bit dtype" * ("16" not in (worst.dtype or ""))
+    advice += ". Narrow layers rarely fill a kernel's tiles."
     return Finding(
         "far_from_roofline",
         f"The maths of {_describe(worst)} reaches {reached:.0%} of the card's {worst.bound} "
