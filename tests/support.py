@@ -95,6 +95,10 @@ def recorded(name):
     return path
 
 
+def recorded_run(name):
+    return save(load(DATA / f"runs/{name}.json.gz"), f"{name}.json")
+
+
 def expected_totals(folder):
     table = folder / "expected.csv"
     rows = csv.DictReader(table.read_text().splitlines()) if table.exists() else []

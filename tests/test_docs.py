@@ -6,8 +6,8 @@ from tests.support import ROOT, cli_json
 
 def test_the_manuals_scenario_runs():
     [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/scenarios.md").read_text(), re.S)
-    Path("depthwise.py").write_text(source)
-    run = cli_json("scenario", "depthwise.py", "--sweep", "--variants=script", "--max-time=0.1")
+    Path("my_layer.py").write_text(source)
+    run = cli_json("scenario", "my_layer.py", "--sweep", "--variants=script", "--max-time=0.1")
     assert [(case["status"], case["convs"][0]["weight"][-1]) for case in run["cases"]] == [
         ("ok", 3),
         ("ok", 5),

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from profiler.cli.output import Format, print_blocks, print_text
+from profiler.runs.records import Value
 from profiler.views.scenario_list import scenarios_csv, scenarios_json, scenarios_page
 from profiler.workload.loading import Loaded, built_in_scenarios, find_scenario, load_scenario
-from profiler.workload.parameters import grid_parts, grid_values
+from profiler.workload.parameters import Axes, Parameter, grid_parts, grid_values
 
 
 def list_scenarios(
@@ -30,6 +31,12 @@ def list_scenarios(
         print_blocks(scenarios_page(entries), format)
 
 
+def _values(parts: list[Axes], parameter: Parameter) -> list[Value]:
+    """If any part of the grid sets it. A part that does not has the default."""
+    filled = [{parameter.name: [parameter.default]} | part for part in parts]
+    return grid_values(filled, parameter.name) if grid_values(parts, parameter.name) else []
+
+
 def _describe(loaded: Loaded) -> dict[str, Any]:
     scenario = loaded.scenario
     grid, usual = (grid_parts(g, loaded.parameters) for g in (scenario.grid, scenario.default_grid))
@@ -42,8 +49,8 @@ def _describe(loaded: Loaded) -> dict[str, Any]:
                 "type": " or ".join(parameter.choices) or parameter.type.__name__,
                 "default": parameter.default,
                 "cpu_default": scenario.cpu_defaults.get(name, parameter.default),
-                "grid": grid_values(grid, name),
-                "default_grid": grid_values(usual, name),
+                "grid": _values(grid, parameter),
+                "default_grid": _values(usual, parameter),
             }
             for name, parameter in loaded.parameters.items()
         ],

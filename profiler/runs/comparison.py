@@ -16,7 +16,7 @@ from profiler.version import FORMAT_VERSION
 # The least change that earns a verdict. A spread within one process says nothing of the next one.
 _LEAST_CHANGE, _LEAST_CHANGE_WITHOUT_SPREAD = 0.02, 0.05
 # How much slower the host can be in one process than in another, for the same code.
-_HOST_DRIFT = 0.4
+_HOST_DRIFT = 0.6
 
 
 class KernelDelta(msgspec.Struct):
@@ -151,10 +151,13 @@ def _cause(a: Case, b: Case, deltas: list[KernelDelta]) -> str | None:
     if not (a.kernels and b.kernels and a.median_us and b.median_us):
         return None
     change = b.median_us - a.median_us
-    if a.device_time_us and b.device_time_us and a.launches == b.launches:
-        gpu_share = (b.device_time_us - a.device_time_us) / change
-        if gpu_share < 0.5:
-            return "mostly host time, not GPU time"
+    if (
+        a.device_time_us
+        and b.device_time_us
+        and (b.device_time_us - a.device_time_us) / change < 0.5
+    ):
+        launches = f", with {a.launches:g} → {b.launches:g} kernels" * (a.launches != b.launches)
+        return f"mostly host time{launches}"
     swap = kernel_swap(a, b)
     top = next((delta for delta in deltas if (delta.b_us - delta.a_us) * change > 0), None)
     if swap and not (top and top.name not in a.main_kernels | b.main_kernels):

@@ -23,6 +23,8 @@ def test_list():
         "dtype": ("float32",) * 2,
         "layout": ("contiguous",) * 2,
     }
+    [precision] = cli_json("list", "depthwise_precision")["scenarios"]
+    assert {p["name"]: p["default_grid"] for p in precision["params"]}["stride"] == [1, 3]
     assert "compile (on request)" in cli("list").stdout
 
 
