@@ -88,7 +88,7 @@ def check_kernels(scratch: Path) -> bool:
     for params in CASES.values():
         for variant in map(loaded.variants.__getitem__, ORDERS[0]):
             workload = build_workload(loaded.scenario, variant, params, device)
-            call = prepare(variant.run_as, workload, device)
+            call = prepare(variant.run_as, workload, device).call
             for _ in range(5):
                 call()
             theirs = {

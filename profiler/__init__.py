@@ -1,6 +1,46 @@
 """A profiler for convolutions and fused operators in PyTorch. These names are its public API."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from profiler.errors import InputError
 from profiler.version import __version__
 from profiler.workload.scenario import Scenario, Skip, Variant, Workload
 
-__all__ = ["Scenario", "Skip", "Variant", "Workload", "__version__"]
+_ON_FIRST_USE = {  # so that a command or a worker loads only what it needs
+    "profile": "profiling",
+    **dict.fromkeys(["compare", "load_run", "read_trace"], "reading"),
+    **dict.fromkeys(["CompareResult", "RunResult", "TraceResult"], "results"),
+}
+
+if TYPE_CHECKING:
+    from profiler.api.profiling import profile
+    from profiler.api.reading import compare, load_run, read_trace
+    from profiler.api.results import CompareResult, RunResult, TraceResult
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'profiler' has no attribute {name!r}")
+        return getattr(import_module(f"profiler.api.{_ON_FIRST_USE[name]}"), name)
+
+
+__all__ = [
+    "CompareResult",
+    "InputError",
+    "RunResult",
+    "Scenario",
+    "Skip",
+    "TraceResult",
+    "Variant",
+    "Workload",
+    "__version__",
+    "compare",
+    "load_run",
+    "profile",
+    "read_trace",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests/data"
+NETS = DATA / "nets.py"
 SAMPLE = ROOT / "traces/samples/conv_add_relu"
 # Other people's traces, which are not ours to commit.
 PUBLIC = Path(os.environ.get("FUSEPROF_PUBLIC_TRACES", ROOT.parent / "shared/traces/public"))
@@ -97,6 +98,12 @@ def recorded(name):
 
 def recorded_run(name):
     return save(load(DATA / f"runs/{name}.json.gz"), f"{name}.json")
+
+
+def reasons(case):
+    """For each unfused chain, by its module."""
+    chains = case["fusion"]["unfused"]
+    return {module: [r["code"] for r in c["reasons"]] for c in chains for module in c["modules"]}
 
 
 def expected_totals(folder):

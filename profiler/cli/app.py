@@ -7,7 +7,7 @@ import typer
 
 from profiler.cli.comparing import compare
 from profiler.cli.listing import list_scenarios
-from profiler.cli.measuring import scenario
+from profiler.cli.measuring import layer, model, scenario
 from profiler.cli.options import with_groups
 from profiler.cli.output import complain
 from profiler.cli.runs import show
@@ -23,7 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command("list")(list_scenarios)
-for command in (scenario, show, compare, trace):
+for command in (scenario, layer, model, show, compare, trace):
     app.command()(with_groups(command))
 
 

@@ -1,11 +1,11 @@
 """The `compare` command."""
 
-import math
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from profiler.api import reading
 from profiler.cli.options import Values, Variants, parse_values, split
 from profiler.cli.output import (
     Format,
@@ -16,12 +16,8 @@ from profiler.cli.output import (
     print_text,
     remark,
 )
-from profiler.errors import InputError
-from profiler.runs.comparison import compare_results
-from profiler.runs.results import read_results
-from profiler.runs.selection import pick_cases
 from profiler.views.compare_page import compare_page, gate_message
-from profiler.views.machine import comparison_csv, to_json
+from profiler.views.machine import comparison_grid, to_csv, to_json
 
 _ROWS = 12
 
@@ -47,19 +43,13 @@ def compare(
     format: Format = "table",
 ) -> None:
     """Compare two results, case by case. Needs no GPU."""
-    if fail_above is not None and not 0 <= fail_above < math.inf:
-        raise InputError(f"--fail-above must be a percentage of 0 or more, not {fail_above:g}.")
-    sides = [read_results(a), read_results(b)]
-    pickable = [side for side in sides if side.kind != "trace"]
-    if (values or variants) and not pickable:
-        raise InputError("--set and --variants pick cases of a run or a table. Leave them out.")
-    for side in pickable:
-        side.cases = pick_cases(side.cases, parse_values(values), split(variants))
-    result = compare_results(sides[0], sides[1], fail_above)
+    result = reading.compare(
+        a, b, fail_above=fail_above, values=parse_values(values), variants=split(variants)
+    )._record
     if format == "json":
         print_text(to_json(result))
     elif format == "csv":
-        print_text(comparison_csv(result))
+        print_text(to_csv(*comparison_grid(result)))
     else:
         print_blocks(compare_page(result, detail_for(format, top, _ROWS, full_names)), format)
     if result.failed:

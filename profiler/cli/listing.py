@@ -22,7 +22,7 @@ def list_scenarios(
     """List the scenarios, with their parameters and variants."""
     paths = [find_scenario(source)] if source else built_in_scenarios().values()
     with redirect_stdout(sys.stderr):  # a scenario file may print
-        entries = [_describe(load_scenario(path)) for path in paths]
+        entries = [_describe(path.stem, load_scenario(path)) for path in paths]
     if format == "json":
         print_text(scenarios_json(entries))
     elif format == "csv":
@@ -37,11 +37,11 @@ def _values(parts: list[Axes], parameter: Parameter) -> list[Value]:
     return grid_values(filled, parameter.name) if grid_values(parts, parameter.name) else []
 
 
-def _describe(loaded: Loaded) -> dict[str, Any]:
+def _describe(title: str, loaded: Loaded) -> dict[str, Any]:
     scenario = loaded.scenario
     grid, usual = (grid_parts(g, loaded.parameters) for g in (scenario.grid, scenario.default_grid))
     return {
-        "name": loaded.path.stem,
+        "name": title,
         "summary": loaded.summary,
         "params": [
             {

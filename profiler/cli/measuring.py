@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict, replace
 
-from profiler.cli.options import Measuring, Showing, Values, Variants, parse_values, split
+from profiler.cli.options import Measuring, Running, Showing, Values, Variants, parse_values, split
 from profiler.cli.output import complain, remark, stderr
 from profiler.cli.runs import print_run
 from profiler.errors import InputError
@@ -18,7 +18,16 @@ from profiler.runs.classic import layout_for
 from profiler.runs.folder import RUN_FILE, find_run, load_run
 from profiler.runs.records import Job, Params, Settings
 from profiler.views.progress import progress
+from profiler.workload.input_text import parse_inputs
+from profiler.workload.layer_text import parse_layers
 from profiler.workload.loading import portable_source
+from profiler.workload.model_source import portable_model
+
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="SHAPE[:DTYPE]…", help="Such as 16x64x56x56 or 1x128:int64."),
+]
+MoreInputs = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
 
 
 def scenario(
@@ -45,9 +54,63 @@ def scenario(
         values=parse_values(values),
         sweep=sweep,
         variants=split(variants),
-        settings=measuring.settings(),
+        settings=measuring.settings(showing.graph),
     )
     _measure(job, resume, measuring, showing)
+
+
+def layer(
+    text: Annotated[
+        str, typer.Argument(metavar="LAYER", help="Such as 'Conv2d(3, 8, 3), ReLU()'.")
+    ],
+    inputs: Inputs = None,
+    more: MoreInputs = None,
+    variants: Variants = "",
+    *,
+    running: Running,
+    measuring: Measuring,
+    showing: Showing,
+) -> None:
+    """Measure a layer or a chain of them, as print(model) writes it."""
+    parse_layers(text)  # a mistake need not wait for torch to load
+    job = Job(kind="layer", source=text, inputs=_inputs(inputs, more), variants=split(variants))
+    _measure_own(job, running, measuring, showing)
+
+
+def model(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="A TorchScript or .pt2 file, FILE.py:NAME, or a torchvision or timm name.",
+        ),
+    ],
+    inputs: Inputs = None,
+    more: MoreInputs = None,
+    variants: Variants = "",
+    *,
+    running: Running,
+    measuring: Measuring,
+    showing: Showing,
+) -> None:
+    """Measure a model, module by module. Loading it runs its code."""
+    source = portable_model(source)
+    job = Job(kind="model", source=source, inputs=_inputs(inputs, more), variants=split(variants))
+    _measure_own(job, running, measuring, showing)
+
+
+def _inputs(flagged: list[str] | None, more: list[str] | None) -> str:
+    """`--input A B` leaves B among the arguments."""
+    if more and len(flagged or ()) != 1:
+        raise InputError(
+            f"{more[0][:80]!r} stands alone. Put --input before each shape, and a layer in quotes."
+        )
+    return " ".join(map(str, parse_inputs(" ".join([*(flagged or ()), *(more or ())]))))
+
+
+def _measure_own(job: Job, running: Running, measuring: Measuring, showing: Showing) -> None:
+    job = replace(job, values=running.values(), settings=measuring.settings(showing.graph))
+    _measure(job, None, measuring, showing)
 
 
 def _measure(job: Job, resume: Path | None, measuring: Measuring, showing: Showing) -> None:

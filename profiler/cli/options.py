@@ -18,6 +18,7 @@ from profiler.measure.crew import Placement
 from profiler.runs.records import Settings
 from profiler.views.run_page import RunBy
 from profiler.views.units import printable
+from profiler.workload.input_text import dtype_name
 
 ROWS = 6
 
@@ -47,6 +48,10 @@ class Measuring:
         int | None, typer.Option(min=1, max=4096, help="CPU threads. [default: torch's]")
     ] = None
     cold: Annotated[bool, typer.Option("--cold", help="Flush the cache before each call.")] = False
+    recompile: Annotated[
+        bool,
+        typer.Option("--recompile", help="Time a new batch size in every variant, even compile."),
+    ] = False
     max_time: Annotated[
         float | None,
         typer.Option(
@@ -67,7 +72,7 @@ class Measuring:
         Path | None, typer.Option(metavar="DIR", help="The run folder. [default: new, in traces/]")
     ] = None
 
-    def settings(self) -> Settings:
+    def settings(self, graph: bool) -> Settings:
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise unknown("device", self.device, ["auto", "cpu", "cuda", "cuda:N"])
         for flag, seconds in (("--max-time", self.max_time), ("--timeout", self.timeout)):
@@ -81,6 +86,8 @@ class Measuring:
             threads=self.threads,
             max_time=self.max_time,
             cold=self.cold,
+            graph=graph,
+            recompile=self.recompile,
         )
 
     def placement(self) -> Placement:
@@ -98,14 +105,53 @@ class Measuring:
 
 
 @dataclass
+class Running:
+    """How a layer or a model is run. Each value may be a list, such as float32,float16."""
+
+    dtype: Annotated[
+        str,
+        typer.Option(
+            metavar="TYPE", help="Of weights and inputs. [default: its own]", show_default=False
+        ),
+    ] = ""
+    autocast: Annotated[
+        str,
+        typer.Option(metavar="float16|bfloat16", help="Run under autocast.", show_default=False),
+    ] = ""
+    layout: Annotated[
+        str,
+        typer.Option(
+            metavar="contiguous|channels_last", help="Of weights and inputs.", show_default=False
+        ),
+    ] = ""
+    backward: Annotated[
+        bool, typer.Option("--backward", help="A training step: forward and backward.")
+    ] = False
+
+    def values(self) -> dict[str, list[str]]:
+        values = {
+            "dtype": [dtype_name(word) for word in split(self.dtype)],
+            "autocast": [
+                word if word == "off" else dtype_name(word) for word in split(self.autocast)
+            ],
+            "layout": split(self.layout),
+            "pass": ["forward_backward"] * self.backward,
+        }
+        return {name: given for name, given in values.items() if given}
+
+
+@dataclass
 class Showing:
     by: Annotated[
-        RunBy, typer.Option(help="A summary of the cases, or each one's kernels or convs.")
+        RunBy, typer.Option(help="A summary of the cases, or one of each case's tables.")
     ] = "case"
     top: Annotated[
         int | None, typer.Option(min=0, help=f"Rows per table; 0 for all. [default: {ROWS}]")
     ] = None
     full_names: FullNames = False
+    graph: Annotated[bool, typer.Option("--graph", help="Print the graph that the JIT ran.")] = (
+        False
+    )
     format: Annotated[
         Literal[FormatName, "classic"], typer.Option("--format", help="How to print the results.")
     ] = "table"

@@ -11,7 +11,7 @@ from profiler.errors import InputError
 from profiler.explain.peaks import Peaks
 from profiler.explain.report import By, Query, TraceReport, Unreadable, explain_files
 from profiler.trace.files import find_traces
-from profiler.views.machine import traces_csv, traces_json
+from profiler.views.machine import to_csv, traces_grid, traces_json
 from profiler.views.trace_page import trace_page
 
 _ROWS = 15
@@ -77,7 +77,9 @@ def trace(
     if reports and format in ("json", "csv"):
         for report in reports:
             report.rows = report.rows[: top or None]
-        print_text(traces_json(reports, errors) if format == "json" else traces_csv(reports))
+        print_text(
+            traces_json(reports, errors) if format == "json" else to_csv(*traces_grid(reports))
+        )
     elif reports:
         detail = detail_for(format, top, _ROWS, full_names)
         print_blocks([block for report in reports for block in trace_page(report, detail)], format)

@@ -17,7 +17,10 @@ _NATIVE = "input weight _ bias stride padding"
 # are absent on purpose: under autocast they hold the casts and a second `aten::conv2d`.
 _SIGNATURES = {
     "convolution(_overrideable)?": [_GENERIC],
-    "_convolution": [f"{_GENERIC} benchmark _ _ tf32", f"{_GENERIC} benchmark _ _"],
+    "_convolution": [
+        f"{_GENERIC} benchmark deterministic _ tf32",
+        f"{_GENERIC} benchmark deterministic _",
+    ],
     "convolution_backward": [
         "output input weight _ stride padding dilation transposed output_padding groups mask"
     ],
@@ -102,7 +105,7 @@ def read_convolution(op_name: str, inputs: Inputs | None) -> Convolution:
 
 @lru_cache(maxsize=4096)
 def read_flag(flag: str, op_name: str, inputs: Inputs | None) -> bool | None:
-    """The value that this op was given for cuDNN's `benchmark` or `tf32` flag."""
+    """The value that this op was given for cuDNN's `benchmark`, `deterministic` or `tf32`."""
     return _boolean(_named(op_name, inputs).get(flag))
 
 

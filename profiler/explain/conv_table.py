@@ -9,6 +9,7 @@ from profiler.explain.conv_calls import ConvCall
 from profiler.explain.convolution import Convolution
 from profiler.explain.kernel_names import decode_kernel
 from profiler.explain.kernel_rules import FFT, GEMM, MATHS_ROLES, WINOGRAD, Role
+from profiler.explain.layer_command import Flags, layer_command
 from profiler.explain.peaks import Peaks, card_peaks
 from profiler.explain.tables import per_call
 from profiler.trace.events import Card, Trace
@@ -31,10 +32,11 @@ class ConvRow(Convolution, frozen=True, kw_only=True):
     gbps: float | None = None
     roofline_share: float | None = None
     bound: str | None = None  # "memory" or "compute": which limit sets the roofline
+    command: str | None = None  # the `layer` command that reproduces it
 
 
 def conv_rows(
-    trace: Trace, calls: Iterable[ConvCall], peaks: Peaks, tf32: bool | None, repeats: int
+    trace: Trace, calls: Iterable[ConvCall], peaks: Peaks, flags: Flags, repeats: int
 ) -> list[ConvRow]:
     groups: dict[tuple[Convolution, Card | None, object], list[ConvCall]] = defaultdict(list)
     models = {card.name: card for card in trace.cards.values()}  # like cards share their rows
@@ -46,7 +48,7 @@ def conv_rows(
         kernels = None if call.conv.input else frozenset(event.name for event in call.events)
         groups[call.conv, card and models[card.name], kernels].append(call)
     rows = [
-        _row(group, card, peaks, tf32, repeats, trace.uses_device)
+        _row(group, card, peaks, flags, repeats, trace.uses_device)
         for (_, card, _), group in groups.items()
     ]
     return sorted(rows, key=lambda row: -row.total_us)
@@ -56,7 +58,7 @@ def _row(
     calls: list[ConvCall],
     card: Card | None,
     given: Peaks,
-    tf32: bool | None,
+    flags: Flags,
     repeats: int,
     on_device: bool,
 ) -> ConvRow:
@@ -80,7 +82,7 @@ def _row(
     unknown_time = sum(times[name] for name, info in infos.items() if info.role is None)
 
     ran_tf32 = any(info.dtype == "tf32" for info in infos.values())
-    sheet = card_peaks(card, conv.dtype, ran_tf32 or bool(tf32))
+    sheet = card_peaks(card, conv.dtype, ran_tf32 or bool(flags["tf32"]))
     gbps, tflops = given.gbps or sheet.gbps, given.tflops or sheet.tflops
     floor, bound = None, None
     if flops and moved and gbps and tflops and each:
@@ -105,6 +107,7 @@ def _row(
         gbps=moved / each if moved and each else None,
         roofline_share=floor / each if floor else None,
         bound=bound,
+        command=layer_command(conv, flags, on_device),
     )
 
 

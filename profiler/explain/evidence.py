@@ -30,7 +30,7 @@ class Evidence:
         return nanoseconds / 1e3 / self.repeats
 
     def flag(self, name: str) -> bool | None:
-        """cuDNN's `benchmark` or `tf32`: as the run set it, or as every convolution recorded it."""
+        """One of cuDNN's flags: as the run set it, or as every convolution recorded it."""
         if name in self.flags:
             return self.flags[name]
         values = {read_flag(name, op.name, op.inputs) for op in self._flagged_ops}
@@ -67,4 +67,5 @@ class Evidence:
 
     @cached_property
     def convs(self) -> list[ConvRow]:
-        return conv_rows(self.trace, self.calls, self.peaks, self.flag("tf32"), self.repeats)
+        flags = {name: self.flag(name) for name in ("benchmark", "deterministic", "tf32")}
+        return conv_rows(self.trace, self.calls, self.peaks, flags, self.repeats)

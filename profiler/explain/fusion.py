@@ -1,6 +1,7 @@
 """What was fused and what was left apart, from the kernels and ops that ran."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -12,7 +13,9 @@ from profiler.explain.kernel_names import decode_kernel
 from profiler.explain.kernel_rules import CONV_ROLES, Role
 from profiler.trace.events import DeviceEvent, Op
 
-_ACTIVATIONS = re.compile(r"relu6?|relu/clamp|leaky_relu|hardtanh|hardswish|gelu|silu|elu|mish")
+ACTIVATIONS = re.compile(
+    r"relu6?|relu/clamp|leaky_relu|hardtanh|hardswish|gelu|silu|elu|mish|selu|prelu"
+)
 _GENERATED = re.compile(r"(?:^|^triton_(\w{3})_|(cpp)_)fused_(\w+?)(?:_\d+)*$")
 _LONG_OP_NAMES = re.compile(
     r"(?:[a-z]+_norm|leaky_relu|to_copy|[a-z]+_pool\dd(?:_with_indices)?|[^_]+)(?:_backward)?"
@@ -30,23 +33,14 @@ class Fused(msgspec.Struct, frozen=True):
 def fused_groups(evidence: Evidence) -> list[Fused] | None:
     """None where the trace cannot tell."""
     trace = evidence.trace
-    groups = [
-        Fused(f"conv+{call.conv.fused}", "MIOpen" if "miopen" in call.op.name else "cuDNN")
-        for call in evidence.calls
-        if call.conv.fused
-    ]
-    groups += [
-        Fused("+".join([p.name.replace("convolution", "conv"), *p.post_ops]), "oneDNN")
-        for p in evidence.primitives
-        if p.post_ops
-    ]
+    groups = list(library_groups(evidence))
     if trace.uses_device:
         names = [row.name for row in evidence.kernels if row.library in ("NNC", "Triton")]
         if any(row.library == "nvFuser" for row in evidence.kernels):
             groups.append(Fused("unnamed ops", "nvFuser"))
     else:
         names = list(dict.fromkeys(op.name for op in trace.ops))
-    groups += filter(None, map(_generated_group, names))
+    groups += filter(None, map(generated_group, names))
     if groups:
         return list(dict.fromkeys(groups))
     # cuDNN's fused op runs the same kernels as its plain one, and a CUDA graph hides the ops.
@@ -56,7 +50,20 @@ def fused_groups(evidence: Evidence) -> list[Fused] | None:
     return []
 
 
-def _generated_group(name: str) -> Fused | None:
+def library_groups(evidence: Evidence) -> Counter[Fused]:
+    """How often each fused op of cuDNN, MIOpen or oneDNN ran in the whole trace."""
+    groups = Counter(
+        Fused(f"conv+{call.conv.fused}", "MIOpen" if "miopen" in call.op.name else "cuDNN")
+        for call in evidence.calls
+        if call.conv.fused
+    )
+    for p in (p for p in evidence.primitives if p.post_ops):
+        ops = "+".join([p.name.replace("convolution", "conv"), *p.post_ops])
+        groups[Fused(ops, "oneDNN")] += round(p.calls * evidence.repeats)
+    return groups
+
+
+def generated_group(name: str, least: int = 2) -> Fused | None:
     found = _GENERATED.search(name)
     if not found:
         return None
@@ -64,7 +71,7 @@ def _generated_group(name: str) -> Fused | None:
     ops = _LONG_OP_NAMES.findall(re.sub(r"native_|_legit|_no_training|_functional", "", found[3]))
     if kind != "tem":  # Inductor names a convolution here when it takes only its bias or layout
         ops = [op for op in ops if not op.startswith("convolution")]
-    return Fused("+".join(ops), "Inductor" if kind else "NNC") if len(ops) > 1 else None
+    return Fused("+".join(ops), "Inductor" if kind else "NNC") if len(ops) >= least else None
 
 
 @dataclass(slots=True)
@@ -84,7 +91,7 @@ def unfused_chains(evidence: Evidence) -> list[Chain]:
         chain = current.get(queue)
         if isinstance(item, Chain):
             current[queue] = item
-        elif chain and (item in ("add", "add_") or _ACTIVATIONS.fullmatch(item.rstrip("_"))):
+        elif chain and (item in ("add", "add_") or ACTIVATIONS.fullmatch(item.rstrip("_"))):
             chain.names.append(item)
             chain.duration += duration
             if not item.startswith("add"):

@@ -17,6 +17,7 @@ from profiler.explain.evidence import Evidence
 from profiler.explain.findings import Finding, find_causes
 from profiler.explain.fusion import Fused, fused_groups
 from profiler.explain.kernel_rules import CONV_ROLES
+from profiler.explain.modules import ModuleRow, module_rows
 from profiler.explain.peaks import Peaks
 from profiler.explain.tables import KernelRow, Row, category_rows, op_rows
 from profiler.trace.events import Trace
@@ -24,12 +25,14 @@ from profiler.trace.reader import read_trace
 from profiler.trace.shards import process_pool
 from profiler.trace.steps import select_steps
 
-By = Literal["kernel", "op", "conv", "category"]
+By = Literal["kernel", "op", "conv", "module", "category"]
+AnyRow = Row | ConvRow | ModuleRow
 
-_TABLES: dict[By, Callable[[Evidence], Sequence[Row | ConvRow]]] = {
+_TABLES: dict[By, Callable[[Evidence], Sequence[AnyRow]]] = {
     "kernel": lambda evidence: evidence.kernels,
     "op": lambda evidence: op_rows(evidence.trace),
     "conv": lambda evidence: evidence.convs,
+    "module": module_rows,
     "category": lambda evidence: category_rows(evidence.trace),
 }
 _WORTH_A_PROCESS = 500_000  # bytes on disk
@@ -63,7 +66,7 @@ class TraceReport(msgspec.Struct, kw_only=True):
     device_time_us: float
     devices: list[DeviceUse]
     fused: list[Fused] | None
-    rows: Sequence[Row | ConvRow]
+    rows: Sequence[AnyRow]
     findings: list[Finding]
     notes: list[str]
 
@@ -73,9 +76,12 @@ class Unreadable(msgspec.Struct):
     message: str
 
 
-def explain_files(paths: Sequence[Path], query: Query) -> list[TraceReport | Unreadable]:
+def explain_files(
+    paths: Sequence[Path], query: Query, in_process: bool = False
+) -> list[TraceReport | Unreadable]:
     """In the order given. A bad file is one `Unreadable` among the reports."""
-    cores = min(_cores(), _MOST_PROCESSES)
+    # Other processes could run a caller's main module again.
+    cores = 1 if in_process else min(_cores(), _MOST_PROCESSES)
     large = sum(_size(path) > _WORTH_A_PROCESS for path in paths)
     if min(large, cores) < 2:
         return [_try_file(path, query, cores) for path in paths]
@@ -142,15 +148,21 @@ def _explain(trace: Trace, shown: str, query: Query) -> TraceReport:
         fused=fused_groups(evidence) if trace.uses_device else fused_groups(evidence) or None,
         rows=[row for row in _TABLES[by](evidence) if wanted in _searchable(row).casefold()],
         findings=find_causes(evidence),
-        notes=_conv_notes(evidence) if by == "conv" else [],
+        notes=_conv_notes(evidence) if by == "conv" else _module_notes(trace) * (by == "module"),
     )
 
 
-def _searchable(row: Row | ConvRow) -> str:
+def _searchable(row: AnyRow) -> str:
     if isinstance(row, ConvRow):
         shapes = ("x".join(map(str, shape or ())) for shape in (row.input, row.weight))
         return " ".join(filter(None, [*shapes, row.pass_, row.algorithm, row.main_kernel]))
     return f"{row.name} {row.label} {row.library or ''}" if isinstance(row, KernelRow) else row.name
+
+
+def _module_notes(trace: Trace) -> list[str]:
+    marked = trace.scopes or any(op.hierarchy for op in trace.ops)
+    note = "This trace marks no modules. Record with `fuseprof model`, or TorchScript with_modules."
+    return [] if marked else [note]
 
 
 def _conv_notes(evidence: Evidence) -> list[str]:

@@ -3,52 +3,59 @@
 import dataclasses
 import gc
 import hashlib
-import traceback
+import io
+import logging
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
-from profiler.errors import summarise
-from profiler.measure import capture, environment, memory, timing
+from profiler.errors import InputError, summarise
+from profiler.measure import capture, environment, timing
 from profiler.measure.gpu_health import GpuHealth
 from profiler.measure.messages import Outcome, Plan, Request
 from profiler.measure.planning import plan_cases
 from profiler.measure.trial import BUILDING, PREPARING, WARMING, Trial
 from profiler.runs.records import EAGER, Case, Job
-from profiler.workload.loading import find_scenario, load_scenario
+from profiler.workload.building import build_workload, is_out_of_memory
+from profiler.workload.loading import Loaded
+from profiler.workload.misfit import misfit
 from profiler.workload.scenario import Skip
+
+_LOG = logging.getLogger("fuseprof")
+_EXPECTED = r"`torch\.jit\.\w+` is deprecated|.*Profiler clears events|.*with_modules"
+
+
+def ignore_expected_warnings() -> None:
+    warnings.filterwarnings("ignore", _EXPECTED)
 
 
 class Bench:
     """The flags are fixed for its life, so no case meets a cuDNN plan made under other flags."""
 
-    def __init__(self, job: Job) -> None:
-        warnings.filterwarnings(
-            "ignore", r"`torch\.jit\.\w+` is deprecated|.*Profiler clears events"
+    def __init__(
+        self, job: Job, loaded: Loaded, device: torch.device, health: GpuHealth | None
+    ) -> None:
+        self._settings, self._loaded, self._device, self._health = (
+            job.settings,
+            loaded,
+            device,
+            health,
         )
-        settings, file = job.settings, find_scenario(job.source)
-        self._device = device = environment.choose_device(settings.device)
-        self._health = GpuHealth(device) if device.type == "cuda" else None
-        if self._health:
-            torch.cuda.set_device(device)
-        memory.guard_host_memory(device)
-        # Before the file, in case it runs something as it loads; and after, to overrule it.
-        environment.apply_settings(settings)
-        self._loaded = load_scenario(file)
-        environment.apply_settings(settings)
         self._flags = environment.current_flags()
         pace = timing.SWEEP_PACE if job.sweep else timing.Pace()
-        self._pace = dataclasses.replace(pace, most=settings.max_time or pace.most)
-        driver = self._health.driver if self._health else None
+        self._pace = dataclasses.replace(pace, most=job.settings.max_time or pace.most)
         self.plan = Plan(
-            environment.describe_environment(device, driver, settings.cold),
+            environment.describe_environment(
+                device, health.driver if health else None, job.settings.cold
+            ),
             environment.device_uuid(device),
-            hashlib.sha256(file.read_bytes()).hexdigest(),
-            self._loaded.scenario.baseline,
-            plan_cases(job, self._loaded, on_gpu=device.type == "cuda"),
+            _digest(loaded.path),
+            loaded.scenario.baseline,
+            loaded.notes,
+            plan_cases(job, loaded, on_gpu=device.type == "cuda"),
         )
-        gc.freeze()  # or each collection walks all of torch
 
     def measure(self, request: Request, on_stage: Callable[[str], None]) -> Outcome:
         variant = self._loaded.variants[request.variant]
@@ -72,13 +79,20 @@ class Bench:
         health = self._health if device.type == "cuda" else None
         try:
             outcome = Trial(
-                case, self._loaded, device, self.plan.environment, self._pace, enter, health
+                case,
+                self._loaded,
+                device,
+                self.plan.environment,
+                self._settings,
+                self._pace,
+                enter,
+                health,
             ).run(request.trace)
             outcome.spent = not capture.profiler_can_detach(device)
         except Skip as skip:
             outcome = Outcome(case.without_figures("skipped", str(skip)), built=False)
         except (Exception, SystemExit) as error:
-            traceback.print_exc()
+            _LOG.info("%s raised:", request.variant, exc_info=True)
             outcome = self._after_error(case, error, stages[-1])
         if changed := [k for k, v in environment.current_flags().items() if v != self._flags[k]]:
             reason = f"the scenario changed {', '.join(changed)} as it ran; set that at its top"
@@ -91,13 +105,40 @@ class Bench:
     def _after_error(self, case: Case, error: BaseException, stage: str) -> Outcome:
         """A variant that will not start is skipped. Anything else that goes wrong is a failure."""
         reason, built = summarise(error, self._loaded.path), stage != BUILDING
-        if memory.is_out_of_memory(error):
-            reason = f"out of memory on {case.device} while {stage}; try smaller sizes with --set"
+        if isinstance(error, InputError):
+            return Outcome(case.without_figures("failed", str(error)), built)
+        if is_out_of_memory(error):
+            remedy = (
+                "a smaller input or a 16-bit dtype"
+                if self._loaded.brought
+                else "smaller sizes with --set"
+            )
+            reason = f"out of memory on {case.device} while {stage}; try {remedy}"
             return Outcome(case.without_figures("failed", reason), built)
         run_as = self._loaded.variants[case.variant].run_as
         unfinished_capture = run_as == "cuda_graph" and stage == PREPARING
         faulted = isinstance(error, torch.AcceleratorError) and not unfinished_capture
-        cannot_start = case.variant != EAGER and stage in (PREPARING, WARMING) and not faulted
+        early = stage in (PREPARING, WARMING) and not faulted
+        if self._loaded.brought and early and (found := self._misfit(case)):
+            spent = unfinished_capture or isinstance(found[0], torch.AcceleratorError)
+            return Outcome(case.without_figures("failed", found[1]), built=False, spent=spent)
+        cannot_start = case.variant != EAGER and early
         case = case.without_figures("skipped" if cannot_start else "failed", reason)
         spent = faulted or unfinished_capture or stage not in (BUILDING, PREPARING, WARMING)
         return Outcome(case, built, spent)
+
+    def _misfit(self, case: Case) -> tuple[BaseException, str] | None:
+        """Where even an eager call fails, the fault is in the input and not in the variant."""
+        loaded = self._loaded
+        try:
+            eager = build_workload(
+                loaded.scenario, loaded.variants[EAGER], case.params, self._device
+            )
+        except Exception:
+            return None
+        return misfit(eager, loaded.path)
+
+
+def _digest(file: Path | None) -> str:
+    with file.open("rb") if file else io.BytesIO() as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -58,6 +58,7 @@ def capture(call: Call, device: torch.device, file: Path, steps: int, lead_in: C
     profiler = profile(
         activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu],
         record_shapes=True,
+        with_modules=True,
         schedule=schedule(wait=0, warmup=1, active=steps, repeat=1),
         on_trace_ready=lambda finished: _export(finished, file),
     )

@@ -8,6 +8,7 @@ import torch
 # For the relative error. Each is well above the rounding of a hundred layers in that type.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TF32_TOLERANCE = 5e-3
+_ROUNDING_MARGIN, _MOST_ROUNDING = 3, 0.2
 _PIECE = 1 << 24  # elements widened to 64 bits at a time
 
 
@@ -16,6 +17,7 @@ class Verdict:
     problem: str | None = None
     relative_error: float | None = None
     tolerance: float | None = None
+    doubt: str | None = None
 
 
 def compare_outputs(
@@ -26,7 +28,6 @@ def compare_outputs(
     widened: bool,
 ) -> Verdict:
     """The tolerance is that of the coarsest type among the outputs and `dtypes`."""
-    outputs, reference = ([tensor.detach() for tensor in side] for side in (outputs, reference))
     if not reference:
         return Verdict("the workload returns no tensor, so nothing can be checked")
     if _forms(outputs, typed=not widened) != _forms(reference, typed=not widened):
@@ -38,12 +39,43 @@ def compare_outputs(
     tolerance = max(_tolerance(dtype, tf32) for dtype in dtypes | {t.dtype for t in reference})
     error = max(map(_relative_error, outputs, reference))
     if error <= tolerance:
-        return Verdict(None, error, tolerance)
+        empty = not any(tensor.any() for tensor in reference)
+        doubt = "The output is all zeros, so its check says little. Try real weights or inputs."
+        return Verdict(None, error, tolerance, doubt if empty else None)
     return Verdict(
         f"its output differs from a fresh eager call's{' in float64' * widened}: "
         f"relative error {error:.2g}, tolerance {tolerance:g}",
         error if math.isfinite(error) else None,
         tolerance,
+    )
+
+
+def second_opinion(
+    verdict: Verdict,
+    outputs: list[torch.Tensor],
+    eager: list[torch.Tensor],
+    exact: list[torch.Tensor],
+) -> Verdict:
+    """A deep model can magnify rounding. It passes if eager is about as far from float64."""
+    if _forms(outputs, typed=False) != _forms(exact, typed=False):
+        return verdict
+    errors = [
+        (_relative_error(output, truth), _relative_error(usual, truth))
+        for output, usual, truth in zip(outputs, eager, exact, strict=True)
+    ]
+    least = verdict.tolerance or 0
+    if not all(a <= max(_ROUNDING_MARGIN * b, least) and b < _MOST_ROUNDING for a, b in errors):
+        return verdict
+    ours, theirs = max(errors)
+    doubt = (
+        f"This model magnifies rounding: its output is {ours:.2g} from float64's, and eager's is "
+        f"{theirs:.2g}. For a tighter check, use float32 with --tf32 off."
+    )
+    return Verdict(
+        None,
+        verdict.relative_error,
+        max((_ROUNDING_MARGIN + 1) * theirs, verdict.relative_error or 0),
+        doubt,
     )
 
 

@@ -67,7 +67,11 @@ class _RayLane:
             "num_gpus": int(on_gpu),
             "num_cpus": 0 if on_gpu else node["Resources"]["CPU"],
         }
-        text = Path(job.source).read_bytes() if job.source.endswith(".py") else None
+        text = (
+            Path(job.source).read_bytes()
+            if job.kind == "scenario" and job.source.endswith(".py")
+            else None
+        )
         self._arguments = (job, text, timeout)
         self._actor: Any = None
         self._plan: Plan | None = None

@@ -19,9 +19,9 @@ _BUSY_PERCENT = 10
 
 
 class GpuHealth:
-    """Make it before this process runs anything on the card."""
+    """`alone` says that this process has run nothing on the card, so any load is another's."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, alone: bool = True) -> None:
         self.driver: str | None = None
         self._handle = None
         self._busy_before = 0
@@ -31,7 +31,7 @@ class GpuHealth:
             # By UUID, since CUDA_VISIBLE_DEVICES renumbers the cards for torch and not for NVML.
             self._handle = pynvml.nvmlDeviceGetHandleByUUID(device_uuid(device))
             # A container hides other containers' processes, but not the load that they cause.
-            self._busy_before = pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu
+            self._busy_before = pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu * alone
 
     def warnings(self) -> list[str]:
         """Call it straight after timing, while the clocks are still as they were."""

@@ -39,26 +39,18 @@ class Measured:
 
 def measure(job: Job, out: Path | None, placement: Placement, watcher: Watcher) -> Measured:
     """After Ctrl-C this returns the finished cases as an incomplete run, if there are any."""
-    name = Path(job.source).stem
+    name = job.name
     existed = bool(out and out.is_dir())
     folder, run = create_folder(out, name), None
     try:
         with holding(folder), open_crew(job, placement, folder / LOG_FILE, watcher.warn) as crew:
             plan = crew.start(None, all_or_none=not placement.ray)
-            run = Run(
-                scenario=name,
-                created=datetime.now(UTC).isoformat(timespec="seconds"),
-                planned=len(plan.cases),
-                baseline=plan.baseline,
-                job=job,
-                source_sha256=plan.source_sha256,
-                environment=plan.environment,
-            )
+            run = new_run(job, plan)
             built = _fill(folder, run, plan, crew, watcher)
         failed = [case for case in run.cases if case.status == "failed"]
         if failed and not built:
             run = None
-            raise InputError(f"Cannot build {name}: {failed[0].reason}.")
+            raise InputError(f"Cannot run {'the ' * (job.kind == name)}{name}: {failed[0].reason}.")
     except KeyboardInterrupt:
         if not (run and run.cases):
             raise
@@ -66,6 +58,19 @@ def measure(job: Job, out: Path | None, placement: Placement, watcher: Watcher) 
     finally:
         tidy_folder(folder, keep_run=bool(run and run.cases), keep_folder=existed)
     return Measured(folder, run)
+
+
+def new_run(job: Job, plan: Plan) -> Run:
+    return Run(
+        scenario=job.name,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        planned=len(plan.cases),
+        baseline=plan.baseline,
+        job=job,
+        source_sha256=plan.source_sha256,
+        notes=plan.notes,
+        environment=plan.environment,
+    )
 
 
 def resume(folder: Path, job: Job, placement: Placement, watcher: Watcher) -> Measured:

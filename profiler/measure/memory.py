@@ -43,11 +43,3 @@ def guard_host_memory(device: torch.device) -> None:
             soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
             if len(kilobytes) == 2 and soft == resource.RLIM_INFINITY:
                 resource.setrlimit(resource.RLIMIT_DATA, (1024 * sum(map(int, kilobytes)), hard))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(
-        re.search(
-            "can't allocate memory|out of memory|bad_alloc|calculation overflowed", str(error)
-        )
-    )

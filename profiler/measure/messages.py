@@ -21,6 +21,7 @@ class Plan(msgspec.Struct, tag=True):
     device_uuid: str | None
     source_sha256: str
     baseline: str
+    notes: list[str]
     cases: list[Request]
 
 

@@ -62,9 +62,9 @@ class Timing:
 
 def warm_up(call: Call, device: torch.device, pace: Pace) -> Warmup:
     """Call until TorchScript has left its profiling graph and calls have stopped getting faster."""
-    first_call, calls, specialising = _time_one(call, device)[0], 1, 0.0
+    first_call, calls, specialising = time_one(call, device)[0], 1, 0.0
     while (profiling := _jit_is_profiling()) and calls < _MOST_JIT_CALLS:
-        specialising += _time_one(call, device)[0]
+        specialising += time_one(call, device)[0]
         calls += 1
     best, spent, calm_time = math.inf, 0.0, 0.0
     settled: list[tuple[float, float]] = []
@@ -72,7 +72,7 @@ def warm_up(call: Call, device: torch.device, pace: Pace) -> Warmup:
     while len(settled) < 2 or (
         spent < pace.most and (len(settled) <= _CALM_CALLS or calm_time < pace.calm)
     ):
-        seconds, host = _time_one(call, device)
+        seconds, host = time_one(call, device)
         settled, calm_time = ([], 0.0) if seconds < _GAIN * best else (settled, calm_time + seconds)
         settled.append((seconds, host))
         best, spent, calls = min(best, seconds), spent + seconds, calls + 1
@@ -146,7 +146,7 @@ def _summary(number: int, blocks: list[float], pace: Pace) -> Timing:
     return Timing(middle, measurement.iqr, samples, uncertainty)
 
 
-def _time_one(call: Call, device: torch.device) -> tuple[float, float]:
+def time_one(call: Call, device: torch.device) -> tuple[float, float]:
     """The seconds until its work was done, and until it returned."""
     synchronise(device)
     start = perf_counter()

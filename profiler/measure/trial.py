@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,23 +13,28 @@ import torch
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import find_causes
 from profiler.explain.fusion import fused_groups
+from profiler.explain.fusion_report import fusion_report
+from profiler.explain.modules import module_rows
 from profiler.explain.tables import cpu_op_rows
 from profiler.measure import cache, capture, environment, timing
-from profiler.measure.check import Verdict, compare_outputs
+from profiler.measure.check import Verdict, compare_outputs, second_opinion
 from profiler.measure.gpu_health import GpuHealth
+from profiler.measure.jit_graph import read_executed
 from profiler.measure.messages import Outcome
 from profiler.measure.probe import Probe
-from profiler.runs.records import EAGER, Case, Environment
+from profiler.measure.reshaping import new_shape_seconds
+from profiler.runs.records import EAGER, Case, Environment, Settings
 from profiler.trace.events import Trace
 from profiler.workload.building import (
     build_workload,
     in_float64,
     resident_tensors,
     seed,
-    tensors_in,
 )
 from profiler.workload.loading import Loaded
-from profiler.workload.passes import Call, call_of
+from profiler.workload.passes import Call, checked_tensors
+from profiler.workload.scenario import Workload
+from profiler.workload.scopes import module_scopes
 from profiler.workload.variants import prepare
 
 BUILDING, PREPARING, WARMING = "building", "preparing", "warming up"
@@ -42,6 +48,7 @@ class Trial:
     loaded: Loaded
     device: torch.device
     environment: Environment
+    settings: Settings
     pace: timing.Pace
     enter: Callable[[str], None]
     health: GpuHealth | None
@@ -59,16 +66,35 @@ class Trial:
             self.enter(PREPARING)
             environment.synchronise(self.device)
             start = perf_counter()
-            call = prepare(variant.run_as, workload, self.device)
-            self._time(call, preparation=perf_counter() - start)
+            prepared = prepare(variant.run_as, workload, self.device, self.loaded.brought)
+            self._time(prepared.call, preparation=perf_counter() - start)
+            thorough = not self.pace.brief or self.settings.graph
+            graph = read_executed(prepared, workload, self.device) if thorough else None
 
             self.enter("capturing a trace")
             file = Path(scratch, trace_name)
-            self._inspect(call, probe, file, graphed=variant.run_as == "cuda_graph")
+            nested = _has_layers(workload) and thorough
+            with (
+                module_scopes(workload.fn) if nested and variant.run_as == EAGER else nullcontext()
+            ):
+                evidence = self._inspect(prepared.call, probe, file, variant.run_as == "cuda_graph")
             trace = file.read_bytes()
+            case.modules = module_rows(evidence) if nested else []
+            case.fusion = fusion_report(evidence, graph) if thorough else None
+            case.graph = graph.text if graph and self.settings.graph else None
+            case.notes = prepared.notes
 
             self.enter("checking the output")
-            verdict = self._check(tensors_in(probe.output))
+            verdict = self._check(checked_tensors(probe.output))
+            case.warnings += filter(None, [verdict.doubt])
+
+            wanted = self.settings.recompile or (
+                self.loaded.brought and variant.run_as != "compile"
+            )
+            if wanted and prepared.fn is not None and not verdict.problem:
+                self.enter("trying another batch size")
+                seconds = new_shape_seconds(prepared.fn, workload, self.device)
+                case.new_shape_us = seconds and seconds * 1e6
         if problem := verdict.problem or self._prove(list(workload.must_run)):
             case, trace = case.without_figures("failed", problem), b""
         case.relative_error, case.tolerance = verdict.relative_error, verdict.tolerance
@@ -90,7 +116,7 @@ class Trial:
         case.specialise_us = warmup.specialising and warmup.specialising * 1e6
         case.warmup_calls = warmup.calls
 
-    def _inspect(self, call: Call, probe: Probe, file: Path, graphed: bool) -> None:
+    def _inspect(self, call: Call, probe: Probe, file: Path, graphed: bool) -> Evidence:
         """Trace the call, and leave the probe with the outputs of a warmed one."""
         case, device, cold = self.case, self.device, self.environment.cold
         long = self.pace.brief and not graphed and (case.median_us or 0) > _LONG_CALL_US
@@ -113,17 +139,21 @@ class Trial:
             probe.reset()
             probe.run(call)
         if device.type == "cpu":  # its memory takes another call, which may write to the output
-            probe.output = [tensor.detach().clone() for tensor in tensors_in(probe.output)]
+            probe.output = [tensor.clone() for tensor in checked_tensors(probe.output)]
         case.peak_memory_bytes = probe.peak_memory(call)
-        self._explain(trace, steps)
+        return self._explain(trace, steps)
 
-    def _explain(self, trace: Trace, steps: int) -> None:
-        case, on_gpu = self.case, self.device.type == "cuda"
+    def _explain(self, trace: Trace, steps: int) -> Evidence:
+        case, env, on_gpu = self.case, self.environment, self.device.type == "cuda"
         evidence = Evidence(
             trace,
             repeats=steps,
             median_us=case.median_us,
-            flags={"benchmark": self.environment.cudnn_benchmark, "tf32": self.environment.tf32},
+            flags={
+                "benchmark": env.cudnn_benchmark,
+                "deterministic": env.deterministic,
+                "tf32": env.tf32,
+            },
             primitives=case.primitives,
         )
         case.kernels = evidence.kernels if on_gpu else cpu_op_rows(trace, steps)
@@ -136,18 +166,32 @@ class Trial:
                 "Calls ran different kernels, or some were lost, so the kernel table is an "
                 "average. Compare the trace's steps with `fuseprof trace --steps`."
             )
+        return evidence
 
     def _check(self, outputs: list[torch.Tensor]) -> Verdict:
         """The warmed call, which is what was timed, against a fresh eager build."""
-        scenario, env = self.loaded.scenario, self.environment
-        eager = build_workload(scenario, self.loaded.variants[EAGER], self.case.params, self.device)
-        dtypes = {tensor.dtype for tensor in resident_tensors(eager)}
-        if scenario.check_in_float64:
-            eager = in_float64(eager)
-        seed()
-        reference = tensors_in(call_of(eager.fn, eager)())
+        env, widened = self.environment, self.loaded.scenario.check_in_float64
         tf32 = self.device.type == "cuda" and (env.tf32 or env.tf32_matmul)
-        return compare_outputs(outputs, reference, dtypes, tf32, scenario.check_in_float64)
+        reference, dtypes = self._reference(widened)
+        verdict = compare_outputs(outputs, reference, dtypes, tf32, widened)
+        if not (verdict.problem and verdict.relative_error and self.loaded.brought):
+            return verdict
+        try:
+            exact, _ = self._reference(widened=True)
+        except torch.AcceleratorError:
+            raise
+        except Exception:  # not everything runs in float64
+            return verdict
+        return second_opinion(verdict, outputs, reference, exact)
+
+    def _reference(self, widened: bool) -> tuple[list[torch.Tensor], set[torch.dtype]]:
+        """Eager's outputs, and the types that it would work in."""
+        scenario, variant = self.loaded.scenario, self.loaded.variants[EAGER]
+        eager = build_workload(scenario, variant, self.case.params, self.device)
+        dtypes = {t.dtype for t in resident_tensors(eager)} | {eager.autocast or torch.float64}
+        call = prepare(EAGER, in_float64(eager) if widened else eager, self.device).call
+        seed()
+        return checked_tensors(call()), dtypes
 
     def _prove(self, parts: list[str]) -> str | None:
         """What is wrong, unless the trace shows each kernel that the scenario insists on."""
@@ -158,3 +202,7 @@ class Trial:
                 return f"it must run {part}, but its trace shows {ran}"
         self.case.proved = parts
         return None
+
+
+def _has_layers(workload: Workload) -> bool:
+    return isinstance(workload.fn, torch.nn.Module) and any(True for _ in workload.fn.children())

@@ -28,11 +28,11 @@ def main() -> None:
         replies.flush()
 
     # Imported this late so that an orphaned worker dies even while torch is loading.
-    from profiler.measure.bench import Bench
+    from profiler.measure.startup import start_bench
 
     job = msgspec.json.decode(inbox.get(), type=Job)
     try:
-        bench = Bench(job)
+        bench = start_bench(job)
         send(bench.plan)
     except InputError as error:
         return send(Refusal(str(error)))

@@ -4,6 +4,7 @@ Released run folders must always open: add fields with defaults, and never chang
 """
 
 import re
+from pathlib import PurePath
 from typing import Literal
 
 import msgspec
@@ -11,7 +12,9 @@ import msgspec
 from profiler.explain.conv_table import ConvRow
 from profiler.explain.findings import Finding
 from profiler.explain.fusion import Fused
+from profiler.explain.fusion_report import FusionReport
 from profiler.explain.kernel_rules import MATHS_ROLES, Role
+from profiler.explain.modules import ModuleRow
 from profiler.explain.onednn import Primitive
 from profiler.explain.tables import KernelRow
 from profiler.version import FORMAT_VERSION
@@ -33,16 +36,24 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     threads: int | None = None
     max_time: float | None = None
     cold: bool = False
+    graph: bool = False
+    recompile: bool = False
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
     """What was asked for, which is all that resuming needs."""
 
-    source: str  # a built-in scenario's name, or a file's full path
+    kind: Literal["scenario", "layer", "model"] = "scenario"
+    source: str  # as on the command line, with a file's path in full
+    inputs: str = ""
     values: dict[str, list[str]] = {}
     sweep: bool = False
     variants: list[str] = []
     settings: Settings = Settings()
+
+    @property
+    def name(self) -> str:
+        return PurePath(self.source).stem if self.kind == "scenario" else self.kind
 
 
 class Environment(msgspec.Struct, kw_only=True):
@@ -91,6 +102,7 @@ class Case(msgspec.Struct, kw_only=True):
     backward_us: float | None = None
     first_call_us: float | None = None
     specialise_us: float | None = None
+    new_shape_us: float | None = None
     warmup_calls: int | None = None
     device_time_us: float | None = None
     peak_memory_bytes: int | None = None
@@ -98,12 +110,16 @@ class Case(msgspec.Struct, kw_only=True):
     relative_error: float | None = None
     tolerance: float | None = None
     fused: list[Fused] | None = None
+    fusion: FusionReport | None = None
+    graph: str | None = None
+    modules: list[ModuleRow] = []
     proved: list[str] = []
     kernels: list[KernelRow] = []
     convs: list[ConvRow] = []
     primitives: list[Primitive] = []
     findings: list[Finding] = []
     warnings: list[str] = []
+    notes: list[str] = []
     trace: str | None = None
 
     @property
@@ -165,6 +181,7 @@ class Run(msgspec.Struct, kw_only=True):
     baseline: str = EAGER
     job: Job | None = None
     source_sha256: str | None = None
+    notes: list[str] = []
     environment: Environment
     cases: list[Case] = []
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -49,16 +49,15 @@ def read_results(path: Path) -> Results:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if re.search(r'"(format_version|cases)"\s*:', text):
-        return run_results(load_run(path), path.parent if path.name == RUN_FILE else path)
+        results = run_results(load_run(path), path.parent, "")
+        return results if path.name == RUN_FILE else replace(results, path=_shown(path))
     return trace_results(path)
 
 
-def run_results(run: Run, path: Path) -> Results:
+def run_results(run: Run, folder: Path | None, name: str) -> Results:
     facts = {"scenario": run.scenario, **run.environment.facts()}
     missing = max((run.planned or 0) - len(run.cases), 0)
-    return Results(
-        _shown(path), "run", facts, run.cases, path if path.is_dir() else path.parent, missing
-    )
+    return Results(_shown(folder) if folder else name, "run", facts, run.cases, folder, missing)
 
 
 def trace_results(path: Path) -> Results:

@@ -7,7 +7,7 @@ from profiler.runs.records import Case, Params
 
 
 def pick_cases(
-    cases: list[Case], values: Mapping[str, Sequence[str]], variants: Sequence[str]
+    cases: list[Case], values: Mapping[str, Sequence[object]], variants: Sequence[str]
 ) -> list[Case]:
     picked = cases
     for variant in variants:
@@ -16,7 +16,7 @@ def pick_cases(
     for name, wanted in values.items():
         if name not in (known := dict.fromkeys(key for case in cases for key in case.params)):
             raise unknown("parameter", name, known)
-        spelled = {value.lower() for value in wanted}
+        spelled = {str(value).lower() for value in wanted}
         picked = [case for case in picked if str(case.params.get(name)).lower() in spelled]
     picked = [case for case in picked if case.variant in variants or not variants]
     if cases and not picked:

@@ -12,10 +12,10 @@ import msgspec
 
 from profiler.errors import InputError
 from profiler.trace.decoding import RawArgs, RawEvent
-from profiler.trace.events import DeviceEvent, Inputs, Launch, Op, Step, Thread
+from profiler.trace.events import SCOPE, DeviceEvent, Inputs, Launch, Op, Step, Thread
 from profiler.trace.framing import NOT_A_TRACE, EventStream
 
-_IGNORED, _OP, _CONV_OP, _ANNOTATION, _STEP, _LAUNCH, _DEVICE = range(7)
+_IGNORED, _OP, _CONV_OP, _ANNOTATION, _STEP, _LAUNCH, _DEVICE, _SCOPE = range(8)
 _CATEGORIES = {
     **dict.fromkeys(["cpu_op", "operator"], _OP),
     "user_annotation": _ANNOTATION,
@@ -35,6 +35,7 @@ class Collector:
         self.launches: list[Launch] = []
         self.ops: list[Op] = []
         self.steps: list[Step] = []
+        self.scopes: list[Op] = []
         self.annotations = self.damaged = 0
         self.head = self.tail = b""  # the text before and after the events
         self.truncated = False
@@ -77,6 +78,7 @@ class Collector:
             (Launch, self.launches),
             (Op, self.ops),
             (Step, self.steps),
+            (Op, self.scopes),
         ]
 
     def _add(self, batch: list[RawEvent]) -> None:
@@ -114,13 +116,20 @@ class Collector:
                 thread = _thread(pid, tid)
             end = start + duration
             if kind == _OP:
-                add_op(Op(name, thread, start, end, external_id, None))
+                add_op(
+                    Op(name, thread, start, end, external_id, None, args.sequence, args.hierarchy)
+                )
             elif kind == _LAUNCH:
                 self.launches.append(
                     Launch(name, thread, start, end, args.correlation, external_id)
                 )
             elif kind == _CONV_OP:
-                add_op(Op(name, thread, start, end, external_id, self._shared_inputs(args)))
+                inputs = self._shared_inputs(args)
+                add_op(
+                    Op(name, thread, start, end, external_id, inputs, args.sequence, args.hierarchy)
+                )
+            elif kind == _SCOPE:
+                self.scopes.append(Op(name, thread, start, end, external_id, None))
             elif kind == _STEP:
                 self.steps.append(Step(int(name.partition("#")[2]), start, end))
             else:
@@ -144,6 +153,8 @@ def _kind(raw: RawEvent) -> int:
         return kind if _STARTS_WORK.search(raw.name) else _IGNORED
     if kind in (_OP, _ANNOTATION) and re.fullmatch(r"ProfilerStep#[0-9]{1,18}", raw.name):
         return _STEP
+    if kind == _ANNOTATION and SCOPE.fullmatch(raw.name):
+        return _SCOPE
     return _CONV_OP if kind == _OP and "conv" in raw.name else kind
 
 

@@ -14,6 +14,8 @@ class RawArgs(msgspec.Struct, gc=False):
     stream: int | str | None = None
     external_id: int | None = msgspec.field(default=None, name="External id")
     old_external_id: int | None = msgspec.field(default=None, name="external id")
+    sequence: int | None = msgspec.field(default=None, name="Sequence number")
+    hierarchy: str | None = msgspec.field(default=None, name="Module Hierarchy")
     dims: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input Dims")
     old_dims: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input dims")
     types: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input type")

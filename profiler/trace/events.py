@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 Thread = str
+
+SCOPE = re.compile(r"module: (.*) \((.*)\)")
+
+
+def scope_name(path: str, kind: str) -> str:
+    """The annotation that marks an eager module's call."""
+    return f"module: {path} ({kind})"
 
 
 class Inputs(msgspec.Struct, frozen=True):
@@ -40,6 +48,8 @@ class Op(msgspec.Struct, gc=False, eq=False):
     end: int
     external_id: int
     inputs: Inputs | None
+    sequence: int | None = None  # autograd's, which a backward op shares with its forward op
+    hierarchy: str | None = None  # the TorchScript modules around it
     parent: Op | None = None
 
     def lineage(self) -> Iterator[Op]:
@@ -106,6 +116,7 @@ class Trace(msgspec.Struct):
     uses_device: bool  # true as well where the device's events are missing
     truncated: bool
     damaged: int  # stretches of the file that could not be read
+    scopes: list[Op] = []  # the calls of eager modules, each with its parent
 
 
 def _as_list(text: bytes) -> list[Any]:

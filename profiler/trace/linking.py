@@ -13,6 +13,7 @@ _START = attrgetter("start")
 
 def link(trace: Trace) -> None:
     threads = _nest(trace.ops)
+    _nest(trace.scopes)
     by_id = {op.external_id: op for op in trace.ops if op.external_id}
     launches: dict[int | None, list[Launch]] = defaultdict(list)
     capturing = 0

@@ -49,6 +49,7 @@ def _assemble(found: Collector) -> Trace:
         or any(op.name.startswith(("aten::cudnn_", "aten::miopen_")) for op in found.ops),
         truncated=found.truncated,
         damaged=found.damaged,
+        scopes=sorted(found.scopes, key=lambda scope: (scope.start, -scope.end)),
     )
     link(trace)
     return trace

@@ -42,4 +42,12 @@ class Table:
     caption: str = ""
 
 
-Block = Heading | Line | Alert | Table
+@dataclass(frozen=True)
+class Code:
+    """Text to copy, which is never wrapped."""
+
+    text: str
+    caption: str
+
+
+Block = Heading | Line | Alert | Table | Code

@@ -50,12 +50,14 @@ def summary_table(run: Run, varying: list[str]) -> Table:
 
 
 def costs_table(cases: list[Case]) -> Table:
+    reshaped = Column("new shape", [units.duration(case.new_shape_us) for case in cases])
     jit = Column("JIT call", [units.duration(case.specialise_us) for case in cases])
     return Table(
         [
             Column("variant", [case.variant for case in cases], "word"),
             Column("first call", [units.duration(case.first_call_us) for case in cases]),
             *[jit] * any(case.specialise_us for case in cases),
+            *[reshaped] * any(case.new_shape_us for case in cases),
             Column("warm-ups", [units.count(case.warmup_calls) for case in cases], spare=1),
             Column("samples", [units.count(case.samples) for case in cases], spare=2),
             Column("peak memory", [units.size(case.peak_memory_bytes) for case in cases]),
@@ -92,7 +94,8 @@ def _kernel_count(case: Case) -> str:
 def _fused(case: Case) -> str:
     if case.fused is None:
         return "unknown"
-    return ", ".join(dict.fromkeys(group.ops for group in case.fused)) or "nothing"
+    kinds = list(dict.fromkeys(group.ops for group in case.fused))
+    return f"{len(kinds)} kinds" if len(kinds) > 2 else ", ".join(kinds) or "nothing"
 
 
 def _fusers(case: Case) -> str:

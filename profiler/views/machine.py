@@ -2,12 +2,15 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
+from profiler.errors import unknown
 from profiler.explain.conv_table import ConvRow
+from profiler.explain.fusion_report import FusionReport
+from profiler.explain.modules import ModuleRow
 from profiler.explain.report import TraceReport, Unreadable
 from profiler.explain.tables import KernelRow, OpRow, Row
 from profiler.runs.comparison import Comparison, Pair, Unmatched
@@ -19,9 +22,16 @@ _ROW_TYPES: dict[str, type[msgspec.Struct]] = {
     "kernel": KernelRow,
     "op": OpRow,
     "conv": ConvRow,
+    "module": ModuleRow,
     "category": Row,
 }
-_NESTED = ("params", "kernels", "convs", "primitives")
+_NESTED = ("params", "kernels", "convs", "primitives", "modules", "fusion", "graph")
+_CASE_KEYS = [key for key in Case.__struct_fields__ if key not in (*_NESTED, "variant", "device")]
+
+
+class Grid(NamedTuple):
+    header: list[str]
+    rows: list[list[Any]]
 
 
 def to_json(document: object) -> str:
@@ -32,54 +42,97 @@ def traces_json(reports: Sequence[TraceReport], errors: Sequence[Unreadable]) ->
     return to_json({"format_version": FORMAT_VERSION, "traces": reports, "errors": errors})
 
 
-def traces_csv(reports: Sequence[TraceReport]) -> str:
+def traces_grid(reports: Sequence[TraceReport]) -> Grid:
     """For one or more reports with the same table."""
     keys = _ROW_TYPES[reports[0].by].__struct_encode_fields__
-    rows = (
+    rows = [
         [report.path, report.clock, *msgspec.structs.astuple(row)]
         for report in reports
         for row in report.rows
-    )
-    return to_csv(["path", "clock", *keys], rows)
+    ]
+    return Grid(["path", "clock", *keys], rows)
 
 
-def run_csv(run: Run, by: str) -> str:
-    """One row per case, or per kernel or convolution of each case."""
+def run_grid(run: Run, by: str) -> Grid:
+    """One row per case, or per row of one of each case's tables."""
+    if by not in _RUN_TABLES:
+        raise unknown("table", by, _RUN_TABLES)
+    keys, rows_of = _RUN_TABLES[by]
     params = list(dict.fromkeys(name for case in run.cases for name in case.params))
-    if by == "case":
-        keys = [key for key in Case.__struct_fields__ if key not in (*_NESTED, "variant", "device")]
-    else:
-        keys = list(_ROW_TYPES[by].__struct_encode_fields__)
-    rows: list[list[Any]] = []
-    for case in run.cases:
-        start = [*map(case.params.get, params), case.variant, run.device_of(case)]
-        if by == "case":
-            codes = {"findings": [finding.code for finding in case.findings]}
-            rows.append([*start, *(codes.get(key, getattr(case, key)) for key in keys)])
-        else:
-            inner = case.kernels if by == "kernel" else case.convs
-            rows += [[*start, *msgspec.structs.astuple(row)] for row in inner]
-    return to_csv(_header(params, ["variant", "device", *keys]), rows)
+    rows = [
+        [*map(case.params.get, params), case.variant, run.device_of(case), *row]
+        for case in run.cases
+        for row in rows_of(case)
+    ]
+    return Grid(_header(params, ["variant", "device", *keys]), rows)
 
 
-def comparison_csv(result: Comparison) -> str:
+def comparison_grid(result: Comparison) -> Grid:
     """The matched cases, then the unmatched ones."""
     cases: list[Pair | Unmatched] = [*result.rows, *result.unmatched]
     params = list(dict.fromkeys(name for case in cases for name in case.params))
     fields = dict.fromkeys(Pair.__struct_fields__ + Unmatched.__struct_fields__)
     keys = [key for key in fields if key not in _NESTED]
-    rows = ([*map(c.params.get, params), *(getattr(c, key, None) for key in keys)] for c in cases)
-    return to_csv(_header(params, keys), rows)
-
-
-def _header(params: list[str], own: list[str]) -> list[str]:
-    return [*(f"param_{name}" if name in own else name for name in params), *own]
+    rows = [[*map(c.params.get, params), *(getattr(c, key, None) for key in keys)] for c in cases]
+    return Grid(_header(params, keys), rows)
 
 
 def to_csv(header: list[str], rows: Iterable[list[Any]]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in [header, *rows])
     return text.getvalue()
+
+
+def _case_row(case: Case) -> list[Sequence[Any]]:
+    codes = {"findings": [finding.code for finding in case.findings]}
+    return [[codes.get(key, getattr(case, key)) for key in _CASE_KEYS]]
+
+
+def _fusion_rows(case: Case) -> list[Sequence[Any]]:
+    report = case.fusion or FusionReport([], {}, [], None)
+    return [
+        *(["fused", g.ops, g.by, g.in_graph, g.in_trace, None, None, None] for g in report.groups),
+        *(
+            ["folded", op, None, count, None, None, None, None]
+            for op, count in report.folded.items()
+        ),
+        *(
+            [
+                "unfused",
+                c.ops,
+                None,
+                c.count,
+                None,
+                c.cost_us,
+                [r.code for r in c.reasons],
+                c.modules,
+            ]
+            for c in report.unfused
+        ),
+    ]
+
+
+def _records(
+    by: str, field: str
+) -> tuple[Sequence[str], Callable[[Case], Iterable[Sequence[Any]]]]:
+    keys = _ROW_TYPES[by].__struct_encode_fields__
+    return keys, lambda case: map(msgspec.structs.astuple, getattr(case, field))
+
+
+_RUN_TABLES = {
+    "case": (_CASE_KEYS, _case_row),
+    "kernel": _records("kernel", "kernels"),
+    "conv": _records("conv", "convs"),
+    "module": _records("module", "modules"),
+    "fusion": (
+        ["kind", "ops", "by", "count", "in_trace", "cost_us", "reasons", "modules"],
+        _fusion_rows,
+    ),
+}
+
+
+def _header(params: list[str], own: list[str]) -> list[str]:
+    return [*(f"param_{name}" if name in own else name for name in params), *own]
 
 
 def _cell(value: Any) -> Any:

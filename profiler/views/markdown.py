@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterable
 
-from profiler.views.blocks import Alert, Block, Heading, Line, Table
+from profiler.views.blocks import Alert, Block, Code, Heading, Line, Table
 from profiler.views.units import printable
 
 # An underscore between two letters or digits is plain text already.
@@ -23,6 +23,9 @@ def _block(block: Block) -> str:
             return _escape(text)
         case Alert(code, message, advice):
             return f"- **{_escape(code)}**: {_escape(message)} {_escape(advice)}"
+        case Code(text, caption):
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+            return f"### {_escape(caption)}\n\n{fence}\n{printable(text)}\n{fence}"
         case Table(columns, caption):
             columns = [column for column in columns if column.kind != "bar"]
             rows = [

@@ -7,15 +7,17 @@ from math import prod
 from typing import Literal
 
 from profiler.explain.findings import Finding
+from profiler.explain.tables import UNATTRIBUTED
 from profiler.runs.records import Case, Environment, Run
 from profiler.runs.selection import varying
 from profiler.views import units
-from profiler.views.blocks import Block, Column, Heading, Line, Table
+from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
 from profiler.views.case_table import costs_table, summary_table
+from profiler.views.fusion_page import fusion_blocks
 from profiler.views.sweep_page import finding_counts, sweep_summary
 from profiler.views.tables import Detail, alert, rows_table
 
-RunBy = Literal["case", "kernel", "conv"]
+RunBy = Literal["case", "kernel", "conv", "module", "fusion"]
 Namer = Callable[[Case], str]
 
 _MOST_LISTED = 24  # more cases than this are summarised
@@ -26,6 +28,7 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
     cases = run.cases
     axes = varying([case.params for case in cases])
     fixed = {k: v for case in cases[:1] for k, v in case.params.items() if k not in axes}
+    title = str(fixed.pop(run.scenario, run.scenario))  # a layer or a model is a parameter
     variants = {case.variant for case in cases}
     alone = variants.pop() if axes and len(variants) == 1 else ""
 
@@ -33,8 +36,8 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
         values = units.assignments({key: case.params.get(key, "") for key in axes})
         return values if alone else f"{case.variant} {values}".strip()
 
-    blocks: list[Block] = [Heading(run.scenario, f"{alone} {units.assignments(fixed)}".strip())]
-    blocks.append(Line(_environment(run)))
+    blocks: list[Block] = [Heading(title, f"{alone} {units.assignments(fixed)}".strip())]
+    blocks += map(Line, [_environment(run), *run.notes])
     if not run.complete:
         planned = f" of {run.planned}" if run.planned else ""
         blocks.append(Line(f"This run was interrupted after {len(cases)}{planned} cases.", "bad"))
@@ -56,10 +59,27 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
     elif measured:
         if by == "case":
             blocks.append(costs_table(measured))
-        for on_gpu in (True, False):
+        if by in ("case", "fusion"):
+            blocks += fusion_blocks(measured, name, detail, summary=by == "case")
+        if by in ("case", "module"):
+            blocks += _modules(measured, name, detail, summary=by == "case")
+        for on_gpu in (True, False) if by not in ("module", "fusion") else ():
             group = [case for case in measured if (run.device_of(case) != "cpu") == on_gpu]
             blocks += _details(group, on_gpu, by, detail, name)
     return blocks + _findings(measured, name)
+
+
+def graph_blocks(run: Run) -> list[Block]:
+    axes = varying([case.params for case in run.cases])
+    graphs: list[Block] = [
+        Code(
+            case.graph.rstrip(),
+            f"{case.variant} {units.assignments({a: case.params[a] for a in axes})}",
+        )
+        for case in run.cases
+        if case.graph
+    ]
+    return graphs or [Line("No graph was kept. Measure script, frozen or compile with --graph.")]
 
 
 def case_warnings(run: Run) -> list[str]:
@@ -125,6 +145,11 @@ def _remarks(run: Run) -> list[Block]:
         )
     if len(split := [case for case in cases if case.backward_us is not None]) == 1:
         texts.append(f"forward_backward less forward: {units.duration(split[0].backward_us)}.")
+    noted = defaultdict(list)
+    for case in cases:
+        for note in case.notes:
+            noted[note].append(case.variant)
+    texts += [f"{', '.join(dict.fromkeys(variants))}: {note}" for note, variants in noted.items()]
     texts += _least_gpu_time(cases)
     proofs: dict[str, list[str]] = defaultdict(list)
     for case in cases:
@@ -164,6 +189,18 @@ def _unmeasured(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
         lines.append(Line(f"{names} {status}: {reason}", "bad" if status == "failed" else "quiet"))
     shown = lines[: detail.top and 2 * detail.top]
     return shown + [Line(f"{len(lines) - len(shown)} more reasons.")] * (len(shown) < len(lines))
+
+
+def _modules(cases: list[Case], name: Namer, detail: Detail, summary: bool) -> list[Block]:
+    """A summary has the first case's alone."""
+    known = [case for case in cases if any(row.name != UNATTRIBUTED for row in case.modules)]
+    blocks: list[Block] = []
+    for case in known[: 1 if summary else None]:
+        blocks += rows_table(case.modules, "", detail, name(case))
+    if summary:
+        return blocks + [Line("--by module has the other variants'.")] * (len(known) > 1)
+    without = ", ".join(name(case) for case in cases if case not in known)
+    return blocks + [Line(f"No modules show in the trace of: {without}.")] * bool(without)
 
 
 def _details(

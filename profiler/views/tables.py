@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 from profiler.explain.conv_table import ConvRow
 from profiler.explain.findings import Finding
+from profiler.explain.kernel_names import decode_kernel
+from profiler.explain.modules import ModuleRow
+from profiler.explain.report import AnyRow
 from profiler.explain.tables import KernelRow, OpRow, Row
 from profiler.views import units
-from profiler.views.blocks import Alert, Block, Column, Line, Table
+from profiler.views.blocks import Alert, Block, Code, Column, Line, Table
 
 
 @dataclass(frozen=True)
@@ -19,17 +22,23 @@ class Detail:
 
 
 def rows_table(
-    rows: Sequence[Row | ConvRow], title: str, detail: Detail, caption: str = ""
+    rows: Sequence[AnyRow], title: str, detail: Detail, caption: str = ""
 ) -> list[Block]:
     shown, rest = rows[: detail.top], rows[detail.top or len(rows) :]
     convs = [row for row in shown if isinstance(row, ConvRow)]
     plain = [row for row in shown if isinstance(row, Row)]
-    columns = _conv_columns(convs) if convs else _time_columns(plain, title, detail.full_names)
+    if modules := [row for row in shown if isinstance(row, ModuleRow)]:
+        columns = _module_columns(modules, detail.full_names)
+    else:
+        columns = _conv_columns(convs) if convs else _time_columns(plain, title, detail.full_names)
+    commands = [f"{row.command}  # {n}" for n, row in enumerate(convs, 1) if row.command]
+    if commands:
+        columns.insert(0, Column("#", [str(n + 1) for n in range(len(convs))]))
     blocks: list[Block] = [Table(columns, caption)]
     if rest:
         total = units.duration(sum(row.total_us for row in rest))
         blocks.append(Line(f"{len(rest):,} more, {total} in all. --top 0 shows every row."))
-    return blocks
+    return blocks + [Code("\n".join(commands), "To measure a row alone")] * bool(commands)
 
 
 def alert(finding: Finding, before: str = "", after: str = "") -> Alert:
@@ -59,6 +68,27 @@ def _time_columns(rows: list[Row], title: str, full_names: bool) -> list[Column]
         Column("total", [units.duration(row.total_us) for row in rows]),
         Column("share", [units.percent(row.share) for row in rows]),
         Column("", [units.bar(row.share) for row in rows], "bar", spare=1),
+    ]
+
+
+def _module_columns(rows: list[ModuleRow], full_names: bool) -> list[Column]:
+    def column(title: str, cells: list[str], spare: int) -> list[Column]:
+        return [Column(title, cells, spare=spare)] if set(cells) - {units.UNKNOWN, "0"} else []
+
+    def describe(row: ModuleRow) -> str:
+        kernel = row.main_kernel and (
+            row.main_kernel if full_names else decode_kernel(row.main_kernel).label
+        )
+        details = ", ".join(filter(None, [row.type, kernel, *row.findings]))
+        return row.name + f"\n{details}" * bool(details)
+
+    return [
+        Column("module (own time)", [*map(describe, rows)], "text"),
+        Column("total", [units.duration(row.total_us) for row in rows]),
+        *column("backward", [units.duration(row.backward_us or None) for row in rows], 2),
+        Column("share", [units.percent(row.share) for row in rows]),
+        *column("kernels", [units.count(row.device_events) for row in rows], 3),
+        *column("roofline", [units.percent(row.roofline_share) for row in rows], 1),
     ]
 
 

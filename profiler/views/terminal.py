@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import starmap, zip_longest
+from textwrap import indent as indent_lines
 
 from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from profiler.views.blocks import Alert, Block, Column, Heading, Line, Table
+from profiler.views.blocks import Alert, Block, Code, Column, Heading, Line, Table
 from profiler.views.units import printable
 
 _TONES = {"plain": "", "quiet": "dim", "bad": "red"}
@@ -31,6 +32,8 @@ def draw(blocks: Iterable[Block], console: Console) -> None:
             text = Text.assemble(" " * indent, *((part.text, part.style or "") for part in line))
             text.rstrip()
             console.print(text, soft_wrap=True)
+        if isinstance(block, Code):
+            console.print(Text(indent_lines(printable(block.text), " ")), soft_wrap=True)
 
 
 def _renderable(block: Block, width: int) -> RenderableType:
@@ -39,6 +42,8 @@ def _renderable(block: Block, width: int) -> RenderableType:
             return Text.assemble((printable(text), "bold"), "  ", printable(detail))
         case Line(text, tone):
             return Text(printable(text), _TONES[tone])
+        case Code(_, caption):
+            return Text(printable(caption), "bold cyan")
         case Alert():
             return _alert(block)
         case Table(columns, caption):

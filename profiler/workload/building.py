@@ -2,7 +2,9 @@
 
 import dataclasses
 import random
+import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy
@@ -17,7 +19,9 @@ from profiler.workload.scenario import Scenario, Variant, Workload
 def seed() -> None:
     random.seed(0)
     numpy.random.seed(0)
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
+    if torch.cuda.is_initialized():  # or the seed would wait, and reach a caller's own numbers
+        torch.cuda.manual_seed(0)
 
 
 def build_workload(
@@ -31,7 +35,8 @@ def build_workload(
     if workload.pass_ not in (None, "forward", "backward", "forward_backward"):
         raise ValueError(f"pass_ is forward, backward or forward_backward, not {workload.pass_!r}")
     if isinstance(workload.fn, torch.nn.Module):
-        workload.fn.train(workload.pass_ is not None)
+        with suppress(NotImplementedError):  # an exported program's mode is fixed
+            workload.fn.train(workload.pass_ is not None)
     # Otherwise one device's time would be reported under the name of another.
     places = {tensor.device for tensor in resident_tensors(workload)}
     if places and (device not in places or places - {device, torch.device("cpu")}):
@@ -52,12 +57,23 @@ def in_float64(workload: Workload) -> Workload:
 
     if isinstance(workload.fn, torch.nn.Module):
         workload.fn.double()
-    return dataclasses.replace(workload, inputs=tree_map_only(torch.Tensor, widen, workload.inputs))
+    inputs = tree_map_only(torch.Tensor, widen, workload.inputs)
+    return dataclasses.replace(workload, inputs=inputs, autocast=None)
+
+
+def autocasting(workload: Workload) -> AbstractContextManager[object]:
+    """It can be entered again and again."""
+    if workload.autocast is None:
+        return nullcontext()
+    on_gpu = any(tensor.is_cuda for tensor in resident_tensors(workload))
+    return torch.autocast("cuda" if on_gpu else "cpu", workload.autocast)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, tuple | list):
@@ -70,3 +86,11 @@ def resident_tensors(workload: Workload) -> list[torch.Tensor]:
     fn = workload.fn
     state = [*fn.parameters(), *fn.buffers()] if isinstance(fn, torch.nn.Module) else []
     return [*tensors_in(workload.inputs), *state]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(
+        re.search(
+            "can't allocate memory|out of memory|bad_alloc|calculation overflowed", str(error)
+        )
+    )

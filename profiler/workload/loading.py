@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from profiler.errors import InputError, summarise, unknown
 from profiler.workload.parameters import Parameter, parameters
@@ -20,11 +21,13 @@ _BUILT_IN_VARIANTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Loaded:
-    path: Path
+    path: Path | None
     summary: str
     scenario: Scenario
     parameters: dict[str, Parameter]
     variants: dict[str, Variant]
+    brought: bool = False  # a user's layer or model, which was not written to be measured
+    notes: list[str] = dataclasses.field(default_factory=list)
 
 
 def built_in_scenarios() -> dict[str, Path]:
@@ -52,7 +55,23 @@ def portable_source(source: str) -> str:
 
 
 def load_scenario(path: Path) -> Loaded:
-    spec = importlib.util.spec_from_file_location("fuseprof_scenario", path)
+    module = import_file(path, "fuseprof_scenario")
+    scenario = getattr(module, "scenario", None)
+    if not isinstance(scenario, Scenario):
+        raise InputError(
+            f"{path.name} defines no scenario. End it with "
+            "`scenario = profiler.Scenario(params=..., build=...)`."
+        )
+    return dress(scenario, path, (module.__doc__ or "").strip().partition("\n")[0])
+
+
+def dress(scenario: Scenario, path: Path | None, summary: str = "") -> Loaded:
+    variants = _variants(scenario)
+    return Loaded(path, summary, scenario, parameters(scenario), variants)
+
+
+def import_file(path: Path, name: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # so that it can import the files beside it
@@ -60,15 +79,7 @@ def load_scenario(path: Path) -> Loaded:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise InputError(f"{path.name} raised {summarise(error, path)}. Mend the file.") from None
-    scenario = getattr(module, "scenario", None)
-    if not isinstance(scenario, Scenario):
-        raise InputError(
-            f"{path.name} defines no scenario. End it with "
-            "`scenario = profiler.Scenario(params=..., build=...)`."
-        )
-    summary = (module.__doc__ or "").strip().partition("\n")[0]
-    variants = _variants(scenario)
-    return Loaded(path, summary, scenario, parameters(scenario), variants)
+    return module
 
 
 def _variants(scenario: Scenario) -> dict[str, Variant]:

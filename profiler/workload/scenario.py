@@ -27,6 +27,8 @@ class Workload:
     _: KW_ONLY
     pass_: Literal["forward", "backward", "forward_backward"] | None = None
     """Which part of a training step to time, with autograd on. None is inference."""
+    autocast: torch.dtype | None = None
+    """The forward pass runs under autocast to this type."""
     must_run: Sequence[str] = ()
     """The case fails unless each is part of the name of a kernel, or on a CPU of an op."""
     workspace_bytes: int | None = None

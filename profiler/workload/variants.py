@@ -1,46 +1,64 @@
-"""The ways to execute a workload. Each returns a call that takes no arguments."""
+"""The ways to execute a workload."""
 
-import io
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from profiler.workload.passes import Call, call_of
 from profiler.workload.scenario import Skip, Workload
+from profiler.workload.scripting import scripted
 
 
-def prepare(run_as: str, workload: Workload, device: torch.device) -> Call:
+@dataclass(frozen=True)
+class Prepared:
+    call: Call
+    fn: Callable[..., Any] | None = None  # what takes the inputs, if it could take others too
+    module: Any = None  # TorchScript's
+    unfrozen: Any = None  # what that was frozen from
+    generated_code: Callable[[], list[str]] | None = None  # Inductor's, once it has been called
+    notes: list[str] = field(default_factory=list)
+
+
+def prepare(
+    run_as: str, workload: Workload, device: torch.device, may_trace: bool = False
+) -> Prepared:
     if workload.pass_ == "backward" and run_as != "eager":
         raise Skip("the backward pass alone is timed only eagerly; use pass=forward_backward")
-    return _WAYS[run_as](workload, device)
+    if run_as in ("script", "frozen"):
+        return _torchscript(workload, may_trace, freeze=run_as == "frozen")
+    return {"eager": _eager, "cuda_graph": _cuda_graph, "compile": _compile}[run_as](
+        workload, device
+    )
 
 
-def _eager(workload: Workload, device: torch.device) -> Call:
-    return call_of(workload.fn, workload)
+def _eager(workload: Workload, device: torch.device) -> Prepared:
+    call = call_of(workload.fn, workload)
+    if not isinstance(workload.fn, torch.jit.ScriptModule):
+        return Prepared(call, workload.fn)
+
+    def interpreted() -> Any:
+        with torch.jit.optimized_execution(False):
+            return call()
+
+    return Prepared(interpreted)
 
 
-def _script(workload: Workload, device: torch.device) -> Call:
-    return call_of(_scripted(workload), workload)
-
-
-def _frozen(workload: Workload, device: torch.device) -> Call:
-    if workload.pass_:
+def _torchscript(workload: Workload, may_trace: bool, freeze: bool) -> Prepared:
+    if freeze and workload.pass_:
         raise Skip("freezing is for inference")
-    frozen = torch.jit.optimize_for_inference(torch.jit.freeze(_scripted(workload).eval()))
-    return call_of(frozen, workload)
+    source, notes = scripted(workload, may_trace)
+    module = torch.jit.optimize_for_inference(torch.jit.freeze(source.eval())) if freeze else source
+    fn = None if notes else module  # a trace holds for one shape
+    return Prepared(call_of(module, workload), fn, module, source if freeze else None, notes=notes)
 
 
-def _scripted(workload: Workload) -> Any:
-    """Scripting the same code again reuses its warmed plan; a saved and loaded copy is cold."""
-    saved = io.BytesIO()
-    torch.jit.save(torch.jit.script(workload.fn), saved)
-    saved.seek(0)
-    return torch.jit.load(saved)
-
-
-def _cuda_graph(workload: Workload, device: torch.device) -> Call:
+def _cuda_graph(workload: Workload, device: torch.device) -> Prepared:
     """Replays on the captured inputs, so no copy in or out is part of the call."""
-    call = _eager(workload, device)
+    call = _eager(workload, device).call
     stream = torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
@@ -53,20 +71,27 @@ def _cuda_graph(workload: Workload, device: torch.device) -> Call:
         graph.replay()
         return output
 
-    return replay
+    return Prepared(replay)
 
 
-def _compile(workload: Workload, device: torch.device) -> Call:
+def _compile(workload: Workload, device: torch.device) -> Prepared:
+    if isinstance(workload.fn, torch.jit.ScriptModule):
+        raise Skip("torch.compile cannot see into TorchScript; give the Python source or a .pt2")
     torch.compiler.reset()
-    # Without this option, Inductor's CPU kernels leave no event in a trace.
-    options: dict[str, Any] = {"cpp.enable_kernel_profile": True} if device.type == "cpu" else {}
-    return call_of(torch.compile(workload.fn, dynamic=False, options=options), workload)
+    # Without the first, Inductor's CPU kernels leave no event in a trace. Without the second, its
+    # dropout draws other numbers than eager's, and the output cannot be checked.
+    options: dict[str, Any] = {"cpp.enable_kernel_profile": device.type == "cpu"}
+    options["fallback_random"] = True
+    fn = torch.compile(workload.fn, dynamic=False, options=options)
+    earlier = len(_generated_modules())
+
+    def generated_code() -> list[str]:
+        files = [m.__file__ for m in _generated_modules()[earlier:] if hasattr(m, "call")]
+        return [Path(file).read_text() for file in dict.fromkeys(files)]
+
+    return Prepared(call_of(fn, workload), fn, generated_code=generated_code)
 
 
-_WAYS = {
-    "eager": _eager,
-    "script": _script,
-    "frozen": _frozen,
-    "cuda_graph": _cuda_graph,
-    "compile": _compile,
-}
+def _generated_modules() -> list[Any]:
+    cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
+    return list(getattr(cache, "modules", []))

@@ -109,7 +109,11 @@ def test_values_multiply_and_flags_are_recorded():
 
 def test_compile_on_request():
     run = cli_json("scenario", "conv_add_relu", *TINY, "--device=cpu", "--variants=compile")
-    assert fused(run["cases"][0]) == [("add+relu", "Inductor")]
+    [case] = run["cases"]
+    assert fused(case) == [("add+relu", "Inductor")]
+    [group], [chain] = case["fusion"]["groups"], case["fusion"]["unfused"]
+    assert (group["in_graph"], group["in_trace"], case["fusion"]["agrees"]) == (2, 2, True)
+    assert (chain["ops"], chain["count"]) == ("conv → add+relu (Inductor)", 2)
 
 
 def test_cuda_without_a_gpu():

@@ -11,8 +11,17 @@ from tests.support import SAMPLE, by_variant, cli, cli_json, explained, recorded
 RUN = json.loads((SAMPLE / "run.json").read_text())
 
 
+def holds(new, old):
+    """Whether a document has all of an older one, whatever keys it has gained."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
 def test_the_sample_opens_whole_and_agrees_with_its_traces():
-    assert cli_json("show", SAMPLE) == RUN
+    assert holds(cli_json("show", SAMPLE), RUN)
     for case in RUN["cases"]:
         report = explained(SAMPLE / case["trace"])
         assert report["device_time_us"] == pytest.approx(3 * case["device_time_us"])

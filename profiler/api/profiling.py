@@ -1,0 +1,48 @@
+"""Profiling in the caller's process, on copies."""
+
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from profiler.api.results import RunResult
+from profiler.errors import InputError
+from profiler.measure.in_process import measure_here
+from profiler.runs.records import Job, Settings
+from profiler.workload.input_text import dtype_name
+
+
+def profile(
+    fn_or_module: Callable[..., Any],
+    /,
+    *inputs: Any,
+    variants: Sequence[str] = (),
+    backward: bool = False,
+    autocast: torch.dtype | None = None,
+    cold: bool = False,
+    graph: bool = False,
+    max_time: float | None = None,
+    out: str | PathLike[str] | None = None,
+) -> RunResult:
+    """Measure and explain one call, on the device that its tensors are on, under torch's flags.
+
+    The arguments are those of `fuseprof model`. Nothing is written unless `out` names a folder.
+    """
+    if not callable(fn_or_module):
+        kind = "a state dict" if isinstance(fn_or_module, dict) else type(fn_or_module).__name__
+        raise InputError(f"profile takes a module or a function first, not {kind}.")
+    if max_time is not None and not 0 < max_time < float("inf"):
+        raise InputError(f"max_time must be a number of seconds above 0, not {max_time:g}.")
+    values = {"pass": ["forward_backward" if backward else "forward"]}
+    values |= {"autocast": [dtype_name(str(autocast))]} if autocast else {}
+    job = Job(
+        kind="model",
+        source="",  # it has none, so it cannot be resumed
+        values=values,
+        variants=[variants] if isinstance(variants, str) else list(variants),
+        settings=Settings(cold=cold, graph=graph, max_time=max_time),
+    )
+    folder = None if out is None else Path(out)
+    return RunResult(measure_here(job, fn_or_module, inputs, folder), folder)

@@ -1,0 +1,135 @@
+"""What the API returns: a record that prints well, and turns into a DataFrame."""
+
+import io
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from rich.console import Console
+
+from profiler.explain.findings import Finding
+from profiler.explain.report import AnyRow, TraceReport
+from profiler.runs.comparison import Comparison, Pair
+from profiler.runs.records import Case, Environment, Run
+from profiler.views.blocks import Block, Line
+from profiler.views.compare_page import compare_page
+from profiler.views.machine import Grid, comparison_grid, run_grid, traces_grid
+from profiler.views.markdown import to_markdown
+from profiler.views.run_page import RunBy, case_warnings, run_page
+from profiler.views.tables import Detail
+from profiler.views.terminal import draw
+from profiler.views.trace_page import trace_page
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class _Result(ABC):
+    _record: object
+
+    @abstractmethod
+    def _page(self) -> list[Block]: ...
+
+    def to_dict(self) -> dict[str, Any]:
+        """With the keys of `--format json`."""
+        document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._record))
+        return document
+
+    def __repr__(self) -> str:
+        text, width = io.StringIO(), shutil.get_terminal_size((100, 24)).columns
+        draw(self._page(), Console(file=text, width=width, force_jupyter=False, color_system=None))
+        return text.getvalue().rstrip("\n")
+
+    def _repr_html_(self) -> str:
+        from markdown_it import MarkdownIt
+
+        return str(MarkdownIt("js-default").render(to_markdown(self._page())))
+
+
+class RunResult(_Result):
+    """Measured cases, and the environment that they were measured in."""
+
+    _record: Run
+
+    def __init__(self, run: Run, folder: Path | None) -> None:
+        self._record, self.folder = run, folder
+
+    @property
+    def cases(self) -> Sequence[Case]:
+        return self._record.cases
+
+    @property
+    def environment(self) -> Environment:
+        return self._record.environment
+
+    def to_dataframe(self, by: RunBy = "case") -> "pandas.DataFrame":
+        return _frame(run_grid(self._record, by))
+
+    def _page(self) -> list[Block]:
+        warnings = [Line(f"Warning: {text}", "plain") for text in case_warnings(self._record)]
+        return [*run_page(self._record, "case", Detail(6)), *warnings]
+
+
+class TraceResult(_Result):
+    """One table of a trace, and its findings."""
+
+    _record: TraceReport
+
+    def __init__(self, report: TraceReport) -> None:
+        self._record = report
+
+    @property
+    def device_time_us(self) -> float:
+        return self._record.device_time_us
+
+    @property
+    def rows(self) -> Sequence[AnyRow]:
+        return self._record.rows
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        return self._record.findings
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        return _frame(traces_grid([self._record]))
+
+    def _page(self) -> list[Block]:
+        return trace_page(self._record, Detail(15))
+
+
+class CompareResult(_Result):
+    """B against A, case by case."""
+
+    _record: Comparison
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._record = comparison
+
+    @property
+    def geomean_ratio(self) -> float:
+        return self._record.geomean_ratio
+
+    @property
+    def failed(self) -> bool:
+        return self._record.failed
+
+    @property
+    def rows(self) -> Sequence[Pair]:
+        return self._record.rows
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        return _frame(comparison_grid(self._record))
+
+    def _page(self) -> list[Block]:
+        return compare_page(self._record, Detail(12))
+
+
+def _frame(grid: Grid) -> "pandas.DataFrame":
+    try:
+        import pandas
+    except ImportError:
+        raise ImportError("to_dataframe needs pandas: pip install pandas") from None
+    return pandas.DataFrame(grid.rows, columns=grid.header)

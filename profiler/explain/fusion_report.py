@@ -1,0 +1,196 @@
+"""The fusion report: the executed graph's groups and unfused chains, held against the trace."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import msgspec
+
+from profiler.explain.evidence import Evidence
+from profiler.explain.executed import REASONS, Executed, GraphChain, Node
+from profiler.explain.fusion import ACTIVATIONS, generated_group, library_groups
+from profiler.explain.modules import in_backward
+from profiler.explain.tables import per_call
+from profiler.trace.events import Op
+
+_CONVOLUTION = re.compile(r"aten::(_?convolution|conv(_transpose)?[123]d)")
+_BOOKKEEPING = re.compile(r"aten::(empty|as_strided|detach|view|size|dim|_?autocast).*")
+
+
+class Group(msgspec.Struct):
+    ops: str
+    by: str
+    in_graph: int | None  # None where the graph does not hold it, or holds it in a loop
+    in_trace: int | float
+
+
+class Reason(msgspec.Struct):
+    code: str
+    message: str
+
+
+class Unfused(msgspec.Struct):
+    ops: str
+    count: int | float | None
+    reasons: list[Reason]
+    modules: list[str]
+    cost_us: float | None  # of all but the convolution's own kernels
+
+
+class FusionReport(msgspec.Struct):
+    groups: list[Group]
+    folded: dict[str, int]
+    unfused: list[Unfused]
+    agrees: bool | None  # whether the graph's counts are the trace's; None if that cannot be told
+
+
+def fusion_report(evidence: Evidence, graph: Executed | None) -> FusionReport | None:
+    """None for a CUDA graph, whose trace has no ops."""
+    if any(launch.replays_graph for launch in evidence.trace.launches) and not evidence.calls:
+        return None
+    times = _Times(evidence)
+    groups = _groups(evidence, graph or Executed())
+    if graph and graph.chains is not None:
+        unfused = _from_graph(graph, graph.chains, times)
+    else:
+        unfused = _from_trace(times, "inductor" if graph else "eager")
+    checked = [group for group in groups if group.by != "oneDNN"]
+    trained = any(map(in_backward, evidence.trace.ops))  # the backward graph is out of reach
+    agrees = all(g.in_graph == g.in_trace or (trained and g.in_graph is None) for g in checked)
+    comparable = graph and graph.text and graph.straight and not evidence.lost_launches
+    return FusionReport(
+        sorted(groups, key=lambda group: -group.in_trace),
+        graph.folded if graph else {},
+        sorted(unfused, key=lambda chain: -(chain.cost_us or 0)),
+        agrees if comparable else None,
+    )
+
+
+def _groups(evidence: Evidence, graph: Executed) -> list[Group]:
+    trace = evidence.trace
+    generated = Counter(item.name for item in (trace.events if trace.uses_device else trace.ops))
+    traced = library_groups(evidence)
+    for group, pattern in dict.fromkeys(graph.groups):
+        for name in [name for name in generated if pattern and re.search(pattern, name)]:
+            traced[group] += generated.pop(name)
+    for name, count in generated.items():
+        if found := generated_group(name):
+            traced[found] += count
+    planned = Counter(group for group, _ in graph.groups)
+    return [
+        Group(
+            group.ops,
+            group.by,
+            planned.get(group) if graph.straight else None,
+            per_call(traced[group], evidence.repeats),
+        )
+        for group in planned | traced
+    ]
+
+
+class _Times:
+    """The forward ops as the program called them, each with all the time inside it."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence, trace = evidence, evidence.trace
+        self.whole: Counter[Op] = Counter()
+        self.bias: Counter[Op] = Counter()
+        for event in trace.events:
+            for op in event.op.lineage() if event.op else ():
+                self.whole[op] += event.duration
+                if event.op and event.op.name in ("aten::add_", "aten::add"):
+                    self.bias[op] += event.duration
+        self.ops = [op for op in trace.ops if _is_called(op) and not in_backward(op)]
+        if not trace.uses_device:
+            self.whole.update({op: op.end - op.start for op in self.ops})
+        self.named: dict[str, list[Op]] = defaultdict(list)
+        for op in self.ops:
+            self.named["fused_" if op.name.startswith("fused_") else op.name].append(op)
+
+
+def _is_called(op: Op) -> bool:
+    def is_work(op: Op) -> bool:
+        return op.name.startswith("aten::") or "fused_" in op.name
+
+    return is_work(op) and not any(map(is_work, op.parent.lineage() if op.parent else ()))
+
+
+def _from_graph(graph: Executed, chains: list[GraphChain], times: _Times) -> list[Unfused]:
+    alike = defaultdict(list)
+    for chain in chains:
+        alike[chain.ops, chain.reasons].append(chain)
+    rows = []
+    for (ops, reasons), group in alike.items():
+        tail = _ops_of([node for chain in group for node in chain.tail], graph, times)
+        convs = _ops_of([chain.conv for chain in group], graph, times)
+        cost = None
+        if tail is not None:
+            cost = sum(times.whole[op] for op in tail) + sum(times.bias[op] for op in convs or ())
+        ran = per_call(len(convs), times.evidence.repeats) if convs else None
+        modules = list(dict.fromkeys(filter(None, (chain.module for chain in group))))
+        micros = None if cost is None else times.evidence.micros(cost)
+        rows.append(
+            Unfused(ops, len(group) if graph.straight else ran, _why(reasons), modules, micros)
+        )
+    return rows
+
+
+def _ops_of(nodes: list[Node], graph: Executed, times: _Times) -> list[Op] | None:
+    """By order where the graph and the trace have equally many, or where these are all of them."""
+    found = []
+    for event, count in Counter(node.event for node in nodes).items():
+        ops, total = times.named[event], graph.nodes[event]
+        if ops and count == total and not graph.straight:
+            found += ops
+        elif graph.straight and len(ops) == total * times.evidence.repeats:
+            found += [
+                op for node in nodes if node.event == event for op in ops[node.ordinal :: total]
+            ]
+        else:
+            return None
+    return found
+
+
+def _from_trace(times: _Times, reason: str) -> list[Unfused]:
+    """With no graph to follow, a chain is ops that ran one straight after another."""
+    counts, costs = Counter[str](), Counter[str]()
+    biased = {op for call in times.evidence.calls if call.conv.bias for op in call.op.lineage()}
+    for conv, tail in _runs(times):
+        names = ["conv+bias" if conv in biased else "conv", *map(_step_name, tail)]
+        counts[ops := " → ".join(names)] += 1
+        costs[ops] += times.bias[conv] + sum(times.whole[op] for op in tail)
+    repeats, micros = times.evidence.repeats, times.evidence.micros
+    return [
+        Unfused(ops, per_call(count, repeats), _why((reason,)), [], micros(costs[ops]))
+        for ops, count in counts.items()
+    ]
+
+
+def _runs(times: _Times) -> Iterator[tuple[Op, list[Op]]]:
+    conv: Op | None = None
+    tail: list[Op] = []
+    for op in times.ops:
+        if _BOOKKEEPING.fullmatch(op.name) or (
+            times.evidence.trace.uses_device and not times.whole[op]
+        ):
+            continue
+        names = [name.rstrip("_") for name in _step_name(op).partition(" ")[0].split("+")]
+        if _CONVOLUTION.fullmatch(op.name):
+            conv, tail = op, []
+        elif conv and any(map(ACTIVATIONS.fullmatch, names)):
+            yield conv, [*tail, op]
+            conv = None
+        elif names in (["add"], ["batch_norm"]):
+            tail.append(op)
+        else:
+            conv = None
+
+
+def _step_name(op: Op) -> str:
+    if "fused_" not in op.name:
+        return op.name.removeprefix("aten::")
+    return str(generated_group(op.name, least=1) or op.name)
+
+
+def _why(codes: tuple[str, ...]) -> list[Reason]:
+    return [Reason(code, REASONS[code]) for code in codes]

@@ -1,0 +1,152 @@
+"""Follows each convolution of a TorchScript graph to its activation, and says what parts them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from profiler.explain.executed import GraphChain, Node
+from profiler.explain.fusion import ACTIVATIONS
+from profiler.explain.modules import ROOT, hierarchy_module
+
+GROUPS = {"prim::TensorExprGroup": "NNC", "prim::oneDNNFusionGroup": "oneDNN"}
+_ONEDNN = "prim::mkldnn_convolution"
+_CUDNN_TAKES = ("aten::conv2d", "aten::conv3d")
+CONVOLUTIONS = {_ONEDNN, "aten::_convolution", "aten::convolution"} | {
+    f"aten::conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)
+}
+_CHECKS = ("prim::TypeCheck", "prim::RequiresGradCheck")
+_GUARDS = (*_CHECKS, "prim::TensorExprDynamicGuard", "prim::oneDNNFusionGuard")
+_CASTS = ("aten::_autocast_to_reduced_precision", "aten::_autocast_to_full_precision")
+_CARRIERS = (*_CHECKS, *_CASTS, "aten::to_dense", "aten::to_mkldnn", "prim::BroadcastMKLDNNTensors")
+_NO_DATA = (*_GUARDS, "aten::size", "aten::dim", "prim::dtype", "prim::device")
+_FALLBACKS = ("prim::CallFunction", "prim::FallbackGraph")  # the side of a guard that did not run
+
+
+@dataclass
+class _Chain:
+    conv: Any
+    tail: list[Any] = field(default_factory=list)
+    shared: bool = False  # a result inside it has a second reader
+    added_second: bool = False
+
+
+def find_chains(nodes: dict[Any, Node], device: torch.device, frozen: bool) -> list[GraphChain]:
+    found = [_follow(node, nodes) for node in nodes if node.kind() in CONVOLUTIONS]
+    owners: dict[Any, _Chain] = {}  # of two convolutions that meet in an add, one owns the rest
+    for chain in sorted(filter(None, found), key=lambda chain: (chain.shared, chain.added_second)):
+        owners.setdefault(chain.tail[-1], chain)
+    chains = []
+    for chain in (chain for chain in found if chain and owners[chain.tail[-1]] is chain):
+        module = hierarchy_module(chain.conv.getModuleHierarchy())[0]
+        chains.append(
+            GraphChain(
+                " → ".join(
+                    ["conv+bias" if _has_bias(chain.conv) else "conv", *map(_name, chain.tail)]
+                ),
+                tuple(_reasons(chain, device, frozen)) or ("unknown",),
+                "" if module == ROOT else module,
+                nodes[chain.conv],
+                [nodes[node] for node in chain.tail],
+            )
+        )
+    return chains
+
+
+def is_guard(node: Any) -> bool:
+    return node is not None and node.kind() == "prim::If" and node.input().node().kind() in _GUARDS
+
+
+def group_ops(node: Any) -> list[str]:
+    kinds = [inner.kind() for inner in node.g("Subgraph").nodes()]
+    return [kind.removeprefix("aten::") for kind in kinds if kind.startswith("aten::")]
+
+
+def _follow(conv: Any, nodes: dict[Any, Node]) -> _Chain | None:
+    chain, readers = _Chain(conv), list(_readers(conv.output()))
+    while step := next((r for r in readers if r[0] in nodes and _joins(r[0])), None):
+        node, position = step
+        others = [reader for reader in readers if reader[0] is not node]
+        readers = [reader for output in node.outputs() for reader in _readers(output)]
+        if _in_place(node) and position == 0:  # whoever reads it later reads this op's result
+            readers += [reader for reader in others if reader[0].isAfter(node)]
+            others = [reader for reader in others if not reader[0].isAfter(node)]
+        chain.tail.append(node)
+        chain.shared |= bool(others)
+        chain.added_second |= _ops(node) == ["add"] and position == 1
+        if any(map(ACTIVATIONS.fullmatch, _ops(node))):
+            return chain
+    return None
+
+
+def _readers(value: Any) -> Iterator[tuple[Any, int]]:
+    for use in value.uses():
+        node, kind = use.user, use.user.kind()
+        if kind in _CARRIERS:
+            yield from _readers(node.outputsAt(min(use.offset, node.outputsSize() - 1)))
+        elif kind == "prim::Return" and is_guard(owner := node.owningBlock().owningNode()):
+            yield from _readers(owner.outputsAt(use.offset))
+        elif kind not in _NO_DATA + _FALLBACKS:
+            yield node, use.offset
+
+
+def _reasons(chain: _Chain, device: torch.device, frozen: bool) -> Iterator[str]:
+    """Every obstacle, by the conditions in torch's freezing passes and in NNC."""
+    conv, on_gpu = chain.conv, device.type == "cuda"
+    source = conv.inputsAt(1).node()
+    weight = conv.inputsAt(1).toIValue() if source.kind() == "prim::Constant" else None
+    if chain.shared:
+        yield "second_consumer"
+    if conv.kind() == _ONEDNN:  # its ops were made in-place by torch, not by the user
+        yield "onednn"
+    else:
+        if frozen and source.kind() in (*_CASTS, "aten::to"):
+            yield "dtype"
+        elif weight is None or not frozen:
+            yield "not_frozen"
+        elif on_gpu:
+            yield from _cudnn_reasons(chain, weight)
+        elif weight.dtype != torch.float32:
+            yield "dtype"
+        if any(map(_in_place, chain.tail)) and (len(chain.tail) > 1 or not on_gpu):
+            yield "in_place"
+    if not on_gpu and not torch._C._llvm_enabled():
+        yield "no_fuser"
+
+
+def _cudnn_reasons(chain: _Chain, weight: torch.Tensor) -> Iterator[str]:
+    bias = chain.conv.inputsAt(2).toIValue()
+    by_name = chain.conv.inputsAt(4).type().kind() == "StringType"  # such as padding="same"
+    obstacles = {
+        "convolution": chain.conv.kind() not in _CUDNN_TAKES or by_name,
+        "activation": "relu" not in _ops(chain.tail[-1]),
+        "layout": not weight.is_contiguous(),
+        "dtype": isinstance(bias, torch.Tensor) and bias.dtype != weight.dtype,
+        "operand_order": chain.added_second,
+    }
+    return (reason for reason, holds in obstacles.items() if holds)
+
+
+def _joins(node: Any) -> bool:
+    return node.kind() in GROUPS or any(
+        op in ("add", "batch_norm") or ACTIVATIONS.fullmatch(op) for op in _ops(node)
+    )
+
+
+def _ops(node: Any) -> list[str]:
+    return group_ops(node) if node.kind() in GROUPS else [_name(node).rstrip("_")]
+
+
+def _name(node: Any) -> str:
+    if node.kind() in GROUPS:
+        return f"{'+'.join(group_ops(node))} ({GROUPS[node.kind()]})"
+    return str(node.kind()).partition("::")[2].removeprefix("MKLDNN").lower()
+
+
+def _in_place(node: Any) -> bool:
+    return str(node.kind()).endswith("_")
+
+
+def _has_bias(conv: Any) -> bool:
+    return bool(conv.inputsAt(2).type().kind() != "NoneType")

@@ -1,0 +1,52 @@
+"""Reads the inputs that a command line describes, such as 16x64x56x56 or [1, 128]:int64."""
+
+import re
+from dataclasses import dataclass
+
+from profiler.errors import InputError, unknown
+
+FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
+_WHOLE_DTYPES = ("int64", "int32", "int16", "int8", "uint8", "bool")
+_ALIASES = {"float": "float32", "half": "float16", "double": "float64", "long": "int64"}
+_ALIASES |= {"int": "int32", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_INPUT = re.compile(r"([^:]*)(?::([\w.]+))?(?::([0-9]{1,18}))?")
+
+
+@dataclass(frozen=True)
+class Input:
+    shape: tuple[int, ...]
+    dtype: str | None = None  # None follows the model
+    below: int = 2  # whole numbers are drawn from 0 up to this
+
+    def __str__(self) -> str:
+        parts = ["x".join(map(str, self.shape)) or "[]", self.dtype, self.below != 2 and self.below]
+        return ":".join(str(part) for part in parts if part)
+
+
+def parse_inputs(text: str) -> list[Input]:
+    """Spaces part one input from the next, except inside brackets and around a separator."""
+    text = re.sub(r"\s*([x×,:*])\s*", r"\1", text.lower().replace("torch.size", ""))
+    text = re.sub(r"\s+(?=[\])])|(?<=[\[(])\s+", "", text)
+    return [_parse(word) for word in text.split()]
+
+
+def dtype_name(text: str, known: tuple[str, ...] = FLOAT_DTYPES) -> str:
+    name = text.lower().removeprefix("torch.")
+    if (name := _ALIASES.get(name, name)) not in known:
+        raise unknown("dtype", text, known)
+    return name
+
+
+def _parse(word: str) -> Input:
+    found = _INPUT.fullmatch(word)
+    sizes = re.split(r"[x×,*]", found[1].strip("[](),")) if found else ["?"]
+    sizes = [] if found and found[1] in ("[]", "()") else sizes
+    if not found or not all(re.fullmatch(r"0*[1-9][0-9]{0,17}", size) for size in sizes):
+        raise InputError(
+            f"Cannot read the input {word[:80]!r}. Give sizes above 0, such as 16x64x56x56, and "
+            "if need be a dtype, such as 1x128:int64."
+        )
+    dtype = found[2] and dtype_name(found[2], FLOAT_DTYPES + _WHOLE_DTYPES)
+    if found[3] and not (dtype in _WHOLE_DTYPES and int(found[3])):
+        raise InputError(f"In {word!r}, a limit needs a whole-number dtype, and must be above 0.")
+    return Input(tuple(map(int, sizes)), dtype, int(found[3] or 2))

@@ -1,0 +1,36 @@
+"""Builds the layers that a text describes."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+
+import torch
+
+from profiler.errors import InputError, summarise
+from profiler.workload.input_text import Input, dtype_name
+from profiler.workload.layer_text import LayerCall, parse_layers
+from profiler.workload.subject import Subject
+
+
+def layer_subject(text: str, inputs: Sequence[Input]) -> Subject:
+    if len(inputs) != 1:
+        raise InputError(f"A layer takes one input, not {len(inputs)}. Give one --input SHAPE.")
+    calls = parse_layers(text)
+    layers = list(map(_layer, calls))
+    module = layers[0] if len(layers) == 1 else torch.nn.Sequential(*layers)
+    for dtype in [call.keywords["dtype"] for call in calls if call.keywords.get("dtype")][:1]:
+        module.to(getattr(torch, dtype_name(str(dtype))))
+    name = ", ".join(map(repr, layers))
+    return Subject("layer", name, module, lambda device: copy.deepcopy(module).to(device))
+
+
+def _layer(call: LayerCall) -> torch.nn.Module:
+    kind = getattr(torch.nn, call.name)
+    keywords = {name: value for name, value in call.keywords.items() if name != "dtype"}
+    if keywords.get("bias") is True and "bias" not in inspect.signature(kind).parameters:
+        del keywords["bias"]  # newer versions of torch print it for a normalisation
+    try:
+        layer: torch.nn.Module = kind(*call.args, **keywords)
+    except Exception as error:
+        raise InputError(f"Cannot make this {call.name}: {summarise(error)}.") from None
+    return layer
