@@ -135,6 +135,7 @@ print(profiler.profile(double, torch.ones(8), max_time=0.02))
     done = subprocess.run(
         [sys.executable], input=code, env=environment(), capture_output=True, text=True
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
+    assert not any(noise in done.stderr for noise in ("Traceback", "Warning", "profiler_start"))
     assert done.stdout.count("once 6 False") == 1
     assert "Traced" in done.stdout

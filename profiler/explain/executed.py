@@ -1,10 +1,13 @@
 """What a JIT's executed graph says, in terms that can be held against a trace."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from profiler.explain.fusion import Fused
+from profiler.trace.events import Op, Trace
+
+BACKWARD = "autograd::engine::evaluate_function"
 
 REASONS = {
     "eager": "eager mode runs each op alone",
@@ -21,6 +24,9 @@ REASONS = {
     "inductor": "Inductor leaves the convolution to the library, and fuses what follows",
     "unknown": "the graph shows no reason",
 }
+
+
+Module = tuple[str, str | None]  # its path, and its class
 
 
 class Node(NamedTuple):
@@ -45,5 +51,35 @@ class Executed:
     groups: list[tuple[Fused, str]] = field(default_factory=list)  # with a pattern for its events
     chains: list[GraphChain] | None = None  # None where only the trace can tell
     nodes: Counter[str] = field(default_factory=Counter)  # how many have each event name
+    modules: dict[Node, Module] = field(default_factory=dict)
     folded: dict[str, int] = field(default_factory=dict)
     straight: bool = True  # no loop or branch holds any of them, so each runs once a call
+
+    def ops_of(self, node: Node, named: dict[str, list[Op]], repeats: int) -> list[Op] | None:
+        """Its calls in a trace, by order, if the graph and the trace have equally many."""
+        ops, total = named.get(node.event, []), self.nodes[node.event]
+        return ops[node.ordinal :: total] if self.straight and len(ops) == total * repeats else None
+
+
+def called_ops(trace: Trace) -> list[Op]:
+    """The forward ops as the program called them, without those inside them."""
+
+    def is_work(op: Op) -> bool:
+        return op.name.startswith("aten::") or "fused_" in op.name
+
+    return [
+        op
+        for op in filter(is_work, trace.ops)
+        if not (any(map(is_work, op.parent.lineage() if op.parent else ())) or in_backward(op))
+    ]
+
+
+def by_event(ops: list[Op]) -> dict[str, list[Op]]:
+    named = defaultdict(list)
+    for op in ops:
+        named["fused_" if op.name.startswith("fused_") else op.name].append(op)
+    return named
+
+
+def in_backward(op: Op | None) -> bool:
+    return op is not None and any(outer.name.startswith(BACKWARD) for outer in op.lineage())

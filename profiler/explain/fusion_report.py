@@ -7,9 +7,16 @@ from collections.abc import Iterator
 import msgspec
 
 from profiler.explain.evidence import Evidence
-from profiler.explain.executed import REASONS, Executed, GraphChain, Node
+from profiler.explain.executed import (
+    REASONS,
+    Executed,
+    GraphChain,
+    Node,
+    by_event,
+    called_ops,
+    in_backward,
+)
 from profiler.explain.fusion import ACTIVATIONS, generated_group, library_groups
-from profiler.explain.modules import in_backward
 from profiler.explain.tables import per_call
 from profiler.trace.events import Op
 
@@ -100,19 +107,10 @@ class _Times:
                 self.whole[op] += event.duration
                 if event.op and event.op.name in ("aten::add_", "aten::add"):
                     self.bias[op] += event.duration
-        self.ops = [op for op in trace.ops if _is_called(op) and not in_backward(op)]
+        self.ops = called_ops(trace)
+        self.named = by_event(self.ops)
         if not trace.uses_device:
             self.whole.update({op: op.end - op.start for op in self.ops})
-        self.named: dict[str, list[Op]] = defaultdict(list)
-        for op in self.ops:
-            self.named["fused_" if op.name.startswith("fused_") else op.name].append(op)
-
-
-def _is_called(op: Op) -> bool:
-    def is_work(op: Op) -> bool:
-        return op.name.startswith("aten::") or "fused_" in op.name
-
-    return is_work(op) and not any(map(is_work, op.parent.lineage() if op.parent else ()))
 
 
 def _from_graph(graph: Executed, chains: list[GraphChain], times: _Times) -> list[Unfused]:
@@ -136,19 +134,13 @@ def _from_graph(graph: Executed, chains: list[GraphChain], times: _Times) -> lis
 
 
 def _ops_of(nodes: list[Node], graph: Executed, times: _Times) -> list[Op] | None:
-    """By order where the graph and the trace have equally many, or where these are all of them."""
-    found = []
-    for event, count in Counter(node.event for node in nodes).items():
-        ops, total = times.named[event], graph.nodes[event]
-        if ops and count == total and not graph.straight:
-            found += ops
-        elif graph.straight and len(ops) == total * times.evidence.repeats:
-            found += [
-                op for node in nodes if node.event == event for op in ops[node.ordinal :: total]
-            ]
-        else:
-            return None
-    return found
+    """In a loop there is no order to go by, so these must be all the graph's nodes of a name."""
+    if not graph.straight:
+        counts = Counter(node.event for node in nodes)
+        whole = all(times.named[event] and n == graph.nodes[event] for event, n in counts.items())
+        return [op for event in counts for op in times.named[event]] if whole else None
+    found = [graph.ops_of(node, times.named, times.evidence.repeats) for node in nodes]
+    return [op for ops in found for op in ops or ()] if all(found) else None
 
 
 def _from_trace(times: _Times, reason: str) -> list[Unfused]:

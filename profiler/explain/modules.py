@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from profiler.explain.evidence import Evidence
+from profiler.explain.executed import BACKWARD, Executed, Module, by_event, called_ops, in_backward
 from profiler.explain.findings import find_causes
 from profiler.explain.tables import UNATTRIBUTED, per_call
 from profiler.trace.events import SCOPE, Op, Trace
@@ -17,12 +18,10 @@ from profiler.trace.timeline import own_times
 
 ROOT = "(top level)"
 
-_BACKWARD = "autograd::engine::evaluate_function"
+_WHOLE_GRAPHS = ("DifferentiableGraphBackward", "CompiledFunctionBackward")
 _LEVEL = re.compile(r"(?:^|\.)([^.()]*)\(([^()]*)\)")
 _NOT_ATTRIBUTES = ("TOP", "SELF", "UNKNOWN_INSTANCE", "")
 _ABOUT_THE_WHOLE = ("host_bound", "kernels_lost", "trace_truncated", "not_fused")
-
-Module = tuple[str, str | None]  # its path, and its class
 
 
 class ModuleRow(msgspec.Struct, kw_only=True):
@@ -38,10 +37,10 @@ class ModuleRow(msgspec.Struct, kw_only=True):
     findings: list[str]
 
 
-def module_rows(evidence: Evidence) -> list[ModuleRow]:
+def module_rows(evidence: Evidence, graph: Executed | None = None) -> list[ModuleRow]:
     """They count every device event once. In a CPU trace, every op's own time."""
     trace = evidence.trace
-    owners = _owners(trace)
+    owners = _owners(trace, _placed(evidence, graph) if graph else {})
     parts: dict[Module, Trace] = defaultdict(lambda: replace(trace, events=[], ops=[], launches=[]))
     nobody = (UNATTRIBUTED, None)
     for op in trace.ops:
@@ -58,10 +57,6 @@ def module_rows(evidence: Evidence) -> list[ModuleRow]:
         if part.events or any(map(own.get, part.ops))
     ]
     return sorted(rows, key=lambda row: -row.total_us)
-
-
-def in_backward(op: Op | None) -> bool:
-    return op is not None and any(outer.name.startswith(_BACKWARD) for outer in op.lineage())
 
 
 def hierarchy_module(text: str) -> Module:
@@ -93,20 +88,31 @@ def _row(module: Module, part: Evidence, own: dict[Op, int], whole: int) -> Modu
     )
 
 
-def _owners(trace: Trace) -> dict[Op | None, Module | None]:
+def _placed(evidence: Evidence, graph: Executed) -> dict[Op, Module]:
+    named = by_event(called_ops(evidence.trace))
+    return {
+        op: module
+        for node, module in graph.modules.items()
+        for op in graph.ops_of(node, named, evidence.repeats) or ()
+    }
+
+
+def _owners(trace: Trace, placed: dict[Op, Module]) -> dict[Op | None, Module | None]:
     """A backward op belongs where the forward op with its sequence number ran."""
     scopes = defaultdict(list)
     for scope in trace.scopes:
         scopes[scope.thread].append(scope)
     owners: dict[Op | None, Module | None] = {}
-    makers: dict[int, Module | None] = {}
+    makers: dict[int | None, Module | None] = {}
     for op in trace.ops:
-        if op.name.startswith(_BACKWARD):
-            owners[op] = None if op.sequence is None else makers.get(op.sequence)
+        if op.name.startswith(BACKWARD):
+            single = op.sequence is not None and not op.name.endswith(_WHOLE_GRAPHS)
+            owners[op] = makers.get(op.sequence) if single else None
         elif in_backward(op):
             owners[op] = owners.get(op.parent)
         else:
-            owners[op] = _forward_owner(op, scopes[op.thread])
+            known = next(filter(None, map(placed.get, op.lineage())), None)
+            owners[op] = known or _forward_owner(op, scopes[op.thread])
             # Earlier ops that made no node show the same number. The last one made it.
             if op.sequence is not None:
                 makers[op.sequence] = owners[op]

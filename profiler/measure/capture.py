@@ -32,10 +32,17 @@ def profiler_can_detach(device: torch.device) -> bool:
     return device.type == "cpu" or version >= (12, 6)
 
 
-def capture_whole(call: Call, device: torch.device, file: Path, steps: int, lead_in: Call) -> Trace:
+def capture_whole(
+    call: Call,
+    device: torch.device,
+    file: Path,
+    steps: int,
+    lead_in: Call,
+    with_modules: bool = False,
+) -> Trace:
     """Capture again while kernels seem to be missing. The last attempt stands in any case."""
     for _ in range(_ATTEMPTS):
-        capture(call, device, file, steps, lead_in)
+        capture(call, device, file, steps, lead_in, with_modules)
         trace = read_trace(file)
         trace.uses_device = device.type == "cuda"
         if not trace.uses_device or _seems_whole(trace, steps):
@@ -50,7 +57,14 @@ def _seems_whole(trace: Trace, steps: int) -> bool:
     return bool(counts) and even and not any(launch.lost for launch in trace.launches)
 
 
-def capture(call: Call, device: torch.device, file: Path, steps: int, lead_in: Call) -> profile:
+def capture(
+    call: Call,
+    device: torch.device,
+    file: Path,
+    steps: int,
+    lead_in: Call,
+    with_modules: bool = False,
+) -> profile:
     """`lead_in` runs in the profiler's warm-up step, which is not recorded."""
     on_gpu = device.type == "cuda"
     if on_gpu:
@@ -58,7 +72,7 @@ def capture(call: Call, device: torch.device, file: Path, steps: int, lead_in: C
     profiler = profile(
         activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu],
         record_shapes=True,
-        with_modules=True,
+        with_modules=with_modules,
         schedule=schedule(wait=0, warmup=1, active=steps, repeat=1),
         on_trace_ready=lambda finished: _export(finished, file),
     )

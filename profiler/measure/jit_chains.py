@@ -9,19 +9,13 @@ import torch
 from profiler.explain.executed import GraphChain, Node
 from profiler.explain.fusion import ACTIVATIONS
 from profiler.explain.modules import ROOT, hierarchy_module
+from profiler.measure.jit_path import CASTS, GROUPS, GraphPath, group_ops
 
-GROUPS = {"prim::TensorExprGroup": "NNC", "prim::oneDNNFusionGroup": "oneDNN"}
 _ONEDNN = "prim::mkldnn_convolution"
 _CUDNN_TAKES = ("aten::conv2d", "aten::conv3d")
 CONVOLUTIONS = {_ONEDNN, "aten::_convolution", "aten::convolution"} | {
     f"aten::conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)
 }
-_CHECKS = ("prim::TypeCheck", "prim::RequiresGradCheck")
-_GUARDS = (*_CHECKS, "prim::TensorExprDynamicGuard", "prim::oneDNNFusionGuard")
-_CASTS = ("aten::_autocast_to_reduced_precision", "aten::_autocast_to_full_precision")
-_CARRIERS = (*_CHECKS, *_CASTS, "aten::to_dense", "aten::to_mkldnn", "prim::BroadcastMKLDNNTensors")
-_NO_DATA = (*_GUARDS, "aten::size", "aten::dim", "prim::dtype", "prim::device")
-_FALLBACKS = ("prim::CallFunction", "prim::FallbackGraph")  # the side of a guard that did not run
 
 
 @dataclass
@@ -32,19 +26,21 @@ class _Chain:
     added_second: bool = False
 
 
-def find_chains(nodes: dict[Any, Node], device: torch.device, frozen: bool) -> list[GraphChain]:
-    found = [_follow(node, nodes) for node in nodes if node.kind() in CONVOLUTIONS]
+def find_chains(
+    path: GraphPath, nodes: dict[Any, Node], device: torch.device, frozen: bool
+) -> list[GraphChain]:
+    found = [_follow(node, path, nodes) for node in nodes if node.kind() in CONVOLUTIONS]
     owners: dict[Any, _Chain] = {}  # of two convolutions that meet in an add, one owns the rest
     for chain in sorted(filter(None, found), key=lambda chain: (chain.shared, chain.added_second)):
         owners.setdefault(chain.tail[-1], chain)
     chains = []
     for chain in (chain for chain in found if chain and owners[chain.tail[-1]] is chain):
         module = hierarchy_module(chain.conv.getModuleHierarchy())[0]
+        bias = chain.conv.inputsAt(2)
+        biased = isinstance(path.value(bias), torch.Tensor) or bias.type().kind() == "TensorType"
         chains.append(
             GraphChain(
-                " → ".join(
-                    ["conv+bias" if _has_bias(chain.conv) else "conv", *map(_name, chain.tail)]
-                ),
+                " → ".join(["conv+bias" if biased else "conv", *map(_name, chain.tail)]),
                 tuple(_reasons(chain, device, frozen)) or ("unknown",),
                 "" if module == ROOT else module,
                 nodes[chain.conv],
@@ -54,21 +50,12 @@ def find_chains(nodes: dict[Any, Node], device: torch.device, frozen: bool) -> l
     return chains
 
 
-def is_guard(node: Any) -> bool:
-    return node is not None and node.kind() == "prim::If" and node.input().node().kind() in _GUARDS
-
-
-def group_ops(node: Any) -> list[str]:
-    kinds = [inner.kind() for inner in node.g("Subgraph").nodes()]
-    return [kind.removeprefix("aten::") for kind in kinds if kind.startswith("aten::")]
-
-
-def _follow(conv: Any, nodes: dict[Any, Node]) -> _Chain | None:
-    chain, readers = _Chain(conv), list(_readers(conv.output()))
+def _follow(conv: Any, path: GraphPath, nodes: dict[Any, Node]) -> _Chain | None:
+    chain, readers = _Chain(conv), list(path.readers(conv.output()))
     while step := next((r for r in readers if r[0] in nodes and _joins(r[0])), None):
         node, position = step
         others = [reader for reader in readers if reader[0] is not node]
-        readers = [reader for output in node.outputs() for reader in _readers(output)]
+        readers = [reader for output in node.outputs() for reader in path.readers(output)]
         if _in_place(node) and position == 0:  # whoever reads it later reads this op's result
             readers += [reader for reader in others if reader[0].isAfter(node)]
             others = [reader for reader in others if not reader[0].isAfter(node)]
@@ -78,17 +65,6 @@ def _follow(conv: Any, nodes: dict[Any, Node]) -> _Chain | None:
         if any(map(ACTIVATIONS.fullmatch, _ops(node))):
             return chain
     return None
-
-
-def _readers(value: Any) -> Iterator[tuple[Any, int]]:
-    for use in value.uses():
-        node, kind = use.user, use.user.kind()
-        if kind in _CARRIERS:
-            yield from _readers(node.outputsAt(min(use.offset, node.outputsSize() - 1)))
-        elif kind == "prim::Return" and is_guard(owner := node.owningBlock().owningNode()):
-            yield from _readers(owner.outputsAt(use.offset))
-        elif kind not in _NO_DATA + _FALLBACKS:
-            yield node, use.offset
 
 
 def _reasons(chain: _Chain, device: torch.device, frozen: bool) -> Iterator[str]:
@@ -101,7 +77,7 @@ def _reasons(chain: _Chain, device: torch.device, frozen: bool) -> Iterator[str]
     if conv.kind() == _ONEDNN:  # its ops were made in-place by torch, not by the user
         yield "onednn"
     else:
-        if frozen and source.kind() in (*_CASTS, "aten::to"):
+        if frozen and source.kind() in (*CASTS, "aten::to"):
             yield "dtype"
         elif weight is None or not frozen:
             yield "not_frozen"
@@ -146,7 +122,3 @@ def _name(node: Any) -> str:
 
 def _in_place(node: Any) -> bool:
     return str(node.kind()).endswith("_")
-
-
-def _has_bias(conv: Any) -> bool:
-    return bool(conv.inputsAt(2).type().kind() != "NoneType")

@@ -2,15 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
-from profiler.explain.executed import Executed, Node
+from profiler.explain.executed import Executed, Module, Node
 from profiler.explain.fusion import Fused, generated_group
-from profiler.measure.jit_chains import CONVOLUTIONS, GROUPS, find_chains, group_ops, is_guard
+from profiler.explain.modules import hierarchy_module
+from profiler.measure.jit_chains import CONVOLUTIONS, find_chains
+from profiler.measure.jit_path import GROUPS, GraphPath, group_nodes, group_ops
 from profiler.workload.building import autocasting
 from profiler.workload.scenario import Workload
 from profiler.workload.variants import Prepared
@@ -31,36 +32,24 @@ def read_executed(prepared: Prepared, workload: Workload, device: torch.device) 
         with autocasting(workload):
             prepared.module(*workload.inputs)
     graph: Any = torch.jit.last_executed_optimized_graph()
-    walked = dict(_walk(graph, straight=True))
+    path = GraphPath(graph, prepared.module)
+    walked = path.nodes
     groups = {node: group for node in walked if (group := _group(node))}
     executed = Executed(str(graph), list(groups.values()))
     executed.straight = all(walked[n] for n in walked if n in groups or n.kind() in CONVOLUTIONS)
     nodes: dict[Any, Node] = {}
-    # Any other branch is taken not to run, such as a batch norm's for training.
+    # Any other branch is taken not to run. If it does, its ops will not match the trace's.
     for node in (node for node, straight in walked.items() if straight or not executed.straight):
         event = "fused_" if node.kind() in GROUPS else node.kind()
         nodes[node] = Node(event, executed.nodes[event])
         executed.nodes[event] += 1
-    executed.chains = find_chains(nodes, device, frozen=prepared.unfrozen is not None)
+        if module := _module_of(node, path, prepared.weight_owners):
+            executed.modules[nodes[node]] = module
+    executed.chains = find_chains(path, nodes, device, frozen=prepared.unfrozen is not None)
     if prepared.unfrozen is not None:
-        before, after = map(_op_counts, (prepared.unfrozen.inlined_graph, prepared.module.graph))
+        before, after = map(_op_counts, (prepared.unfrozen, prepared.module))
         executed.folded = {op: before[op] - after[op] for op in _FOLDABLE if before[op] > after[op]}
     return executed
-
-
-def _walk(block: Any, straight: bool) -> Iterator[tuple[Any, bool]]:
-    """The nodes that make tensors, in order. Of a guard, only the side that was optimised."""
-    for node in block.nodes():
-        blocks = list(node.blocks())
-        if node.kind() in ("prim::DifferentiableGraph", "prim::TensorExprDynamicGroup"):
-            yield from _walk(node.g("Subgraph"), straight)
-        elif is_guard(node):
-            yield from _walk(blocks[0], straight)
-        elif blocks:
-            for inner in blocks:
-                yield from _walk(inner, straight=False)
-        elif any(output.type().kind() == "TensorType" for output in node.outputs()):
-            yield node, straight
 
 
 def _group(node: Any) -> tuple[Fused, str] | None:
@@ -76,8 +65,17 @@ def _group(node: Any) -> tuple[Fused, str] | None:
     return Fused("+".join(ops), GROUPS[node.kind()]), pattern
 
 
-def _op_counts(graph: Any) -> Counter[str]:
-    kinds = (node.kind() for node, _ in _walk(graph, straight=True))
+def _module_of(node: Any, path: GraphPath, weight_owners: dict[int, str]) -> Module | None:
+    """A fused node has lost its origin. It goes with its first op, or with its weight."""
+    hierarchy = (group_nodes(node)[0] if node.kind() in GROUPS else node).getModuleHierarchy()
+    if _LIBRARY_OP.fullmatch(node.kind()):
+        hierarchy = weight_owners.get(path.value(node.inputsAt(1)).data_ptr())
+    return hierarchy_module(hierarchy) if hierarchy else None
+
+
+def _op_counts(module: Any) -> Counter[str]:
+    graph = module.inlined_graph
+    kinds = [node.kind() for node in GraphPath(graph, module).nodes]
     return Counter(kind.partition("::")[2].rstrip("_") for kind in kinds)
 
 

@@ -35,7 +35,7 @@ from profiler.workload.loading import Loaded
 from profiler.workload.passes import Call, checked_tensors
 from profiler.workload.scenario import Workload
 from profiler.workload.scopes import module_scopes
-from profiler.workload.variants import prepare
+from profiler.workload.variants import Prepared, prepare
 
 BUILDING, PREPARING, WARMING = "building", "preparing", "warming up"
 
@@ -77,9 +77,9 @@ class Trial:
             with (
                 module_scopes(workload.fn) if nested and variant.run_as == EAGER else nullcontext()
             ):
-                evidence = self._inspect(prepared.call, probe, file, variant.run_as == "cuda_graph")
+                evidence = self._inspect(prepared, probe, file, variant.run_as == "cuda_graph")
             trace = file.read_bytes()
-            case.modules = module_rows(evidence) if nested else []
+            case.modules = module_rows(evidence, graph) if nested else []
             case.fusion = fusion_report(evidence, graph) if thorough else None
             case.graph = graph.text if graph and self.settings.graph else None
             case.notes = prepared.notes
@@ -116,9 +116,10 @@ class Trial:
         case.specialise_us = warmup.specialising and warmup.specialising * 1e6
         case.warmup_calls = warmup.calls
 
-    def _inspect(self, call: Call, probe: Probe, file: Path, graphed: bool) -> Evidence:
+    def _inspect(self, prepared: Prepared, probe: Probe, file: Path, graphed: bool) -> Evidence:
         """Trace the call, and leave the probe with the outputs of a warmed one."""
         case, device, cold = self.case, self.device, self.environment.cold
+        call, named = prepared.call, prepared.names_modules and not self.pace.brief
         long = self.pace.brief and not graphed and (case.median_us or 0) > _LONG_CALL_US
         steps = 1 if cold or long else capture.STEPS
         if device.type == "cpu":
@@ -133,9 +134,11 @@ class Trial:
             torch.zeros(1, device=device)  # CUPTI sets itself up on the first launch
 
         if steps == 1:
-            trace = capture.capture_whole(partial(probe.run, call), device, file, steps, lead_in)
+            trace = capture.capture_whole(
+                partial(probe.run, call), device, file, steps, lead_in, named
+            )
         else:
-            trace = capture.capture_whole(call, device, file, steps, call)
+            trace = capture.capture_whole(call, device, file, steps, call, named)
             probe.reset()
             probe.run(call)
         if device.type == "cpu":  # its memory takes another call, which may write to the output

@@ -31,7 +31,7 @@ def rows_table(
         columns = _module_columns(modules, detail.full_names)
     else:
         columns = _conv_columns(convs) if convs else _time_columns(plain, title, detail.full_names)
-    commands = [f"{row.command}  # {n}" for n, row in enumerate(convs, 1) if row.command]
+    commands = [f"{n:<2} {row.command}" for n, row in enumerate(convs, 1) if row.command]
     if commands:
         columns.insert(0, Column("#", [str(n + 1) for n in range(len(convs))]))
     blocks: list[Block] = [Table(columns, caption)]

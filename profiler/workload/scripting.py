@@ -30,7 +30,7 @@ _TORCH = str(Path(torch.__file__).parent)
 def scripted(workload: Workload, may_trace: bool) -> tuple[Any, list[str]]:
     """The module, and what the user should know about it."""
     try:
-        return _reloaded(torch.jit.script(workload.fn)), []
+        return reloaded(torch.jit.script(workload.fn)), []
     except Exception as error:
         if not may_trace or isinstance(error, torch.OutOfMemoryError):
             raise
@@ -52,10 +52,10 @@ def scripted(workload: Workload, may_trace: bool) -> tuple[Any, list[str]]:
             f"it cannot be scripted ({cause}), and it reads a tensor's values in Python ({where}), "
             "so a trace would keep only what this one input made it do"
         )
-    return _reloaded(traced), [f"Traced, for these shapes only, since scripting failed: {cause}."]
+    return reloaded(traced), [f"Traced, for these shapes only, since scripting failed: {cause}."]
 
 
-def _reloaded(module: Any) -> Any:
+def reloaded(module: Any) -> Any:
     """Scripting the same code again reuses its warmed plan; a saved and loaded copy is cold."""
     saved = io.BytesIO()
     torch.jit.save(module, saved)

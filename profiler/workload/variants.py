@@ -10,7 +10,7 @@ import torch
 
 from profiler.workload.passes import Call, call_of
 from profiler.workload.scenario import Skip, Workload
-from profiler.workload.scripting import scripted
+from profiler.workload.scripting import reloaded, scripted
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Prepared:
     fn: Callable[..., Any] | None = None  # what takes the inputs, if it could take others too
     module: Any = None  # TorchScript's
     unfrozen: Any = None  # what that was frozen from
+    weight_owners: dict[int, str] = field(default_factory=dict)  # its convolutions, by address
+    # Whether the profiler may ask TorchScript for module names. In a module that was frozen and
+    # not since saved, that reads the methods that freezing deleted, and can crash.
+    names_modules: bool = False
     generated_code: Callable[[], list[str]] | None = None  # Inductor's, once it has been called
     notes: list[str] = field(default_factory=list)
 
@@ -36,24 +40,33 @@ def prepare(
 
 
 def _eager(workload: Workload, device: torch.device) -> Prepared:
-    call = call_of(workload.fn, workload)
     if not isinstance(workload.fn, torch.jit.ScriptModule):
-        return Prepared(call, workload.fn)
+        return Prepared(call_of(workload.fn, workload), workload.fn)
+    call = call_of(reloaded(workload.fn), workload)
 
     def interpreted() -> Any:
         with torch.jit.optimized_execution(False):
             return call()
 
-    return Prepared(interpreted)
+    return Prepared(interpreted, names_modules=True)
 
 
 def _torchscript(workload: Workload, may_trace: bool, freeze: bool) -> Prepared:
     if freeze and workload.pass_:
         raise Skip("freezing is for inference")
     source, notes = scripted(workload, may_trace)
-    module = torch.jit.optimize_for_inference(torch.jit.freeze(source.eval())) if freeze else source
-    fn = None if notes else module  # a trace holds for one shape
-    return Prepared(call_of(module, workload), fn, module, source if freeze else None, notes=notes)
+    if not freeze:  # a trace holds for one shape
+        fn = None if notes else source
+        return Prepared(call_of(source, workload), fn, source, names_modules=True, notes=notes)
+    module = torch.jit.freeze(source.eval())
+    owners = {
+        weight.data_ptr(): node.getModuleHierarchy()
+        for node in module.graph.nodes()
+        if "conv" in node.kind() and isinstance(weight := node.inputsAt(1).toIValue(), torch.Tensor)
+    }
+    module = torch.jit.optimize_for_inference(module)
+    fn = None if notes else module
+    return Prepared(call_of(module, workload), fn, module, source, owners, notes=notes)
 
 
 def _cuda_graph(workload: Workload, device: torch.device) -> Prepared:

@@ -15,11 +15,12 @@ class Block(nn.Module):
         super().__init__()
         self.conv1, self.bn1 = conv(), nn.BatchNorm2d(16)
         self.conv2, self.bn2 = conv(bias=False), nn.BatchNorm2d(16)
-        self.relu = nn.ReLU(inplace=True)
+        self.relu, self.residual = nn.ReLU(inplace=True), True
 
     def forward(self, x):
         y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
-        y += x
+        if self.residual:
+            y += x
         return self.relu(y)
 
 
@@ -30,8 +31,11 @@ class Residual(nn.Module):
         self.layer1 = nn.Sequential(Block(), Block())
         self.drop, self.head = nn.Dropout(), nn.Linear(16, 4)
 
+    def features(self, x):
+        return self.layer1(self.stem(x))
+
     def forward(self, x):
-        return self.head(self.drop(self.layer1(self.stem(x)).mean((2, 3))))
+        return self.head(self.drop(self.features(x).mean((2, 3))))
 
 
 class Obstacles(nn.Module):

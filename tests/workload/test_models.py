@@ -46,6 +46,13 @@ def test_a_residual_network_from_each_kind_of_file(files, source):
         assert sum(row["total_us"] for row in case["modules"]) == pytest.approx(total)
         assert case["relative_error"] < 1e-5
     assert cases["frozen"]["fusion"]["folded"]["batch_norm"] == 4
+    assert {(chain["ops"], chain["count"]) for chain in cases["script"]["fusion"]["unfused"]} >= {
+        ("conv+bias → batch_norm → relu_", 2),
+        ("conv → batch_norm → add_ → relu_", 2),
+    }
+    if not source.endswith(".pt2"):
+        assert {row["name"] for row in cases["script"]["modules"]} >= CONVS
+        assert "layer1.1.relu" in {row["name"] for row in cases["frozen"]["modules"]}
     assert bool(cases["script"]["notes"]) == source.endswith(".pt2")
     rows = explained(Path("o", eager["trace"]), "--by=module")["rows"]
     assert [row["name"] for row in rows] == [row["name"] for row in eager["modules"]]
