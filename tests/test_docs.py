@@ -13,3 +13,11 @@ def test_the_manuals_scenario_runs():
         ("ok", 5),
         ("ok", 7),
     ]
+
+
+def test_the_manuals_api_example_runs(capsys):
+    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)
+    exec(source, {})
+    printed = capsys.readouterr().out
+    assert "batch_norm folded away" in printed
+    assert printed.endswith("1.0\n")

@@ -18,8 +18,11 @@ ACTIVATIONS = re.compile(
 )
 _GENERATED = re.compile(r"(?:^|^triton_(\w{3})_|(cpp)_)fused_(\w+?)(?:_\d+)*$")
 _LONG_OP_NAMES = re.compile(
-    r"(?:[a-z]+_norm|leaky_relu|to_copy|[a-z]+_pool\dd(?:_with_indices)?|[^_]+)(?:_backward)?"
+    r"(?:[a-z]+_norm|leaky_relu|to_copy|as_strided|[a-z]+_pool\dd(?:_with_indices)?|[^_]+)(?:_backward)?"
 )
+
+
+_NO_WORK = re.compile(r"view|permute|as_strided|transpose|t|(un)?squeeze|expand|reshape")
 
 
 class Fused(msgspec.Struct, frozen=True):
@@ -69,8 +72,9 @@ def generated_group(name: str, least: int = 2) -> Fused | None:
         return None
     kind = found[1] or found[2]
     ops = _LONG_OP_NAMES.findall(re.sub(r"native_|_legit|_no_training|_functional", "", found[3]))
-    if kind != "tem":  # Inductor names a convolution here when it takes only its bias or layout
-        ops = [op for op in ops if not op.startswith("convolution")]
+    if kind != "tem":  # Inductor names a convolution or product when it takes its bias or layout
+        ops = [op.replace("addmm", "bias") for op in ops if not op.startswith("convolution")]
+    ops = [op for op in ops if not (kind and _NO_WORK.fullmatch(op))]
     return Fused("+".join(ops), "Inductor" if kind else "NNC") if len(ops) >= least else None
 
 

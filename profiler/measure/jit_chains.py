@@ -61,7 +61,7 @@ def _follow(conv: Any, path: GraphPath, nodes: dict[Any, Node]) -> _Chain | None
             others = [reader for reader in others if not reader[0].isAfter(node)]
         chain.tail.append(node)
         chain.shared |= bool(others)
-        chain.added_second |= _ops(node) == ["add"] and position == 1
+        chain.added_second |= _is_added_second(node, position)
         if any(map(ACTIVATIONS.fullmatch, _ops(node))):
             return chain
     return None
@@ -96,12 +96,19 @@ def _cudnn_reasons(chain: _Chain, weight: torch.Tensor) -> Iterator[str]:
     by_name = chain.conv.inputsAt(4).type().kind() == "StringType"  # such as padding="same"
     obstacles = {
         "convolution": chain.conv.kind() not in _CUDNN_TAKES or by_name,
-        "activation": "relu" not in _ops(chain.tail[-1]),
+        "activation": next(filter(ACTIVATIONS.fullmatch, _ops(chain.tail[-1]))) != "relu",
         "layout": not weight.is_contiguous(),
         "dtype": isinstance(bias, torch.Tensor) and bias.dtype != weight.dtype,
         "operand_order": chain.added_second,
     }
     return (reason for reason, holds in obstacles.items() if holds)
+
+
+def _is_added_second(node: Any, position: int) -> bool:
+    if node.kind() not in GROUPS:
+        return _ops(node) == ["add"] and position == 1
+    inside = list(node.g("Subgraph").inputs())[position]
+    return any(_is_added_second(use.user, use.offset) for use in inside.uses())
 
 
 def _joins(node: Any) -> bool:

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from profiler.explain.executed import Executed, Module, Node
+from profiler.explain.executed import Executed, Node
 from profiler.explain.fusion import Fused, generated_group
 from profiler.explain.modules import hierarchy_module
 from profiler.measure.jit_chains import CONVOLUTIONS, find_chains
 from profiler.measure.jit_path import GROUPS, GraphPath, group_nodes, group_ops
 from profiler.workload.building import autocasting
 from profiler.workload.scenario import Workload
-from profiler.workload.variants import Prepared
+from profiler.workload.variants import Origins, Prepared
 
 _FOLDABLE = ("batch_norm", "dropout", "feature_dropout")
 _LIBRARY_OP = re.compile(r"aten::(cudnn|miopen)_convolution_(\w*relu)")
@@ -43,8 +43,8 @@ def read_executed(prepared: Prepared, workload: Workload, device: torch.device) 
         event = "fused_" if node.kind() in GROUPS else node.kind()
         nodes[node] = Node(event, executed.nodes[event])
         executed.nodes[event] += 1
-        if module := _module_of(node, path, prepared.weight_owners):
-            executed.modules[nodes[node]] = module
+    places = _hierarchies(path, prepared.origins)
+    executed.modules = {nodes[n]: hierarchy_module(places[n]) for n in nodes if places[n]}
     executed.chains = find_chains(path, nodes, device, frozen=prepared.unfrozen is not None)
     if prepared.unfrozen is not None:
         before, after = map(_op_counts, (prepared.unfrozen, prepared.module))
@@ -65,12 +65,26 @@ def _group(node: Any) -> tuple[Fused, str] | None:
     return Fused("+".join(ops), GROUPS[node.kind()]), pattern
 
 
-def _module_of(node: Any, path: GraphPath, weight_owners: dict[int, str]) -> Module | None:
-    """A fused node has lost its origin. It goes with its first op, or with its weight."""
-    hierarchy = (group_nodes(node)[0] if node.kind() in GROUPS else node).getModuleHierarchy()
-    if _LIBRARY_OP.fullmatch(node.kind()):
-        hierarchy = weight_owners.get(path.value(node.inputsAt(1)).data_ptr())
-    return hierarchy_module(hierarchy) if hierarchy else None
+def _hierarchies(path: GraphPath, origins: Origins) -> dict[Any, str]:
+    """A group goes with its first op that has a module, and cuDNN's op with its weight."""
+    places = {node: node.getModuleHierarchy() for node in path.nodes}
+    products = [node for node in places if node.kind() == "aten::matmul" and not places[node]]
+    if len(products) == len(origins.linears):
+        for product, place in zip(products, origins.linears, strict=True):
+            adds = [
+                node for node, _ in path.readers(product.output()) if node.kind() == "aten::add"
+            ]
+            places |= {node: place for node in [product, *adds] if not places.get(node)}
+    for node in places:
+        if node.kind() in GROUPS:
+            places[node] = next(
+                filter(None, (n.getModuleHierarchy() for n in group_nodes(node))), ""
+            )
+        elif _LIBRARY_OP.fullmatch(node.kind()) and not places[node]:
+            weight = path.value(node.inputsAt(1))
+            address = weight.data_ptr() if isinstance(weight, torch.Tensor) else 0
+            places[node] = origins.convolutions.get(address, "")
+    return places
 
 
 def _op_counts(module: Any) -> Counter[str]:

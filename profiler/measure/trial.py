@@ -39,6 +39,7 @@ from profiler.workload.variants import Prepared, prepare
 
 BUILDING, PREPARING, WARMING = "building", "preparing", "warming up"
 
+_MOST_INFLATION = 1.5
 _LONG_CALL_US = 1000  # in a sweep, one traced call this long says as much as three
 
 
@@ -83,6 +84,7 @@ class Trial:
             case.fusion = fusion_report(evidence, graph) if thorough else None
             case.graph = graph.text if graph and self.settings.graph else None
             case.notes = prepared.notes
+            case.warnings += _inflated(case) if self.device.type == "cpu" else []
 
             self.enter("checking the output")
             verdict = self._check(checked_tensors(probe.output))
@@ -205,6 +207,15 @@ class Trial:
                 return f"it must run {part}, but its trace shows {ran}"
         self.case.proved = parts
         return None
+
+
+def _inflated(case: Case) -> list[str]:
+    ratio = sum(row.total_us for row in case.modules) / (case.median_us or 1)
+    warning = (
+        f"Under the profiler, a call took {ratio:.1f}× the median, so its op and module times are "
+        "too high. Trust the median, and measure a suspect module with `fuseprof layer`."
+    )
+    return [warning] if ratio > _MOST_INFLATION else []
 
 
 def _has_layers(workload: Workload) -> bool:

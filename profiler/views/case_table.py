@@ -42,7 +42,9 @@ def summary_table(run: Run, varying: list[str]) -> Table:
         columns += [column("rel. error", _error, 5)] * any(c.relative_error for c in cases)
     if not any(case.fused or case.specialise_us for case in cases):
         main = cells(lambda case: " + ".join(case.main_kernels.values()))
-        return Table([*columns, Column("main kernel", main, "note" if varying else "text")])
+        one_layer = all(len({row.weight for row in case.convs}) < 2 for case in cases)
+        kernel = Column("main kernel", main, "note" if varying else "text")
+        return Table([*columns, *[kernel] * one_layer])
     columns.append(Column("fused", cells(_fused), "text"))
     if any(case.fused for case in cases):
         columns.append(Column("by", cells(_fusers), "word", spare=7))

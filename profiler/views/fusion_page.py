@@ -39,6 +39,8 @@ def fusion_blocks(
     blocks: list[Block] = [Table(columns, "Fusion")]
     reasons = {r.code: r.message for _, it in reports for c in it.unfused[:most] for r in c.reasons}
     blocks += [Line(f"{code}: {message}.") for code, message in reasons.items()]
+    if alike := [name(case) for case, report in reports if report.agrees and report.groups]:
+        blocks.append(Line(f"The trace has the graph's counts in: {', '.join(alike)}."))
     if apart := [name(case) for case, report in reports if report.agrees is False]:
         blocks.append(Line(f"The graph and the trace disagree in: {', '.join(apart)}.", "bad"))
     if most and any(max(len(it.groups), len(it.unfused)) > most for _, it in reports):

@@ -49,8 +49,9 @@ def load_subject(subject: Subject, inputs: Sequence[Input]) -> Loaded:
 
     def build(p: Any, device: torch.device) -> Workload:
         fn, dtype = subject.make(device), getattr(torch, p.dtype)
+        place = device if subject.file else None  # a caller's own inputs stay where they are
         arguments = [_draw(each, dtype, device) for each in inputs] or copied(
-            subject.examples, device
+            subject.examples, place
         )
         tensors = tensors_in(arguments)
         if p.layout == "channels_last" and not any(t.dim() in _CHANNELS_LAST for t in tensors):

@@ -14,12 +14,20 @@ from profiler.workload.scripting import reloaded, scripted
 
 
 @dataclass(frozen=True)
+class Origins:
+    """The modules of the nodes that `optimize_for_inference` replaces, which it forgets."""
+
+    convolutions: dict[int, str] = field(default_factory=dict)  # by the weight's address
+    linears: list[str] = field(default_factory=list)  # in order; each becomes a matmul and an add
+
+
+@dataclass(frozen=True)
 class Prepared:
     call: Call
     fn: Callable[..., Any] | None = None  # what takes the inputs, if it could take others too
     module: Any = None  # TorchScript's
     unfrozen: Any = None  # what that was frozen from
-    weight_owners: dict[int, str] = field(default_factory=dict)  # its convolutions, by address
+    origins: Origins = field(default_factory=Origins)
     # Whether the profiler may ask TorchScript for module names. In a module that was frozen and
     # not since saved, that reads the methods that freezing deleted, and can crash.
     names_modules: bool = False
@@ -59,14 +67,20 @@ def _torchscript(workload: Workload, may_trace: bool, freeze: bool) -> Prepared:
         fn = None if notes else source
         return Prepared(call_of(source, workload), fn, source, names_modules=True, notes=notes)
     module = torch.jit.freeze(source.eval())
-    owners = {
-        weight.data_ptr(): node.getModuleHierarchy()
-        for node in module.graph.nodes()
-        if "conv" in node.kind() and isinstance(weight := node.inputsAt(1).toIValue(), torch.Tensor)
-    }
+    origins = _origins(module.graph)
     module = torch.jit.optimize_for_inference(module)
     fn = None if notes else module
-    return Prepared(call_of(module, workload), fn, module, source, owners, notes=notes)
+    return Prepared(call_of(module, workload), fn, module, source, origins, notes=notes)
+
+
+def _origins(graph: Any) -> Origins:
+    convolutions = {
+        weight.data_ptr(): node.getModuleHierarchy()
+        for node in graph.nodes()
+        if "conv" in node.kind() and isinstance(weight := node.inputsAt(1).toIValue(), torch.Tensor)
+    }
+    linears = [node.getModuleHierarchy() for node in graph.findAllNodes("aten::linear")]
+    return Origins(convolutions, linears)
 
 
 def _cuda_graph(workload: Workload, device: torch.device) -> Prepared:

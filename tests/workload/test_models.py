@@ -52,7 +52,7 @@ def test_a_residual_network_from_each_kind_of_file(files, source):
     }
     if not source.endswith(".pt2"):
         assert {row["name"] for row in cases["script"]["modules"]} >= CONVS
-        assert "layer1.1.relu" in {row["name"] for row in cases["frozen"]["modules"]}
+        assert {row["name"] for row in cases["frozen"]["modules"]} >= {"layer1.1.relu", "head"}
     assert bool(cases["script"]["notes"]) == source.endswith(".pt2")
     rows = explained(Path("o", eager["trace"]), "--by=module")["rows"]
     assert [row["name"] for row in rows] == [row["name"] for row in eager["modules"]]
