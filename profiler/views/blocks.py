@@ -44,10 +44,11 @@ class Table:
 
 @dataclass(frozen=True)
 class Code:
-    """Text to copy, which is never wrapped."""
+    """Text to copy. It is never wrapped, except that a command goes on after a backslash."""
 
     text: str
     caption: str
+    commands: bool = False
 
 
 Block = Heading | Line | Alert | Table | Code

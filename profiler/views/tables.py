@@ -38,7 +38,9 @@ def rows_table(
     if rest:
         total = units.duration(sum(row.total_us for row in rest))
         blocks.append(Line(f"{len(rest):,} more, {total} in all. --top 0 shows every row."))
-    return blocks + [Code("\n".join(commands), "To measure a row alone")] * bool(commands)
+    return blocks + [Code("\n".join(commands), "To measure a row alone", commands=True)] * bool(
+        commands
+    )
 
 
 def alert(finding: Finding, before: str = "", after: str = "") -> Alert:

@@ -1,9 +1,9 @@
 """Draws blocks with rich. Everything goes in as `Text`, which is never read as markup."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import starmap, zip_longest
-from textwrap import indent as indent_lines
 
 from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
@@ -33,7 +33,20 @@ def draw(blocks: Iterable[Block], console: Console) -> None:
             text.rstrip()
             console.print(text, soft_wrap=True)
         if isinstance(block, Code):
-            console.print(Text(indent_lines(printable(block.text), " ")), soft_wrap=True)
+            for code in printable(block.text).splitlines():
+                code = _continued(code, options.max_width) if block.commands else code
+                console.print(Text(f" {code}"), soft_wrap=True)
+
+
+def _continued(command: str, width: int) -> str:
+    first, *options = re.split(r" (?=--)", command)
+    lines = [first]
+    for option in options:
+        if len(f"{lines[-1]} {option} \\") <= width:
+            lines[-1] += f" {option}"
+        else:
+            lines.append(f"      {option}")
+    return " \\\n".join(lines)
 
 
 def _renderable(block: Block, width: int) -> RenderableType:

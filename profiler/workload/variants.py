@@ -28,8 +28,8 @@ class Prepared:
     module: Any = None  # TorchScript's
     unfrozen: Any = None  # what that was frozen from
     origins: Origins = field(default_factory=Origins)
-    # Whether the profiler may ask TorchScript for module names. In a module that was frozen and
-    # not since saved, that reads the methods that freezing deleted, and can crash.
+    # Whether the profiler may ask TorchScript for module names. Not in a frozen module, which has
+    # lost some, and, if someone else froze it, can crash the process when asked.
     names_modules: bool = False
     generated_code: Callable[[], list[str]] | None = None  # Inductor's, once it has been called
     notes: list[str] = field(default_factory=list)
@@ -66,6 +66,9 @@ def _torchscript(workload: Workload, may_trace: bool, freeze: bool) -> Prepared:
     if not freeze:  # a trace holds for one shape
         fn = None if notes else source
         return Prepared(call_of(source, workload), fn, source, names_modules=True, notes=notes)
+    # Freezing deletes the methods that it inlines, and its nodes go on pointing at them, so an
+    # error's traceback would crash. Inlined beforehand, they point at the source's, which stay.
+    torch._C._jit_pass_inline(source.graph)
     module = torch.jit.freeze(source.eval())
     origins = _origins(module.graph)
     module = torch.jit.optimize_for_inference(module)

@@ -1,3 +1,4 @@
+import re
 import shlex
 from pathlib import Path
 
@@ -120,7 +121,9 @@ def test_a_chain_in_training_under_autocast():
 def test_a_row_of_a_trace_runs_from_its_command():
     path = recorded("conv_transpose1d")
     [row] = explained(path, "--by=conv")["rows"]
-    assert row["command"] in cli("trace", path, "--by=conv", COLUMNS="60").stdout
+    page = cli("trace", path, "--by=conv", COLUMNS="70").stdout
+    assert "\\\n" in page
+    assert row["command"] in re.sub(r"\\\n +", "", page)
     run = cli_json(*shlex.split(row["command"])[1:], "--variants=eager", *QUICK)
     [conv] = by_variant(run)["eager"]["convs"]
     assert all(conv[key] == row[key] for key in Convolution.__struct_encode_fields__)

@@ -120,5 +120,11 @@ def test_bad_models(files, source, inputs, cause):
     assert list(Path().glob("traces/*")) == []
 
 
+def test_an_error_inside_a_frozen_module_does_not_crash():
+    poisoned = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    options = [FEATURES, "--variants=frozen", "--device=cpu"]
+    assert "needs 3 channels" in refused("model", f"{NETS}:Residual", *options, **poisoned)
+
+
 def test_a_name_that_no_library_has():
     assert "There is no file resnet51" in refused("model", "resnet51", IMAGE)
