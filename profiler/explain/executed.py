@@ -11,7 +11,7 @@ BACKWARD = "autograd::engine::evaluate_function"
 
 REASONS = {
     "eager": "eager mode runs each op alone",
-    "not_frozen": "the weights are not frozen, so nothing joins the convolution",
+    "not_frozen": "nothing joins a convolution until it is frozen and optimised for inference",
     "in_place": "NNC does not take in-place ops",
     "second_consumer": "another op also reads a result inside the chain",
     "layout": "cuDNN's fused op is used only with contiguous weights",

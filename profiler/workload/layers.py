@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from profiler.errors import InputError, summarise
-from profiler.workload.input_text import Input, dtype_name
+from profiler.workload.input_text import FLOAT_DTYPES, Input, dtype_name
 from profiler.workload.layer_text import LayerCall, parse_layers
 from profiler.workload.subject import Subject
 
@@ -18,8 +18,11 @@ def layer_subject(text: str, inputs: Sequence[Input]) -> Subject:
     calls = parse_layers(text)
     layers = list(map(_layer, calls))
     module = layers[0] if len(layers) == 1 else torch.nn.Sequential(*layers)
-    for dtype in [call.keywords["dtype"] for call in calls if call.keywords.get("dtype")][:1]:
-        module.to(getattr(torch, dtype_name(str(dtype))))
+    named = [
+        dtype_name(str(call.keywords["dtype"])) for call in calls if call.keywords.get("dtype")
+    ]
+    if dtype := next((name for name in [*named, inputs[0].dtype] if name in FLOAT_DTYPES), None):
+        module.to(getattr(torch, dtype))
     name = ", ".join(map(repr, layers))
     return Subject("layer", name, module, lambda device: copy.deepcopy(module).to(device))
 

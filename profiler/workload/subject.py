@@ -40,7 +40,9 @@ def load_subject(subject: Subject, inputs: Sequence[Input]) -> Loaded:
     """With no `inputs`, it is called with copies of its examples."""
     weights = [*_weights(subject.sample), *subject.outside]
     given = [] if inputs else tensors_in(subject.examples)
-    dtypes = [_name(tensor.dtype) for tensor in weights + given] + [each.dtype for each in inputs]
+    dtypes = [_name(tensor.dtype) for tensor in weights + given]
+    if all(each.dtype for each in inputs):  # or one input's dtype would pass to the others
+        dtypes += [each.dtype or "" for each in inputs]
     own_dtype = next((dtype for dtype in dtypes if dtype in FLOAT_DTYPES), FLOAT_DTYPES[0])
     own_layout = "channels_last" if any(map(_is_channels_last, weights + given)) else "contiguous"
     shapes = inputs or [

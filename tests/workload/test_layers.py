@@ -154,3 +154,4 @@ def test_bad_layers(text, shape, cause):
 
 def test_a_dtype_in_the_text_is_the_default():
     assert made("Conv1d(1, 1, 1, dtype=torch.float16)").weight.dtype == torch.float16
+    assert layer_subject("Conv1d(1, 1, 1)", parse_inputs("1:half")).sample.bias.dtype == torch.half

@@ -80,6 +80,14 @@ def test_several_inputs_and_nested_outputs():
     assert case["relative_error"] == 0
 
 
+def test_a_function_whose_inputs_each_keep_their_dtype():
+    Path("f.py").write_text("def f(a, b):\n    assert a.itemsize == 4\n    return a.sum() + b\n")
+    [case] = cli_json("model", "f.py:f", "--input=3", "--input=5:half", "--variants=eager", *QUICK)[
+        "cases"
+    ]
+    assert (case["params"]["input"], case["tolerance"]) == ("3 5:float16", 1e-2)
+
+
 def test_what_cannot_be_scripted_is_traced_aloud():
     page = cli("model", f"{NETS}:Unscriptable", FEATURES, *QUICK).stdout
     assert "script, frozen: Traced, for these shapes only, since scripting failed" in page
