@@ -12,7 +12,7 @@ BACKWARD = "autograd::engine::evaluate_function"
 REASONS = {
     "eager": "eager mode runs each op alone",
     "not_frozen": "nothing joins a convolution until it is frozen and optimised for inference",
-    "in_place": "NNC does not take in-place ops",
+    "in_place": "NNC takes no in-place op, and freezing none that is a statement of its own",
     "second_consumer": "another op also reads a result inside the chain",
     "layout": "cuDNN's fused op is used only with contiguous weights",
     "dtype": "freezing does not fuse this dtype, or under autocast",

@@ -85,7 +85,10 @@ def _reasons(chain: _Chain, device: torch.device, frozen: bool) -> Iterator[str]
             yield from _cudnn_reasons(chain, weight)
         elif weight.dtype != torch.float32:
             yield "dtype"
-        if any(map(_in_place, chain.tail)) and (len(chain.tail) > 1 or not on_gpu):
+        # On a GPU, NNC would leave a single op alone in any case.
+        in_place = [node for node in chain.tail if _in_place(node)]
+        statement = frozen and any(not node.output().uses() for node in in_place)
+        if in_place and (len(chain.tail) > 1 or statement or not on_gpu):
             yield "in_place"
     if not on_gpu and not torch._C._llvm_enabled():
         yield "no_fuser"

@@ -32,7 +32,7 @@ def fusion_blocks(
         Column("variant", names, "word"),
         Column("ops", what, "text"),
         Column("count", counts),
-        *[Column("traced", traced, spare=1)] * any(traced),
+        *[Column("traced", traced, spare=units.UNKNOWN not in counts)] * any(traced),
         *[Column("at stake", costs)] * any(costs),
         *[Column("why", why, "text")] * any(why),
     ]

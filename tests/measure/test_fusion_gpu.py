@@ -33,6 +33,7 @@ def test_the_reasons_that_only_a_gpu_has():
     assert groups(script)["add+relu", "NNC"] == (2, 2)
     assert reasons(script)["in_place"] == ["not_frozen", "in_place"]
     assert reasons(frozen) == {
+        "in_place": ["in_place"],
         "shared": ["second_consumer"],
         "gelu": ["activation"],
         "second": ["operand_order"],
