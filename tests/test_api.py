@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import profiler
+from profiler.measure.check import compare_outputs, second_opinion
 from tests.support import HOSTILE, SAMPLE, cli_json, environment, explained, recorded
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -61,6 +62,24 @@ def test_the_caller_finds_everything_as_it_was(device, backward, wrap):
     assert "failed" not in {case.status for case in result.cases}, result
     assert {conv.pass_ for conv in result.cases[0].convs} == {"forward", *["backward"] * backward}
     assert list(Path().iterdir()) == []
+
+
+def test_a_model_that_keeps_state_in_buffers_is_checked_from_its_first_state():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.utils.spectral_norm(nn.Conv2d(4, 4, 3)))
+    x = torch.randn(2, 4, 8, 8)
+    net(x)  # which leaves a computed weight on it
+    [case] = profiler.profile(net, x, backward=True, variants="eager", max_time=0.02).cases
+    assert (case.status, case.relative_error) == ("ok", 0)
+
+
+def test_rounding_that_a_model_magnifies_passes_and_a_wrong_result_does_not():
+    exact = [torch.linspace(1, 2, 100, dtype=torch.float64)]
+    eager, near, wrong = ([(exact[0] * factor).float()] for factor in (1.01, 0.99, 1.1))
+    for outputs, passes in ((near, True), (wrong, False)):
+        verdict = compare_outputs(outputs, eager, set(), tf32=False, widened=False)
+        assert verdict.problem
+        assert (second_opinion(verdict, outputs, eager, exact).problem is None) == passes
 
 
 def test_a_flag_that_the_function_changes_is_put_back():

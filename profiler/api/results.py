@@ -18,7 +18,8 @@ from profiler.views.blocks import Block, Line
 from profiler.views.compare_page import compare_page
 from profiler.views.machine import Grid, comparison_grid, run_grid, traces_grid
 from profiler.views.markdown import to_markdown
-from profiler.views.run_page import RunBy, case_warnings, run_page
+from profiler.views.run_page import RunBy, run_page
+from profiler.views.run_remarks import case_warnings
 from profiler.views.tables import Detail
 from profiler.views.terminal import draw
 from profiler.views.trace_page import trace_page

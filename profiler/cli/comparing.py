@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from profiler.api import reading
+import profiler
 from profiler.cli.options import Values, Variants, parse_values, split
 from profiler.cli.output import (
     Format,
@@ -43,7 +43,7 @@ def compare(
     format: Format = "table",
 ) -> None:
     """Compare two results, case by case. Needs no GPU."""
-    result = reading.compare(
+    result = profiler.compare(
         a, b, fail_above=fail_above, values=parse_values(values), variants=split(variants)
     )._record
     if format == "json":

@@ -13,7 +13,6 @@ from profiler.cli.options import Measuring, Running, Showing, Values, Variants, 
 from profiler.cli.output import complain, remark, stderr
 from profiler.cli.runs import print_run
 from profiler.errors import InputError
-from profiler.measure import manager
 from profiler.runs.classic import layout_for
 from profiler.runs.folder import RUN_FILE, find_run, load_run
 from profiler.runs.records import Job, Params, Settings
@@ -114,6 +113,8 @@ def _measure_own(job: Job, running: Running, measuring: Measuring, showing: Show
 
 
 def _measure(job: Job, resume: Path | None, measuring: Measuring, showing: Showing) -> None:
+    from profiler.measure import manager  # the commands that only read start sooner without it
+
     if os.name != "posix":
         raise InputError("Measuring needs Linux or macOS. On Windows, run it under WSL.")
     placement = measuring.placement()

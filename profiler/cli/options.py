@@ -14,7 +14,7 @@ import typer
 
 from profiler.cli.output import FormatName, FullNames
 from profiler.errors import InputError, unknown
-from profiler.measure.crew import Placement
+from profiler.measure.placement import Placement
 from profiler.runs.records import Settings
 from profiler.views.run_page import RunBy
 from profiler.views.units import printable

@@ -5,14 +5,15 @@ from typing import Annotated
 
 import typer
 
-from profiler.api.reading import load_run
+import profiler
 from profiler.cli.options import ROWS, Showing, Values, Variants, parse_values, split
 from profiler.cli.output import complain, detail_for, print_blocks, print_text, remark, stderr
 from profiler.runs.classic import classic_table
 from profiler.runs.records import Run
 from profiler.runs.selection import pick_cases
 from profiler.views.machine import run_grid, to_csv, to_json
-from profiler.views.run_page import case_warnings, graph_blocks, run_page
+from profiler.views.run_page import graph_blocks, run_page
+from profiler.views.run_remarks import case_warnings
 
 
 def show(
@@ -25,7 +26,7 @@ def show(
     showing: Showing,
 ) -> None:
     """Print a stored run again."""
-    stored = load_run(path)
+    stored = profiler.load_run(path)
     run = stored._record
     run.cases = pick_cases(run.cases, parse_values(values), split(variants))
     print_run(run, showing)

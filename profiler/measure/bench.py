@@ -24,7 +24,7 @@ from profiler.workload.misfit import misfit
 from profiler.workload.scenario import Skip
 
 _LOG = logging.getLogger("fuseprof")
-_EXPECTED = r"`torch\.jit\.\w+` is deprecated|.*Profiler clears events|.*with_modules"
+_EXPECTED = r"`torch\.jit\.\w+` is deprecated|.*Profiler clears events"
 
 
 def ignore_expected_warnings() -> None:
@@ -37,12 +37,8 @@ class Bench:
     def __init__(
         self, job: Job, loaded: Loaded, device: torch.device, health: GpuHealth | None
     ) -> None:
-        self._settings, self._loaded, self._device, self._health = (
-            job.settings,
-            loaded,
-            device,
-            health,
-        )
+        self._settings, self._loaded = job.settings, loaded
+        self._device, self._health = device, health
         self._flags = environment.current_flags()
         pace = timing.SWEEP_PACE if job.sweep else timing.Pace()
         self._pace = dataclasses.replace(pace, most=job.settings.max_time or pace.most)

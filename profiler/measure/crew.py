@@ -4,7 +4,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,16 +13,8 @@ from profiler.errors import InputError
 from profiler.measure.cluster import ray_lanes
 from profiler.measure.lane import Lane, LocalLane
 from profiler.measure.messages import Outcome, Plan, Request
+from profiler.measure.placement import Placement
 from profiler.runs.records import Environment, Job
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where cases run. Unlike the job, it may change when a run is resumed."""
-
-    gpus: Sequence[int] = ()
-    ray: str | None = None
-    timeout: float = 600
 
 
 class Crew:

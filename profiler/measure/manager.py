@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from profiler.errors import InputError
-from profiler.measure.crew import Crew, Placement, open_crew
+from profiler.measure.crew import Crew, open_crew
 from profiler.measure.messages import Plan, Request
+from profiler.measure.placement import Placement
 from profiler.runs.folder import (
     LOG_FILE,
     RUN_FILE,

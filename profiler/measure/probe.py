@@ -1,4 +1,4 @@
-"""One call from the inputs as they were built, kept for its outputs and its memory."""
+"""One call from the inputs and buffers as they were built, kept for its outputs and its memory."""
 
 from typing import Any
 
@@ -17,14 +17,18 @@ class Probe:
         self._workload, self._device = workload, device
         self._inputs = [tensor.detach() for tensor in tensors_in(workload.inputs)]
         self._pristine = [tensor.clone() for tensor in self._inputs]
+        self._buffers = {name: tensor.clone() for name, tensor in _buffers(workload.fn).items()}
         self._allocated = 0
         self.output: Any = None
 
-    def reset(self) -> None:
+    def reset(self, scripted: Any = None) -> None:
+        """`scripted` is the copy of the workload's module that runs, if there is one."""
         self.output = None
-        for tensor, original in zip(self._inputs, self._pristine, strict=True):
-            if not torch.equal(tensor, original):  # the workload writes to its input
-                tensor.copy_(original)
+        buffers = _buffers(self._workload.fn if scripted is None else scripted)
+        state = [(buffers[name], first) for name, first in self._buffers.items() if name in buffers]
+        for tensor, first in [*zip(self._inputs, self._pristine, strict=True), *state]:
+            if tensor.shape == first.shape and not torch.equal(tensor, first):  # a call wrote to it
+                tensor.copy_(first)
         seed()
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
@@ -43,3 +47,8 @@ class Probe:
         on_gpu = device.type == "cuda"
         rise = memory.gpu_peak(device) - self._allocated if on_gpu else memory.cpu_rise(call)
         return sum(storages.values()) + rise
+
+
+def _buffers(fn: object) -> dict[str, torch.Tensor]:
+    named = fn.named_buffers() if isinstance(fn, torch.nn.Module) else ()
+    return {name: tensor.detach() for name, tensor in named if tensor.layout == torch.strided}

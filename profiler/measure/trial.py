@@ -10,6 +10,7 @@ from time import perf_counter
 
 import torch
 
+from profiler.errors import summarise
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import find_causes
 from profiler.explain.fusion import fused_groups
@@ -17,19 +18,16 @@ from profiler.explain.fusion_report import fusion_report
 from profiler.explain.modules import module_rows
 from profiler.explain.tables import cpu_op_rows
 from profiler.measure import cache, capture, environment, timing
-from profiler.measure.check import Verdict, compare_outputs, second_opinion
 from profiler.measure.gpu_health import GpuHealth
 from profiler.measure.jit_graph import read_executed
 from profiler.measure.messages import Outcome
 from profiler.measure.probe import Probe
 from profiler.measure.reshaping import new_shape_seconds
+from profiler.measure.verifying import missing_kernel, verify
 from profiler.runs.records import EAGER, Case, Environment, Settings
 from profiler.trace.events import Trace
 from profiler.workload.building import (
     build_workload,
-    in_float64,
-    resident_tensors,
-    seed,
 )
 from profiler.workload.loading import Loaded
 from profiler.workload.passes import Call, checked_tensors
@@ -55,53 +53,59 @@ class Trial:
     health: GpuHealth | None
 
     def run(self, trace_name: str) -> Outcome:
-        case, variant = self.case, self.loaded.variants[self.case.variant]
+        case, env, device = self.case, self.environment, self.device
+        variant = self.loaded.variants[case.variant]
         self.enter(BUILDING)
-        workload = build_workload(self.loaded.scenario, variant, case.params, self.device)
-        probe = Probe(workload, self.device)
-        case.workspace_bytes = workload.workspace_bytes
-        with (
-            torch.set_grad_enabled(workload.pass_ is not None),
-            tempfile.TemporaryDirectory() as scratch,
-        ):
+        workload = build_workload(self.loaded.scenario, variant, case.params, device)
+        probe = Probe(workload, device)
+        with torch.set_grad_enabled(workload.pass_ is not None):
             self.enter(PREPARING)
-            environment.synchronise(self.device)
+            environment.synchronise(device)
             start = perf_counter()
-            prepared = prepare(variant.run_as, workload, self.device, self.loaded.brought)
+            prepared = prepare(variant.run_as, workload, device, self.loaded.brought)
             self._time(prepared.call, preparation=perf_counter() - start)
-            thorough = not self.pace.brief or self.settings.graph
-            graph = read_executed(prepared, workload, self.device) if thorough else None
 
             self.enter("capturing a trace")
-            file = Path(scratch, trace_name)
-            nested = _has_layers(workload) and thorough
-            with (
-                module_scopes(workload.fn) if nested and variant.run_as == EAGER else nullcontext()
-            ):
-                evidence = self._inspect(prepared, probe, file, variant.run_as == "cuda_graph")
-            trace = file.read_bytes()
-            case.modules = module_rows(evidence, graph) if nested else []
-            case.fusion = fusion_report(evidence, graph) if thorough else None
-            case.graph = graph.text if graph and self.settings.graph else None
-            case.notes = prepared.notes
-            case.warnings += _inflated(case) if self.device.type == "cpu" else []
+            with tempfile.TemporaryDirectory() as scratch:
+                self._study(workload, prepared, probe, file := Path(scratch, trace_name))
+                trace = file.read_bytes()
 
             self.enter("checking the output")
-            verdict = self._check(checked_tensors(probe.output))
-            case.warnings += filter(None, [verdict.doubt])
+            tf32 = device.type == "cuda" and (env.tf32 or env.tf32_matmul)
+            verdict = verify(checked_tensors(probe.output), self.loaded, case.params, device, tf32)
+            problem = verdict.problem or missing_kernel(case, list(workload.must_run))
 
-            wanted = self.settings.recompile or (
-                self.loaded.brought and variant.run_as != "compile"
-            )
-            if wanted and prepared.fn is not None and not verdict.problem:
+            usual = self.loaded.brought and variant.run_as != "compile"
+            if (usual or self.settings.recompile) and prepared.fn is not None and not problem:
                 self.enter("trying another batch size")
-                seconds = new_shape_seconds(prepared.fn, workload, self.device)
+                seconds = new_shape_seconds(prepared.fn, workload, device)
                 case.new_shape_us = seconds and seconds * 1e6
-        if problem := verdict.problem or self._prove(list(workload.must_run)):
+        case.warnings += filter(None, [verdict.doubt])
+        case.workspace_bytes, case.proved = workload.workspace_bytes, list(workload.must_run)
+        case.notes, case.trace = prepared.notes, trace_name
+        if problem:
             case, trace = case.without_figures("failed", problem), b""
         case.relative_error, case.tolerance = verdict.relative_error, verdict.tolerance
-        case.trace = trace_name if trace else None
         return Outcome(case, trace=trace)
+
+    def _study(self, workload: Workload, prepared: Prepared, probe: Probe, file: Path) -> None:
+        """A sweep gets the trace's own tables. Other runs get modules and fusion as well."""
+        case, run_as = self.case, self.loaded.variants[self.case.variant].run_as
+        if self.pace.brief and not self.settings.graph:
+            self._inspect(prepared, probe, file, run_as == "cuda_graph")
+            return
+        try:
+            graph, readable = read_executed(prepared, workload, self.device), True
+        except (RuntimeError, AttributeError) as error:  # these are torch's private structures
+            graph, readable = None, False
+            case.warnings.append(f"It has no fusion report: its graph gave {summarise(error)}.")
+        nested = _has_layers(workload)
+        with module_scopes(workload.fn) if nested and run_as == EAGER else nullcontext():
+            evidence = self._inspect(prepared, probe, file, run_as == "cuda_graph")
+        case.modules = module_rows(evidence, graph) if nested else []
+        case.fusion = fusion_report(evidence, graph) if readable else None
+        case.graph = graph.text if graph and self.settings.graph else None
+        case.warnings += _inflated(case) if self.device.type == "cpu" else []
 
     def _time(self, call: Call, preparation: float) -> None:
         case = self.case
@@ -130,7 +134,7 @@ class Trial:
         def lead_in() -> None:
             if cold:
                 cache.flush(device)  # first, or its buffer would count as the call's memory
-            probe.reset()
+            probe.reset(prepared.module)
             if cold:
                 cache.flush(device)
             torch.zeros(1, device=device)  # CUPTI sets itself up on the first launch
@@ -141,7 +145,7 @@ class Trial:
             )
         else:
             trace = capture.capture_whole(call, device, file, steps, call, named)
-            probe.reset()
+            probe.reset(prepared.module)
             probe.run(call)
         if device.type == "cpu":  # its memory takes another call, which may write to the output
             probe.output = [tensor.clone() for tensor in checked_tensors(probe.output)]
@@ -172,41 +176,6 @@ class Trial:
                 "average. Compare the trace's steps with `fuseprof trace --steps`."
             )
         return evidence
-
-    def _check(self, outputs: list[torch.Tensor]) -> Verdict:
-        """The warmed call, which is what was timed, against a fresh eager build."""
-        env, widened = self.environment, self.loaded.scenario.check_in_float64
-        tf32 = self.device.type == "cuda" and (env.tf32 or env.tf32_matmul)
-        reference, dtypes = self._reference(widened)
-        verdict = compare_outputs(outputs, reference, dtypes, tf32, widened)
-        if not (verdict.problem and verdict.relative_error and self.loaded.brought):
-            return verdict
-        try:
-            exact, _ = self._reference(widened=True)
-        except torch.AcceleratorError:
-            raise
-        except Exception:  # not everything runs in float64
-            return verdict
-        return second_opinion(verdict, outputs, reference, exact)
-
-    def _reference(self, widened: bool) -> tuple[list[torch.Tensor], set[torch.dtype]]:
-        """Eager's outputs, and the types that it would work in."""
-        scenario, variant = self.loaded.scenario, self.loaded.variants[EAGER]
-        eager = build_workload(scenario, variant, self.case.params, self.device)
-        dtypes = {t.dtype for t in resident_tensors(eager)} | {eager.autocast or torch.float64}
-        call = prepare(EAGER, in_float64(eager) if widened else eager, self.device).call
-        seed()
-        return checked_tensors(call()), dtypes
-
-    def _prove(self, parts: list[str]) -> str | None:
-        """What is wrong, unless the trace shows each kernel that the scenario insists on."""
-        rows = self.case.kernels
-        for part in parts:
-            if not any(part in row.name for row in rows):
-                ran = ", ".join(row.label for row in rows[:3]) or "nothing"
-                return f"it must run {part}, but its trace shows {ran}"
-        self.case.proved = parts
-        return None
 
 
 def _inflated(case: Case) -> list[str]:

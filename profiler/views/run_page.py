@@ -1,6 +1,5 @@
 """The page for a run: the cases side by side, then each one's kernels, then the findings."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from math import prod
@@ -8,17 +7,17 @@ from typing import Literal
 
 from profiler.explain.findings import Finding
 from profiler.explain.tables import UNATTRIBUTED
-from profiler.runs.records import Case, Environment, Run
+from profiler.runs.records import Case, Run
 from profiler.runs.selection import varying
 from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
 from profiler.views.case_table import costs_table, summary_table
 from profiler.views.fusion_page import fusion_blocks
+from profiler.views.run_remarks import Namer, environment_line, remarks, unmeasured
 from profiler.views.sweep_page import finding_counts, sweep_summary
 from profiler.views.tables import Detail, alert, rows_table
 
 RunBy = Literal["case", "kernel", "conv", "module", "fusion"]
-Namer = Callable[[Case], str]
 
 _MOST_LISTED = 24  # more cases than this are summarised
 _LEAST_SUMMARISED = 12  # in a sweep
@@ -37,7 +36,7 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
         return values if alone else f"{case.variant} {values}".strip()
 
     blocks: list[Block] = [Heading(title, f"{alone} {units.assignments(fixed)}".strip())]
-    blocks += map(Line, [_environment(run), *run.notes])
+    blocks += map(Line, [environment_line(run), *run.notes])
     if not run.complete:
         planned = f" of {run.planned}" if run.planned else ""
         blocks.append(Line(f"This run was interrupted after {len(cases)}{planned} cases.", "bad"))
@@ -49,8 +48,8 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
             hint = (
                 f"{len(cases):,} cases. `show --set KEY=V` picks some, and --top 0 lists them all."
             )
-            return [*blocks, *_unmeasured(cases, name, detail), *finding_counts(cases), Line(hint)]
-    blocks += [summary_table(run, axes), *_remarks(run), *_unmeasured(cases, name, detail)]
+            return [*blocks, *unmeasured(cases, name, detail), *finding_counts(cases), Line(hint)]
+    blocks += [summary_table(run, axes), *remarks(run), *unmeasured(cases, name, detail)]
     measured = [case for case in cases if case.status == "ok"]
     if axes and by == "case":
         blocks.append(
@@ -82,113 +81,12 @@ def graph_blocks(run: Run) -> list[Block]:
     return graphs or [Line("No graph was kept. Measure script, frozen or compile with --graph.")]
 
 
-def case_warnings(run: Run) -> list[str]:
-    """Each kind of warning once, with the cases that it concerns."""
-    kinds = defaultdict(list)
-    for case in run.cases:
-        for warning in case.warnings:
-            kinds[re.sub(r"[0-9.]+", "", warning)].append((warning, case.variant))
-    lines = []
-    for found in kinds.values():
-        if len(found) > len({variant for _, variant in found}):
-            lines.append(f"{len(found)} of {len(run.cases)} cases, such as: {found[0][0]}")
-        else:
-            for text in dict.fromkeys(text for text, _ in found):
-                lines.append(f"{', '.join(v for t, v in found if t == text)}: {text}")
-    return lines
-
-
 def _is_grid(run: Run, axes: list[str]) -> bool:
     """Whether a summary says more than a list: the cases are many, or most have neighbours."""
     count = len(run.cases)
     full = prod(len({case.params.get(axis) for case in run.cases}) for axis in axes)
     swept = bool(run.job and run.job.sweep) and len(axes) > 1
     return count > _MOST_LISTED or (swept and count >= max(_LEAST_SUMMARISED, full / 2))
-
-
-def _environment(run: Run) -> str:
-    env = run.environment
-    cards = {case.device_uuid for case in run.cases} - {None}
-    nodes = {case.node for case in run.cases} - {None}
-    facts = [
-        *_device_facts(env),
-        "cold cache" * env.cold,
-        f"{len(cards)} cards" * (len(cards) > 1),
-        f"{len(nodes)} nodes" * (len(nodes) > 1),
-    ]
-    return " · ".join(filter(None, facts))
-
-
-def _device_facts(env: Environment) -> list[str | None]:
-    if not env.on_gpu:
-        threads = f"{env.threads} thread{'s' * (env.threads > 1)}"
-        return ["CPU times, not GPU times", env.device_name, threads, f"torch {env.torch}"]
-    return [
-        env.device_name,
-        f"torch {env.torch}",
-        env.cudnn and f"cuDNN {env.cudnn}",
-        f"TF32 {'on' if env.tf32 else 'off'}",
-        "cudnn.benchmark" * env.cudnn_benchmark,
-        "deterministic" * env.deterministic,
-    ]
-
-
-def _remarks(run: Run) -> list[Block]:
-    cases, texts = run.cases, []
-    if any(case.steady is False for case in cases):
-        texts.append("~ marks a median that stayed noisy.")
-    if run.environment.on_gpu:
-        texts += dict.fromkeys(
-            f"{case.variant} ran on the CPU: {case.device_name}, {run.environment.threads} threads."
-            for case in cases
-            if case.device == "cpu"
-        )
-    if len(split := [case for case in cases if case.backward_us is not None]) == 1:
-        texts.append(f"forward_backward less forward: {units.duration(split[0].backward_us)}.")
-    noted = defaultdict(list)
-    for case in cases:
-        for note in case.notes:
-            noted[note].append(case.variant)
-    texts += [f"{', '.join(dict.fromkeys(variants))}: {note}" for note, variants in noted.items()]
-    texts += _least_gpu_time(cases)
-    proofs: dict[str, list[str]] = defaultdict(list)
-    for case in cases:
-        proofs[case.variant] += case.proved
-    shown = [f"{v} ran {', '.join(dict.fromkeys(names))}" for v, names in proofs.items() if names]
-    texts += [f"Proved by the trace: {'; '.join(shown)}."] * bool(shown)
-    return [Line(text) for text in texts]
-
-
-def _least_gpu_time(cases: list[Case]) -> list[str]:
-    """Where host time hides which variant has the quickest kernels."""
-    groups = defaultdict(list)
-    for case in cases:
-        if case.device_time_us:
-            groups[frozenset(case.params.items())].append(case)
-    axes, hidden = varying([case.params for case in cases]), []
-    for group in groups.values():
-        quickest = min(group, key=lambda case: case.median_us or 0)
-        least = min(group, key=lambda case: case.device_time_us or 0)
-        if (least.device_time_us or 0) < 0.9 * (quickest.device_time_us or 0):
-            where = units.assignments({axis: least.params[axis] for axis in axes})
-            hidden.append(least.variant + f" ({where})" * bool(axes))
-    return [f"Least GPU time, though not the least median: {', '.join(hidden)}."] * bool(hidden)
-
-
-def _unmeasured(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
-    """One line for each reason, failures first."""
-    groups = defaultdict(list)
-    for case in sorted(cases, key=lambda case: case.status):
-        if case.status != "ok":
-            groups[case.status, case.reason].append(case)
-    lines: list[Block] = []
-    for (status, reason), group in groups.items():
-        names, variants = ", ".join(map(name, group)), dict.fromkeys(c.variant for c in group)
-        if len(names) > 100 and len(group) > 1 and detail.top:
-            names = f"{len(group)} cases of {', '.join(variants)}"
-        lines.append(Line(f"{names} {status}: {reason}", "bad" if status == "failed" else "quiet"))
-    shown = lines[: detail.top and 2 * detail.top]
-    return shown + [Line(f"{len(lines) - len(shown)} more reasons.")] * (len(shown) < len(lines))
 
 
 def _modules(cases: list[Case], name: Namer, detail: Detail, summary: bool) -> list[Block]:

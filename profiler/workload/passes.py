@@ -59,7 +59,7 @@ def checked_tensors(result: Any) -> list[torch.Tensor]:
     """The weights' gradients are one tensor, since one that should be zero is all rounding."""
     if not isinstance(result, Trained):
         return [tensor.detach() for tensor in tensors_in(result)]
-    weights = [gradient.flatten() for gradient in tensors_in(result.weight_gradients)]
+    weights = [gradient.to_dense().flatten() for gradient in tensors_in(result.weight_gradients)]
     return checked_tensors([result.output, result.input_gradients, weights and torch.cat(weights)])
 
 

@@ -52,18 +52,14 @@ def load_subject(subject: Subject, inputs: Sequence[Input]) -> Loaded:
     def build(p: Any, device: torch.device) -> Workload:
         fn, dtype = subject.make(device), getattr(torch, p.dtype)
         place = device if subject.file else None  # a caller's own inputs stay where they are
-        arguments = [_draw(each, dtype, device) for each in inputs] or copied(
-            subject.examples, place
-        )
+        drawn = [_draw(each, dtype, device) for each in inputs]
+        arguments = drawn or copied(subject.examples, place)
         tensors = tensors_in(arguments)
-        if p.layout == "channels_last" and not any(t.dim() in _CHANNELS_LAST for t in tensors):
-            raise InputError("channels last is for inputs with 4 or 5 sizes; leave out --layout")
-        if p.dtype != own_dtype:
-            for tensor in _weights(fn) + tensors * (not inputs):
-                tensor.data = tensor.data.to(dtype) if tensor.is_floating_point() else tensor.data
-        for tensor in (
-            (_weights(fn) + tensors) if p.layout != own_layout else tensors * bool(inputs)
-        ):
+        if p.layout != own_layout and not any(t.dim() in _CHANNELS_LAST for t in tensors):
+            raise InputError("a layout is for inputs with 4 or 5 sizes; leave out --layout")
+        for tensor in _weights(fn) + ([] if drawn else tensors) if p.dtype != own_dtype else ():
+            tensor.data = tensor.data.to(dtype) if tensor.is_floating_point() else tensor.data
+        for tensor in _weights(fn) + tensors if p.layout != own_layout else drawn:
             tensor.data = _laid_out(tensor.data, p.layout)
         training = p.pass_ != "forward"
         # A layer's input has a gradient, as it does inside a network. A model's has none.

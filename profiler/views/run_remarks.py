@@ -1,0 +1,114 @@
+"""What a run's page says in words: the environment, remarks, reasons and warnings."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+
+from profiler.runs.records import Case, Environment, Run
+from profiler.runs.selection import varying
+from profiler.views import units
+from profiler.views.blocks import Block, Line
+from profiler.views.tables import Detail
+
+Namer = Callable[[Case], str]
+
+
+def case_warnings(run: Run) -> list[str]:
+    """Each kind of warning once, with the cases that it concerns."""
+    kinds = defaultdict(list)
+    for case in run.cases:
+        for warning in case.warnings:
+            kinds[re.sub(r"[0-9.]+", "", warning)].append((warning, case.variant))
+    lines = []
+    for found in kinds.values():
+        if len(found) > len({variant for _, variant in found}):
+            lines.append(f"{len(found)} of {len(run.cases)} cases, such as: {found[0][0]}")
+        else:
+            for text in dict.fromkeys(text for text, _ in found):
+                lines.append(f"{', '.join(v for t, v in found if t == text)}: {text}")
+    return lines
+
+
+def environment_line(run: Run) -> str:
+    env = run.environment
+    cards = {case.device_uuid for case in run.cases} - {None}
+    nodes = {case.node for case in run.cases} - {None}
+    facts = [
+        *_device_facts(env),
+        "cold cache" * env.cold,
+        f"{len(cards)} cards" * (len(cards) > 1),
+        f"{len(nodes)} nodes" * (len(nodes) > 1),
+    ]
+    return " · ".join(filter(None, facts))
+
+
+def _device_facts(env: Environment) -> list[str | None]:
+    if not env.on_gpu:
+        threads = f"{env.threads} thread{'s' * (env.threads > 1)}"
+        return ["CPU times, not GPU times", env.device_name, threads, f"torch {env.torch}"]
+    return [
+        env.device_name,
+        f"torch {env.torch}",
+        env.cudnn and f"cuDNN {env.cudnn}",
+        f"TF32 {'on' if env.tf32 else 'off'}",
+        "cudnn.benchmark" * env.cudnn_benchmark,
+        "deterministic" * env.deterministic,
+    ]
+
+
+def remarks(run: Run) -> list[Block]:
+    cases, texts = run.cases, []
+    if any(case.steady is False for case in cases):
+        texts.append("~ marks a median that stayed noisy.")
+    if run.environment.on_gpu:
+        texts += dict.fromkeys(
+            f"{case.variant} ran on the CPU: {case.device_name}, {run.environment.threads} threads."
+            for case in cases
+            if case.device == "cpu"
+        )
+    if len(split := [case for case in cases if case.backward_us is not None]) == 1:
+        texts.append(f"forward_backward less forward: {units.duration(split[0].backward_us)}.")
+    noted = defaultdict(list)
+    for case in cases:
+        for note in case.notes:
+            noted[note].append(case.variant)
+    texts += [f"{', '.join(dict.fromkeys(variants))}: {note}" for note, variants in noted.items()]
+    texts += _least_gpu_time(cases)
+    proofs: dict[str, list[str]] = defaultdict(list)
+    for case in cases:
+        proofs[case.variant] += case.proved
+    shown = [f"{v} ran {', '.join(dict.fromkeys(names))}" for v, names in proofs.items() if names]
+    texts += [f"Proved by the trace: {'; '.join(shown)}."] * bool(shown)
+    return [Line(text) for text in texts]
+
+
+def _least_gpu_time(cases: list[Case]) -> list[str]:
+    """Where host time hides which variant has the quickest kernels."""
+    groups = defaultdict(list)
+    for case in cases:
+        if case.device_time_us:
+            groups[frozenset(case.params.items())].append(case)
+    axes, hidden = varying([case.params for case in cases]), []
+    for group in groups.values():
+        quickest = min(group, key=lambda case: case.median_us or 0)
+        least = min(group, key=lambda case: case.device_time_us or 0)
+        if (least.device_time_us or 0) < 0.9 * (quickest.device_time_us or 0):
+            where = units.assignments({axis: least.params[axis] for axis in axes})
+            hidden.append(least.variant + f" ({where})" * bool(axes))
+    return [f"Least GPU time, though not the least median: {', '.join(hidden)}."] * bool(hidden)
+
+
+def unmeasured(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
+    """One line for each reason, failures first."""
+    groups = defaultdict(list)
+    for case in sorted(cases, key=lambda case: case.status):
+        if case.status != "ok":
+            groups[case.status, case.reason].append(case)
+    lines: list[Block] = []
+    for (status, reason), group in groups.items():
+        names, variants = ", ".join(map(name, group)), dict.fromkeys(c.variant for c in group)
+        if len(names) > 100 and len(group) > 1 and detail.top:
+            names = f"{len(group)} cases of {', '.join(variants)}"
+        lines.append(Line(f"{names} {status}: {reason}", "bad" if status == "failed" else "quiet"))
+    shown = lines[: detail.top and 2 * detail.top]
+    return shown + [Line(f"{len(lines) - len(shown)} more reasons.")] * (len(shown) < len(lines))
