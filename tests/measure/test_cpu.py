@@ -40,7 +40,7 @@ def test_the_default_run(default_run):
     )
     assert run["environment"]["threads"] == torch.get_num_threads()
     assert list(by_variant(run)) == ["eager", "script", "frozen", "script_functional"]
-    assert {path.name for path in folder.iterdir()} == {"run.json"} | {
+    assert {path.name for path in folder.iterdir()} - {"worker.log"} == {"run.json"} | {
         c["trace"] for c in run["cases"]
     }
     tensor = 4 * 4 * 8 * 100 * 100

@@ -56,7 +56,7 @@ def test_after_kill_9_no_finished_case_is_lost_or_measured_twice(victim, device)
     assert all(case in run["cases"] for case in finished)
     assert all(Path("o", name).read_bytes() == data for name, data in traces.items())
     assert diary() == [1, 2, 3, 3, 4, 5]
-    assert {path.name for path in Path("o").iterdir()} == {"run.json"} | {
+    assert {path.name for path in Path("o").iterdir()} - {"worker.log"} == {"run.json"} | {
         case["trace"] for case in run["cases"]
     }
 
