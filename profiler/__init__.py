@@ -9,6 +9,7 @@ from profiler.workload.scenario import Scenario, Skip, Variant, Workload
 
 _ON_FIRST_USE = {  # so that a command or a worker loads only what it needs
     "profile": "profiling",
+    **dict.fromkeys(["tune", "Tuned"], "tuning"),
     **dict.fromkeys(["compare", "load_run", "read_trace"], "reading"),
     **dict.fromkeys(["CompareResult", "RunResult", "TraceResult"], "results"),
 }
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from profiler.api.profiling import profile
     from profiler.api.reading import compare, load_run, read_trace
     from profiler.api.results import CompareResult, RunResult, TraceResult
+    from profiler.api.tuning import Tuned, tune
 else:
 
     def __getattr__(name: str) -> object:
@@ -32,6 +34,7 @@ __all__ = [
     "Scenario",
     "Skip",
     "TraceResult",
+    "Tuned",
     "Variant",
     "Workload",
     "__version__",
@@ -39,6 +42,7 @@ __all__ = [
     "load_run",
     "profile",
     "read_trace",
+    "tune",
 ]
 
 

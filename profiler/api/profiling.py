@@ -30,9 +30,6 @@ def profile(
 
     The arguments are those of `fuseprof model`. Nothing is written unless `out` names a folder.
     """
-    if not callable(fn_or_module):
-        kind = "a state dict" if isinstance(fn_or_module, dict) else type(fn_or_module).__name__
-        raise InputError(f"profile takes a module or a function first, not {kind}.")
     if max_time is not None and not 0 < max_time < float("inf"):
         raise InputError(f"max_time must be a number of seconds above 0, not {max_time:g}.")
     values = {"pass": ["forward_backward" if backward else "forward"]}

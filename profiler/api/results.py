@@ -14,15 +14,17 @@ from profiler.explain.findings import Finding
 from profiler.explain.report import AnyRow, TraceReport
 from profiler.runs.comparison import Comparison, Pair
 from profiler.runs.records import Case, Environment, Run
+from profiler.runs.tuning import Tuning
 from profiler.views.blocks import Block, Line
 from profiler.views.compare_page import compare_page
-from profiler.views.machine import Grid, comparison_grid, run_grid, traces_grid
+from profiler.views.machine import Grid, comparison_grid, run_grid, traces_grid, tries_grid
 from profiler.views.markdown import to_markdown
 from profiler.views.run_page import RunBy, run_page
-from profiler.views.run_remarks import case_warnings
+from profiler.views.run_remarks import case_warnings, device_facts
 from profiler.views.tables import Detail
 from profiler.views.terminal import draw
 from profiler.views.trace_page import trace_page
+from profiler.views.tuning_page import tuning_blocks
 
 if TYPE_CHECKING:
     import pandas
@@ -126,6 +128,22 @@ class CompareResult(_Result):
 
     def _page(self) -> list[Block]:
         return compare_page(self._record, Detail(12))
+
+
+class TuningResult(_Result):
+    """What a search tried, and what won."""
+
+    _record: Tuning
+
+    def __init__(self, record: Tuning, environment: Environment) -> None:
+        self._record, self._environment = record, environment
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        return _frame(tries_grid(self._record))
+
+    def _page(self) -> list[Block]:
+        facts = Line(" · ".join(device_facts(self._environment)))
+        return [*tuning_blocks(self._record, "tuned", Detail(6), summary=True), facts]
 
 
 def _frame(grid: Grid) -> "pandas.DataFrame":

@@ -108,6 +108,8 @@ def _inputs(flagged: list[str] | None, more: list[str] | None) -> str:
 
 
 def _measure_own(job: Job, running: Running, measuring: Measuring, showing: Showing) -> None:
+    if measuring.tune and running.backward:
+        raise InputError("Tuning is for inference only. Leave out --tune or --backward.")
     job = replace(job, values=running.values(), settings=measuring.settings(showing.graph))
     _measure(job, None, measuring, showing)
 

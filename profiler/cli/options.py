@@ -52,6 +52,20 @@ class Measuring:
         bool,
         typer.Option("--recompile", help="Time a new batch size in every variant, even compile."),
     ] = False
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Search for exact rewrites, and write the winner out.")
+    ] = False
+    allow: Annotated[
+        Literal["float16", "bfloat16"] | None,
+        typer.Option(help="With --tune, also tune at this lower precision."),
+    ] = None
+    budget: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="For tuning each case. [default: 20, and 2 for each further layer, up to 120]",
+        ),
+    ] = None
     max_time: Annotated[
         float | None,
         typer.Option(
@@ -75,7 +89,10 @@ class Measuring:
     def settings(self, graph: bool) -> Settings:
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise unknown("device", self.device, ["auto", "cpu", "cuda", "cuda:N"])
-        for flag, seconds in (("--max-time", self.max_time), ("--timeout", self.timeout)):
+        if (self.allow or self.budget is not None) and not self.tune:
+            raise InputError(f"--{'allow' if self.allow else 'budget'} is for tuning. Add --tune.")
+        limits = {"--max-time": self.max_time, "--timeout": self.timeout, "--budget": self.budget}
+        for flag, seconds in limits.items():
             if seconds is not None and not 0 < seconds < math.inf:
                 raise InputError(f"{flag} must be a number of seconds above 0, not {seconds:g}.")
         return Settings(
@@ -88,6 +105,9 @@ class Measuring:
             cold=self.cold,
             graph=graph,
             recompile=self.recompile,
+            tune=self.tune,
+            allow=self.allow,
+            budget=self.budget,
         )
 
     def placement(self) -> Placement:

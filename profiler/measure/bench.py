@@ -7,6 +7,7 @@ import io
 import logging
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,14 +15,19 @@ import torch
 from profiler.errors import InputError, summarise
 from profiler.measure import capture, environment, timing
 from profiler.measure.gpu_health import GpuHealth
-from profiler.measure.messages import Outcome, Plan, Request
+from profiler.measure.messages import Outcome, Plan, Request, Stage
 from profiler.measure.planning import plan_cases
 from profiler.measure.trial import BUILDING, PREPARING, WARMING, Trial
-from profiler.runs.records import EAGER, Case, Job
+from profiler.runs.records import EAGER, Case, Environment, Job, Settings
 from profiler.workload.building import build_workload, is_out_of_memory
 from profiler.workload.loading import Loaded
 from profiler.workload.misfit import misfit
-from profiler.workload.scenario import Skip
+from profiler.workload.scenario import Skip, Variant, Workload
+from profiler.workload.variants import Prepared
+
+Tuner = Callable[
+    [Settings, Environment, Request, torch.device, Callable[[Stage], None], Workload], Prepared
+]
 
 _LOG = logging.getLogger("fuseprof")
 _EXPECTED = r"`torch\.jit\.\w+` is deprecated|.*Profiler clears events"
@@ -35,9 +41,18 @@ class Bench:
     """The flags are fixed for its life, so no case meets a cuDNN plan made under other flags."""
 
     def __init__(
-        self, job: Job, loaded: Loaded, device: torch.device, health: GpuHealth | None
+        self,
+        job: Job,
+        loaded: Loaded,
+        device: torch.device,
+        health: GpuHealth | None,
+        tuner: Tuner | None = None,
     ) -> None:
-        self._settings, self._loaded = job.settings, loaded
+        tuned = dict.fromkeys(job.settings.tuned_variants, Variant(default=False))
+        if taken := tuned.keys() & loaded.variants.keys():
+            raise InputError(f"--tune adds the variant {min(taken)!r}. Give yours another name.")
+        loaded = dataclasses.replace(loaded, variants=loaded.variants | tuned)
+        self._settings, self._loaded, self._tuner = job.settings, loaded, tuner
         self._device, self._health = device, health
         self._flags = environment.current_flags()
         pace = timing.SWEEP_PACE if job.sweep else timing.Pace()
@@ -53,7 +68,7 @@ class Bench:
             plan_cases(job, loaded, on_gpu=device.type == "cuda"),
         )
 
-    def measure(self, request: Request, on_stage: Callable[[str], None]) -> Outcome:
+    def measure(self, request: Request, on_stage: Callable[[Stage], None]) -> Outcome:
         variant = self._loaded.variants[request.variant]
         device = torch.device("cpu") if variant.on_cpu else self._device
         case = Case(
@@ -68,9 +83,14 @@ class Bench:
             return Outcome(case.without_figures("skipped", "it needs a CUDA device"), built=False)
         stages = []
 
-        def enter(stage: str) -> None:
-            stages.append(stage)
+        def announce(stage: Stage) -> None:
+            stages.append(stage.name)
             on_stage(stage)
+
+        tune = None
+        if self._tuner and request.variant in self._settings.tuned_variants:
+            given = self._settings, self.plan.environment, request, device, announce
+            tune = partial(self._tuner, *given)
 
         health = self._health if device.type == "cuda" else None
         try:
@@ -81,8 +101,9 @@ class Bench:
                 self.plan.environment,
                 self._settings,
                 self._pace,
-                enter,
+                lambda name: announce(Stage(name)),
                 health,
+                tune,
             ).run(request.trace)
             outcome.spent = not capture.profiler_can_detach(device)
         except Skip as skip:

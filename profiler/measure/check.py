@@ -36,8 +36,8 @@ def compare_outputs(
         return Verdict("its output is not finite; scale the inputs or weights down")
     if not all(bool(torch.isfinite(tensor).all()) for tensor in reference):
         return Verdict("eager's output is not finite, so this one cannot be checked")
-    tolerance = max(_tolerance(dtype, tf32) for dtype in dtypes | {t.dtype for t in reference})
-    error = max(map(_relative_error, outputs, reference))
+    tolerance = max(tolerance_of(dtype, tf32) for dtype in dtypes | {t.dtype for t in reference})
+    error = max(map(relative_error, outputs, reference))
     if error <= tolerance:
         empty = not any(tensor.any() for tensor in reference)
         doubt = "The output is all zeros, so its check says little. Try real weights or inputs."
@@ -60,7 +60,7 @@ def second_opinion(
     if _forms(outputs, typed=False) != _forms(exact, typed=False):
         return verdict
     errors = [
-        (_relative_error(output, truth), _relative_error(usual, truth))
+        (relative_error(output, truth), relative_error(usual, truth))
         for output, usual, truth in zip(outputs, eager, exact, strict=True)
     ]
     least = verdict.tolerance or 0
@@ -84,12 +84,12 @@ def _forms(tensors: list[torch.Tensor], typed: bool = True) -> str:
     return ", ".join(forms) or "no tensor"
 
 
-def _tolerance(dtype: torch.dtype, tf32: bool) -> float:
+def tolerance_of(dtype: torch.dtype, tf32: bool) -> float:
     dtype = dtype.to_real() if dtype.is_complex else dtype
     return _TF32_TOLERANCE if tf32 and dtype == torch.float32 else _TOLERANCES.get(dtype, 0.0)
 
 
-def _relative_error(output: torch.Tensor, reference: torch.Tensor) -> float:
+def relative_error(output: torch.Tensor, reference: torch.Tensor) -> float:
     wide = torch.complex128 if reference.is_complex() else torch.float64
     difference = size = 0.0
     for a, b in zip(

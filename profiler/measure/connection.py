@@ -15,7 +15,7 @@ from profiler.measure.messages import Reply, Request
 from profiler.runs.records import Job
 
 # Not multiprocessing, whose `spawn` runs the caller's main module again.
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from profiler.measure.worker import main; main()"
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from profiler.worker.loop import main; main()"
 _ENVIRONMENT = {
     "KINETO_LOG_LEVEL": "6",  # no log lines
     # Whether glibc returns a freed tensor to the system, to be faulted in again on the next call,
@@ -31,7 +31,7 @@ class WorkerDied(Exception):
 
 class Connection:
     def __init__(self, log: Path) -> None:
-        self.expired: float | None = None  # the deadline that it missed
+        self.expired: str | None = None  # how it missed a deadline
         with log.open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOT, *sys.path],
@@ -53,16 +53,14 @@ class Connection:
         line = self._process.stdout.readline()
         if not line.endswith(b"\n"):
             code = self._process.wait()
-            if self.expired:
-                raise WorkerDied(f"it timed out after {self.expired:g} s; raise --timeout")
-            raise WorkerDied(_describe_exit(code))
+            raise WorkerDied(self.expired or _describe_exit(code))
         reply: Reply = msgspec.json.decode(line, type=Reply)
         return reply
 
     @contextmanager
-    def deadline(self, seconds: float) -> Iterator[None]:
+    def deadline(self, seconds: float, reason: str) -> Iterator[None]:
         def expire() -> None:
-            self.expired = seconds
+            self.expired = reason
             self.kill()
 
         timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)

@@ -23,27 +23,23 @@ from profiler.runs.relations import relate
 from profiler.workload.building import resident_tensors, tensors_in
 from profiler.workload.models import check_input_count, in_memory
 from profiler.workload.scenario import Workload
-from profiler.workload.subject import load_subject
+from profiler.workload.subject import Subject, load_subject
 
 
 def measure_here(job: Job, fn: Callable[..., Any], inputs: Sequence[Any], out: Path | None) -> Run:
-    reached = _reached(fn, depth=3)
-    name = getattr(fn, "__name__", type(fn).__name__)
-    subject = in_memory(fn, name, examples=inputs, outside=reached)
-    check_input_count(subject, len(inputs))
-    device = _device_of([*resident_tensors(Workload(fn, inputs)), *tensors_in(reached)])
+    subject, device = callers_subject(fn, inputs)
     run = None
     with ExitStack() as stack:
         if out:
             existed = out.is_dir()
             create_folder(out, job.name)
             stack.callback(lambda: tidy_folder(out, keep_run=bool(run), keep_folder=existed))
-        stack.enter_context(_process_kept(device))
+        stack.enter_context(process_kept(device))
         health = GpuHealth(device, alone=False) if device.type == "cuda" else None
         bench = Bench(job, load_subject(subject, []), device, health)
         outcomes = []
         for request in bench.plan.cases:
-            with _kept(reached):
+            with tensors_kept(subject.outside):
                 outcomes.append(bench.measure(request, lambda stage: None))
         failed = [outcome.case for outcome in outcomes if outcome.case.status == "failed"]
         if failed and not any(outcome.built for outcome in outcomes):
@@ -52,13 +48,24 @@ def measure_here(job: Job, fn: Callable[..., Any], inputs: Sequence[Any], out: P
         run.job, run.complete, run.cases = None, True, [outcome.case for outcome in outcomes]
         relate(run.cases)
         for outcome in outcomes:
-            if out and outcome.case.trace:
-                save_file(out, outcome.case.trace, outcome.trace)
-            else:
+            if not out:
                 outcome.case.trace = None
+            elif outcome.case.trace:
+                save_file(out, outcome.case.trace, outcome.files[outcome.case.trace])
         if out:
             save_run(out, run)
     return run
+
+
+def callers_subject(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Subject, torch.device]:
+    if not callable(fn):
+        kind = "a state dict" if isinstance(fn, dict) else type(fn).__name__
+        raise InputError(f"The first argument must be a module or a function, not {kind}.")
+    reached = _reached(fn, depth=3)
+    name = getattr(fn, "__name__", type(fn).__name__)
+    subject = in_memory(fn, name, examples=inputs, outside=reached)
+    check_input_count(subject, len(inputs))
+    return subject, _device_of([*resident_tensors(Workload(fn, inputs)), *tensors_in(reached)])
 
 
 def _device_of(tensors: list[torch.Tensor]) -> torch.device:
@@ -70,7 +77,7 @@ def _device_of(tensors: list[torch.Tensor]) -> torch.device:
 
 
 @contextmanager
-def _process_kept(device: torch.device) -> Iterator[None]:
+def process_kept(device: torch.device) -> Iterator[None]:
     """The random states, the backend flags, the current card and the environment."""
     cudnn: Any = torch.backends.cudnn
     flags = [(cudnn, name) for name in ("enabled", "benchmark", "deterministic")]
@@ -131,7 +138,7 @@ def _names(code: Any) -> set[str]:
 
 
 @contextmanager
-def _kept(tensors: list[torch.Tensor]) -> Iterator[None]:
+def tensors_kept(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """They work on copies of their data meanwhile, and have no gradients."""
     tensors = list({id(tensor): tensor for tensor in tensors if tensor.is_leaf}.values())
     saved = [(tensor, tensor.data, tensor.grad) for tensor in tensors]

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from profiler.errors import InputError
 from profiler.measure.connection import Connection, WorkerDied
 from profiler.measure.messages import Outcome, Plan, Refusal, Request, Stage
 from profiler.runs.records import Case, Job
+from profiler.runs.tuning import Try
 
 OnStage = Callable[[str], None]
 
@@ -39,7 +43,8 @@ class LocalLane:
             connection.kill()
         connection.send(self._job)
         try:
-            with connection.deadline(max(self._timeout, _LEAST_TIME_TO_START)):
+            seconds = max(self._timeout, _LEAST_TIME_TO_START)
+            with connection.deadline(seconds, _timed_out(seconds)):
                 reply = connection.receive()
         except WorkerDied as death:
             last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -52,25 +57,52 @@ class LocalLane:
         raise InputError(reply.message.strip() if isinstance(reply, Refusal) else changed)
 
     def measure(self, request: Request, on_stage: OnStage) -> Outcome:
+        """A candidate that kills the worker costs that try. A fresh worker goes on from there."""
+        tries: dict[object, Try] = {}
+        began = None
+
+        def note(stage: Stage) -> None:
+            nonlocal began
+            if stage.tries is not None:
+                began = began or monotonic()
+                tries.update((each.key, each) for each in stage.tries)
+            on_stage(stage.name)
+
+        while True:
+            outcome, last = self._ask(request, note)
+            if self._closed or not (last.limit and last.tries and began):
+                return outcome
+            last.tries[-1].reason = outcome.case.reason
+            request = replace(request, tries=[*tries.values()], tuning_seconds=monotonic() - began)
+
+    def _ask(self, request: Request, note: Callable[[Stage], None]) -> tuple[Outcome, Stage]:
+        """With the stage that it ended in."""
         if self._connection is None:
-            on_stage("starting a fresh worker")
+            note(Stage("starting a fresh worker"))
             with suppress(InputError):  # whatever killed the last one may strike again
                 self.start()
         if self._connection is None:
             self.start()
-        connection, stage = self._connection, "starting"
+        connection, stage, left = self._connection, Stage("starting"), self._timeout
         assert connection and self._plan
         connection.send(request)
         try:
-            with connection.deadline(self._timeout):
-                while isinstance(reply := connection.receive(), Stage):
-                    on_stage(stage := reply.name)
+            while True:
+                late = f"stopped after {stage.limit:.0f} s" if stage.limit else None
+                start = monotonic()
+                with connection.deadline(stage.limit or left, late or _timed_out(self._timeout)):
+                    reply = connection.receive()
+                left -= 0 if stage.limit else monotonic() - start
+                if not isinstance(reply, Stage):
+                    break
+                note(stage := reply)
         except WorkerDied as death:
-            reply = lost(request, self._plan, f"while {stage}, {death}")
+            reason = str(death) if stage.limit else f"while {stage.name}, {death}"
+            reply = lost(request, self._plan, reason)
         assert isinstance(reply, Outcome)
         if reply.spent or connection.expired:
             self._stop()
-        return reply
+        return reply, stage
 
     def close(self) -> None:
         """Any thread may call it. A case in progress ends as lost."""
@@ -82,6 +114,10 @@ class LocalLane:
         if self._connection:
             self._connection.close()
         self._connection = None
+
+
+def _timed_out(seconds: float) -> str:
+    return f"it timed out after {seconds:g} s; raise --timeout"
 
 
 def lost(request: Request, plan: Plan, reason: str) -> Outcome:

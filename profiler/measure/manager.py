@@ -112,8 +112,8 @@ def _fill(folder: Path, run: Run, plan: Plan, crew: Crew, watcher: Watcher) -> b
     save_run(folder, run)
     for outcome in crew.measure(list(left.values()), on_stage):
         case, built = outcome.case, built or outcome.built
-        if case.trace:  # first, so that run.json never names a file that is not there
-            save_file(folder, case.trace, outcome.trace)
+        for name, content in outcome.files.items():  # first: run.json names only what is there
+            save_file(folder, name, content)
         cases[case.key] = case
         del left[case.key]
         run.cases, run.complete = [cases[key] for key in requests if key in cases], not left

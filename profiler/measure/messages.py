@@ -6,6 +6,7 @@ The manager's first message is a `Job`, and the reply is a `Plan` or a `Refusal`
 import msgspec
 
 from profiler.runs.records import Case, Environment, Params
+from profiler.runs.tuning import Try
 
 
 class Request(msgspec.Struct):
@@ -14,6 +15,10 @@ class Request(msgspec.Struct):
     params: Params
     variant: str
     trace: str = ""  # the name that its trace will have
+    fix: str = ""  # and a tuned variant's Python file
+    # How far tuning had come when a candidate killed the last worker
+    tries: list[Try] = []
+    tuning_seconds: float = 0
 
 
 class Plan(msgspec.Struct, tag=True):
@@ -31,13 +36,15 @@ class Refusal(msgspec.Struct, tag=True):
 
 class Stage(msgspec.Struct, tag=True):
     name: str
+    limit: float | None = None  # seconds, for a candidate that tuning can do without
+    tries: list[Try] | None = None  # while tuning, the latest one; under a limit, it is in hand
 
 
 class Outcome(msgspec.Struct, tag=True):
     case: Case
     built: bool = True
     spent: bool = False  # the worker must not measure another case
-    trace: bytes = b""
+    files: dict[str, bytes] = {}  # for the run folder
 
 
 Reply = Plan | Refusal | Stage | Outcome

@@ -26,9 +26,7 @@ from profiler.measure.reshaping import new_shape_seconds
 from profiler.measure.verifying import missing_kernel, verify
 from profiler.runs.records import EAGER, Case, Environment, Settings
 from profiler.trace.events import Trace
-from profiler.workload.building import (
-    build_workload,
-)
+from profiler.workload.building import build_workload
 from profiler.workload.loading import Loaded
 from profiler.workload.passes import Call, checked_tensors
 from profiler.workload.scenario import Workload
@@ -51,6 +49,7 @@ class Trial:
     pace: timing.Pace
     enter: Callable[[str], None]
     health: GpuHealth | None
+    tune: Callable[[Workload], Prepared] | None
 
     def run(self, trace_name: str) -> Outcome:
         case, env, device = self.case, self.environment, self.device
@@ -62,17 +61,23 @@ class Trial:
             self.enter(PREPARING)
             environment.synchronise(device)
             start = perf_counter()
-            prepared = prepare(variant.run_as, workload, device, self.loaded.brought)
-            self._time(prepared.call, preparation=perf_counter() - start)
+            prepared = (
+                self.tune(workload)
+                if self.tune
+                else prepare(variant.run_as, workload, device, self.loaded.brought)
+            )
+            fix = prepared.fix
+            case.tuning = fix.record if fix else None
+            self._time(prepared.call, fix.build_seconds if fix else perf_counter() - start)
 
             self.enter("capturing a trace")
             with tempfile.TemporaryDirectory() as scratch:
                 self._study(workload, prepared, probe, file := Path(scratch, trace_name))
-                trace = file.read_bytes()
+                files = {trace_name: file.read_bytes()}
 
             self.enter("checking the output")
             tf32 = device.type == "cuda" and (env.tf32 or env.tf32_matmul)
-            verdict = verify(checked_tensors(probe.output), self.loaded, case.params, device, tf32)
+            verdict = verify(checked_tensors(probe.output), self.loaded, case, device, tf32)
             problem = verdict.problem or missing_kernel(case, list(workload.must_run))
 
             usual = self.loaded.brought and variant.run_as != "compile"
@@ -83,16 +88,20 @@ class Trial:
         case.warnings += filter(None, [verdict.doubt])
         case.workspace_bytes, case.proved = workload.workspace_bytes, list(workload.must_run)
         case.notes, case.trace = prepared.notes, trace_name
+        if fix and fix.source and fix.record.file:
+            files[fix.record.file] = fix.source.encode()
+            case.peak_memory_bytes = (case.peak_memory_bytes or 0) + fix.held_bytes
         if problem:
-            case, trace = case.without_figures("failed", problem), b""
+            case, files = case.without_figures("failed", problem), {}
         case.relative_error, case.tolerance = verdict.relative_error, verdict.tolerance
-        return Outcome(case, trace=trace)
+        return Outcome(case, files=files)
 
     def _study(self, workload: Workload, prepared: Prepared, probe: Probe, file: Path) -> None:
-        """A sweep gets the trace's own tables. Other runs get modules and fusion as well."""
+        """A sweep or a tuned case gets the trace's tables. Others get modules and fusion too."""
         case, run_as = self.case, self.loaded.variants[self.case.variant].run_as
-        if self.pace.brief and not self.settings.graph:
-            self._inspect(prepared, probe, file, run_as == "cuda_graph")
+        graphed = "cuda_graph" in (case.tuning.rewrites if case.tuning else [run_as])
+        if case.tuning or (self.pace.brief and not self.settings.graph):
+            self._inspect(prepared, probe, file, graphed)
             return
         try:
             graph, readable = read_executed(prepared, workload, self.device), True
@@ -101,7 +110,7 @@ class Trial:
             case.warnings.append(f"It has no fusion report: its graph gave {summarise(error)}.")
         nested = _has_layers(workload)
         with module_scopes(workload.fn) if nested and run_as == EAGER else nullcontext():
-            evidence = self._inspect(prepared, probe, file, run_as == "cuda_graph")
+            evidence = self._inspect(prepared, probe, file, graphed)
         case.modules = module_rows(evidence, graph) if nested else []
         case.fusion = fusion_report(evidence, graph) if readable else None
         case.graph = graph.text if graph and self.settings.graph else None

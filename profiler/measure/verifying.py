@@ -3,7 +3,7 @@
 import torch
 
 from profiler.measure.check import Verdict, compare_outputs, second_opinion
-from profiler.runs.records import EAGER, Case, Params
+from profiler.runs.records import EAGER, Case
 from profiler.workload.building import build_workload, in_float64, resident_tensors, seed
 from profiler.workload.loading import Loaded
 from profiler.workload.passes import checked_tensors
@@ -11,12 +11,12 @@ from profiler.workload.variants import prepare
 
 
 def verify(
-    outputs: list[torch.Tensor], loaded: Loaded, params: Params, device: torch.device, tf32: bool
+    outputs: list[torch.Tensor], loaded: Loaded, case: Case, device: torch.device, tf32: bool
 ) -> Verdict:
     """The outputs of a warmed call, which is what was timed, against a fresh eager build's."""
 
     def reference(widened: bool) -> tuple[list[torch.Tensor], set[torch.dtype]]:
-        eager = build_workload(loaded.scenario, loaded.variants[EAGER], params, device)
+        eager = build_workload(loaded.scenario, loaded.variants[EAGER], case.params, device)
         dtypes = {t.dtype for t in resident_tensors(eager)} | {eager.autocast or torch.float64}
         call = prepare(EAGER, in_float64(eager) if widened else eager, device).call
         seed()
@@ -24,6 +24,8 @@ def verify(
 
     widened = loaded.scenario.check_in_float64
     expected, dtypes = reference(widened)
+    if case.tuning and case.tuning.allow:
+        dtypes.add(getattr(torch, case.tuning.allow))
     verdict = compare_outputs(outputs, expected, dtypes, tf32, widened)
     if not (verdict.problem and verdict.relative_error and loaded.brought):
         return verdict

@@ -17,13 +17,14 @@ from profiler.explain.kernel_rules import MATHS_ROLES, Role
 from profiler.explain.modules import ModuleRow
 from profiler.explain.onednn import Primitive
 from profiler.explain.tables import KernelRow
+from profiler.runs.tuning import Tuning
 from profiler.version import FORMAT_VERSION
 
 Value = bool | int | float | str
 Params = dict[str, Value]
 Key = tuple[frozenset[tuple[str, Value]], str]
 
-EAGER = "eager"
+EAGER, TUNED = "eager", "tuned"
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,6 +39,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     cold: bool = False
     graph: bool = False
     recompile: bool = False
+    tune: bool = False
+    allow: str | None = None
+    budget: float | None = None
+
+    @property
+    def tuned_variants(self) -> dict[str, str | None]:
+        """Each with the lower precision that it may use."""
+        lower = {f"{TUNED}_{self.allow}": self.allow} if self.allow else {}
+        return {TUNED: None, **lower} if self.tune else {}
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
@@ -112,6 +122,7 @@ class Case(msgspec.Struct, kw_only=True):
     fused: list[Fused] | None = None
     fusion: FusionReport | None = None
     graph: str | None = None
+    tuning: Tuning | None = None
     modules: list[ModuleRow] = []
     proved: list[str] = []
     kernels: list[KernelRow] = []

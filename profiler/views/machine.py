@@ -15,6 +15,7 @@ from profiler.explain.report import TraceReport, Unreadable
 from profiler.explain.tables import KernelRow, OpRow, Row
 from profiler.runs.comparison import Comparison, Pair, Unmatched
 from profiler.runs.records import Case, Run
+from profiler.runs.tuning import Try, Tuning
 from profiler.version import FORMAT_VERSION
 from profiler.views.units import printable
 
@@ -25,7 +26,7 @@ _ROW_TYPES: dict[str, type[msgspec.Struct]] = {
     "module": ModuleRow,
     "category": Row,
 }
-_NESTED = ("params", "kernels", "convs", "primitives", "modules", "fusion", "graph")
+_NESTED = ("params", "kernels", "convs", "primitives", "modules", "fusion", "graph", "tuning")
 _CASE_KEYS = [key for key in Case.__struct_fields__ if key not in (*_NESTED, "variant", "device")]
 
 
@@ -75,6 +76,11 @@ def comparison_grid(result: Comparison) -> Grid:
     keys = [key for key in fields if key not in _NESTED]
     rows = [[*map(c.params.get, params), *(getattr(c, key, None) for key in keys)] for c in cases]
     return Grid(_header(params, keys), rows)
+
+
+def tries_grid(tuning: Tuning | None) -> Grid:
+    rows = [[*msgspec.structs.astuple(each)] for each in (tuning.tries if tuning else [])]
+    return Grid([*Try.__struct_fields__], rows)
 
 
 def to_csv(header: list[str], rows: Iterable[list[Any]]) -> str:
@@ -128,6 +134,7 @@ _RUN_TABLES = {
         ["kind", "ops", "by", "count", "in_trace", "cost_us", "reasons", "modules"],
         _fusion_rows,
     ),
+    "tuning": (Try.__struct_fields__, lambda case: tries_grid(case.tuning).rows),
 }
 
 

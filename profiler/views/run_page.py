@@ -16,8 +16,9 @@ from profiler.views.fusion_page import fusion_blocks
 from profiler.views.run_remarks import Namer, environment_line, remarks, unmeasured
 from profiler.views.sweep_page import finding_counts, sweep_summary
 from profiler.views.tables import Detail, alert, rows_table
+from profiler.views.tuning_page import gains_table, tuning_blocks
 
-RunBy = Literal["case", "kernel", "conv", "module", "fusion"]
+RunBy = Literal["case", "kernel", "conv", "module", "fusion", "tuning"]
 
 _MOST_LISTED = 24  # more cases than this are summarised
 _LEAST_SUMMARISED = 12  # in a sweep
@@ -44,6 +45,7 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
         return blocks
     if axes and by == "case" and _is_grid(run, axes):
         blocks += sweep_summary(cases, detail.top)
+        blocks += gains_table(cases, name, detail) if detail.top else []
         if detail.top:
             hint = (
                 f"{len(cases):,} cases. `show --set KEY=V` picks some, and --top 0 lists them all."
@@ -52,17 +54,23 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
     blocks += [summary_table(run, axes), *remarks(run), *unmeasured(cases, name, detail)]
     measured = [case for case in cases if case.status == "ok"]
     if axes and by == "case":
+        blocks += gains_table(cases, name, detail)
         blocks.append(
             Line("For the kernels, add --by kernel, or pick cases with show --set KEY=V.")
         )
     elif measured:
         if by == "case":
             blocks.append(costs_table(measured))
+        for case in measured if by in ("case", "tuning") else ():
+            if case.tuning:
+                blocks += tuning_blocks(case.tuning, name(case), detail, summary=by == "case")
+        if by == "tuning" and not any(case.tuning for case in measured):
+            blocks.append(Line("No case was tuned. Measure with --tune."))
         if by in ("case", "fusion"):
             blocks += fusion_blocks(measured, name, detail, summary=by == "case")
         if by in ("case", "module"):
             blocks += _modules(measured, name, detail, summary=by == "case")
-        for on_gpu in (True, False) if by not in ("module", "fusion") else ():
+        for on_gpu in (True, False) if by in ("case", "kernel", "conv") else ():
             group = [case for case in measured if (run.device_of(case) != "cpu") == on_gpu]
             blocks += _details(group, on_gpu, by, detail, name)
     return blocks + _findings(measured, name)

@@ -3,8 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from math import inf
 
-from profiler.runs.records import Case, Environment, Run
+from profiler.runs.records import EAGER, Case, Environment, Run, case_key
 from profiler.runs.selection import varying
 from profiler.views import units
 from profiler.views.blocks import Block, Line
@@ -34,7 +35,7 @@ def environment_line(run: Run) -> str:
     cards = {case.device_uuid for case in run.cases} - {None}
     nodes = {case.node for case in run.cases} - {None}
     facts = [
-        *_device_facts(env),
+        *device_facts(env),
         "cold cache" * env.cold,
         f"{len(cards)} cards" * (len(cards) > 1),
         f"{len(nodes)} nodes" * (len(nodes) > 1),
@@ -42,11 +43,10 @@ def environment_line(run: Run) -> str:
     return " · ".join(filter(None, facts))
 
 
-def _device_facts(env: Environment) -> list[str | None]:
-    if not env.on_gpu:
-        threads = f"{env.threads} thread{'s' * (env.threads > 1)}"
-        return ["CPU times, not GPU times", env.device_name, threads, f"torch {env.torch}"]
-    return [
+def device_facts(env: Environment) -> list[str]:
+    threads = f"{env.threads} thread{'s' * (env.threads > 1)}"
+    on_cpu = ["CPU times, not GPU times", env.device_name, threads, f"torch {env.torch}"]
+    on_gpu = [
         env.device_name,
         f"torch {env.torch}",
         env.cudnn and f"cuDNN {env.cudnn}",
@@ -54,6 +54,7 @@ def _device_facts(env: Environment) -> list[str | None]:
         "cudnn.benchmark" * env.cudnn_benchmark,
         "deterministic" * env.deterministic,
     ]
+    return list(filter(None, on_gpu if env.on_gpu else on_cpu))
 
 
 def remarks(run: Run) -> list[Block]:
@@ -73,13 +74,27 @@ def remarks(run: Run) -> list[Block]:
         for note in case.notes:
             noted[note].append(case.variant)
     texts += [f"{', '.join(dict.fromkeys(variants))}: {note}" for note, variants in noted.items()]
-    texts += _least_gpu_time(cases)
+    texts += _least_gpu_time(cases) + _unconfirmed_gains(cases)
     proofs: dict[str, list[str]] = defaultdict(list)
     for case in cases:
         proofs[case.variant] += case.proved
     shown = [f"{v} ran {', '.join(dict.fromkeys(names))}" for v, names in proofs.items() if names]
     texts += [f"Proved by the trace: {'; '.join(shown)}."] * bool(shown)
     return [Line(text) for text in texts]
+
+
+def _unconfirmed_gains(cases: list[Case]) -> list[str]:
+    eager = {case.key: case.median_us for case in cases}
+    doubted = any(
+        (case.median_us or 0) >= (eager.get(case_key(case.params, EAGER)) or inf)
+        for case in cases
+        if case.tuning and not case.tuning.kept_original
+    )
+    remark = (
+        "A tuned case won its race but is no faster than eager here. The race ran both in turns, "
+        "with a warm cache; these medians were taken apart. Measure again before you rely on it."
+    )
+    return [remark] * doubted
 
 
 def _least_gpu_time(cases: list[Case]) -> list[str]:

@@ -34,9 +34,7 @@ def build_workload(
         raise TypeError("build must return profiler.Workload(module_or_function, (input, ...))")
     if workload.pass_ not in (None, "forward", "backward", "forward_backward"):
         raise ValueError(f"pass_ is forward, backward or forward_backward, not {workload.pass_!r}")
-    if isinstance(workload.fn, torch.nn.Module):
-        with suppress(NotImplementedError):  # an exported program's mode is fixed
-            workload.fn.train(workload.pass_ is not None)
+    set_mode(workload)
     # Otherwise one device's time would be reported under the name of another.
     places = {tensor.device for tensor in resident_tensors(workload)}
     if places and (device not in places or places - {device, torch.device("cpu")}):
@@ -45,6 +43,12 @@ def build_workload(
             "put it on the device that build is given"
         )
     return workload
+
+
+def set_mode(workload: Workload) -> None:
+    if isinstance(workload.fn, torch.nn.Module):
+        with suppress(NotImplementedError):  # an exported program's mode is fixed
+            workload.fn.train(workload.pass_ is not None)
 
 
 def in_float64(workload: Workload) -> Workload:

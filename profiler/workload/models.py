@@ -46,7 +46,7 @@ def model_subject(source: str, inputs: Sequence[Input]) -> Subject:
 
 def in_memory(fn: Callable[..., Any], name: str, **more: Any) -> Subject:
     def make(device: torch.device) -> Callable[..., Any]:
-        twin = _deep_copy(fn)
+        twin = deep_copy(fn)
         return twin.to(device) if isinstance(twin, torch.nn.Module) else twin
 
     return Subject("model", name, fn, make, **more)
@@ -74,7 +74,7 @@ def check_input_count(subject: Subject, count: int) -> None:
         )
 
 
-def _deep_copy(fn: Callable[..., Any]) -> Callable[..., Any]:
+def deep_copy(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Torch refuses to copy a computed tensor, such as the one that weight_norm keeps."""
     modules = fn.modules() if isinstance(fn, torch.nn.Module) else ()
     values = [value for module in modules for value in vars(module).values()]

@@ -37,7 +37,7 @@ def scripted(workload: Workload, may_trace: bool) -> tuple[Any, list[str]]:
         cause = summarise(error)
     if isinstance(workload.fn, torch.fx.GraphModule):
         cause = "it is an exported program"
-    with _DataWatch() as watch, autocasting(workload):
+    with DataWatch() as watch, autocasting(workload):
         workload.fn(*workload.inputs)
     with warnings.catch_warnings(record=True) as doubts:
         warnings.simplefilter("always")
@@ -63,7 +63,7 @@ def reloaded(module: Any) -> Any:
     return torch.jit.load(saved)
 
 
-class _DataWatch(TorchFunctionMode):
+class DataWatch(TorchFunctionMode):
     """Notes where Python first reads a tensor's values, and first makes a shape from them."""
 
     read: str | None = None

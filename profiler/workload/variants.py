@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from profiler.runs.tuning import Tuning
 from profiler.workload.passes import Call, call_of
 from profiler.workload.scenario import Skip, Workload
 from profiler.workload.scripting import reloaded, scripted
@@ -22,6 +23,16 @@ class Origins:
 
 
 @dataclass(frozen=True)
+class Fix:
+    """What a tuned variant brings."""
+
+    record: Tuning
+    source: str | None  # of the emitted file
+    held_bytes: int  # beyond the original's weights
+    build_seconds: float
+
+
+@dataclass(frozen=True)
 class Prepared:
     call: Call
     fn: Callable[..., Any] | None = None  # what takes the inputs, if it could take others too
@@ -33,6 +44,7 @@ class Prepared:
     names_modules: bool = False
     generated_code: Callable[[], list[str]] | None = None  # Inductor's, once it has been called
     notes: list[str] = field(default_factory=list)
+    fix: Fix | None = None
 
 
 def prepare(

@@ -98,6 +98,11 @@ class Counting(Unscriptable):
         return y / len(y[y > 0])
 
 
+class Deciding(nn.Module):
+    def forward(self, x):
+        return x * 2 if x.sum() > 0 else x
+
+
 def huge():
     return nn.Conv2d(10**6, 10**6, 3)
 

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 import msgspec
 
 from profiler.errors import InputError, summarise
-from profiler.measure.messages import Refusal, Reply, Request, Stage
+from profiler.measure.messages import Refusal, Reply, Request
 from profiler.runs.records import Job
 
 
@@ -28,7 +28,7 @@ def main() -> None:
         replies.flush()
 
     # Imported this late so that an orphaned worker dies even while torch is loading.
-    from profiler.measure.startup import start_bench
+    from profiler.worker.startup import start_bench
 
     job = msgspec.json.decode(inbox.get(), type=Job)
     try:
@@ -40,7 +40,7 @@ def main() -> None:
         return send(Refusal(f"Cannot start: {summarise(error, Path(job.source))}."))
     while True:
         request = msgspec.json.decode(inbox.get(), type=Request)
-        send(bench.measure(request, lambda name: send(Stage(name))))
+        send(bench.measure(request, send))
 
 
 def _listen(requests: Iterable[bytes], inbox: "SimpleQueue[bytes]") -> None:

@@ -6,7 +6,7 @@ import logging
 import torch
 
 from profiler.measure import environment, memory
-from profiler.measure.bench import Bench, ignore_expected_warnings
+from profiler.measure.bench import Bench, Tuner, ignore_expected_warnings
 from profiler.measure.gpu_health import GpuHealth
 from profiler.runs.records import Job
 from profiler.workload.building import seed
@@ -31,7 +31,10 @@ def start_bench(job: Job) -> Bench:
     environment.apply_settings(job.settings)
     loaded = _load(job)
     environment.apply_settings(job.settings)
-    bench = Bench(job, loaded, device, health)
+    tuner: Tuner | None = None
+    if job.settings.tune:
+        from profiler.tuning.variant import prepare_tuned as tuner
+    bench = Bench(job, loaded, device, health, tuner)
     gc.freeze()  # or each collection walks all of torch
     return bench
 

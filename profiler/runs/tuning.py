@@ -1,0 +1,59 @@
+"""What tuning found, as a run records it. docs/formats.md describes each key."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Try(msgspec.Struct, kw_only=True):
+    """One candidate: for one distinct layer, or for the whole call."""
+
+    layer: str | None
+    rewrites: list[str]
+    outcome: Literal["won", "slower", "wrong", "failed"] = "failed"
+    reason: str | None = None
+    time_us: float | None = None  # a layer's is without its conversions
+    converted_us: float | None = None  # a layer's, from the original's layout and back
+    relative_error: float | None = None
+
+    @property
+    def key(self) -> tuple[str | None, ...]:
+        return self.layer, *self.rewrites
+
+
+class TunedLayer(msgspec.Struct, kw_only=True):
+    layer: str
+    count: int
+    rewrites: list[str]
+    original_us: float | None
+    tuned_us: float | None
+    relative_error: float | None
+    moved_to_tf32: bool
+
+
+class Tuning(msgspec.Struct, kw_only=True):
+    allow: str | None
+    budget_s: float
+    seconds: float = 0
+    kept_original: bool = True
+    rewrites: list[str] = []  # of the whole call
+    layers: list[TunedLayer] = []
+    # The best candidate against the original, measured in turns
+    original_us: float | None = None
+    tuned_us: float | None = None
+    gain: float | None = None
+    noise: float | None = None
+    original_memory_bytes: int | None = None
+    tuned_memory_bytes: int | None = None
+    relative_error: float | None = None
+    reference: str | None = None
+    tries: list[Try] = []
+    untried: int = 0
+    notes: list[str] = []
+    file: str | None = None
+
+    @property
+    def used(self) -> list[str]:
+        """Each rewrite that won somewhere."""
+        steps = [step for layer in self.layers for step in layer.rewrites]
+        return list(dict.fromkeys(steps + self.rewrites))

@@ -1,0 +1,1 @@
+"""Rewrites, the search over them, and the file that hands the winner over."""

@@ -1,0 +1,1 @@
+"""One rewrite a file. Each says when it is exact, and raises `NotExact` where it is not."""

@@ -1,0 +1,19 @@
+"""Batch-norm folding: exact in inference, where its statistics are constants."""
+
+from dataclasses import replace
+
+from profiler.tuning.runtime.layer import Layer, require
+
+
+def fold_batch_norm(layer: Layer) -> Layer:
+    """Move the batch norm's scale into the weight, and its shift into the bias."""
+    require(layer.norm, "a batch norm")
+    mean, variance, scale, shift, epsilon = layer.norm
+    factor = (variance.double() + epsilon).rsqrt() * (1 if scale is None else scale)
+    bias = ((0 if layer.bias is None else layer.bias) - mean.double()) * factor
+    bias = bias if shift is None else bias + shift
+    # A transposed weight has its output channels second, within each group.
+    shape = (layer.groups, 1, -1) if layer.transposed else (layer.groups, -1, 1)
+    factor = factor.view(*shape, *[1] * len(layer.stride))
+    weight = (layer.weight.unflatten(0, (layer.groups, -1)) * factor).flatten(0, 1)
+    return replace(layer, weight=weight.to(layer.weight), bias=bias.to(layer.weight), norm=())

@@ -1,0 +1,135 @@
+"""What tuning found: the verdict, each layer's rewrites, and why the other tries lost."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from profiler.runs.records import Case
+from profiler.runs.tuning import Try, TunedLayer, Tuning
+from profiler.views import units
+from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
+from profiler.views.tables import Detail
+
+_ORDER = {"wrong": 0, "failed": 1, "won": 2, "slower": 3}
+
+
+def tuning_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> list[Block]:
+    blocks: list[Block] = [Heading(f"{name}:", _verdict(tuning))]
+    blocks += [Line(text, "plain") for text in _costs(tuning)]
+    search = (
+        f"For inference only. {len(tuning.tries)} tries took {units.rough_time(tuning.seconds)}."
+    )
+    if tuning.untried:
+        search += f" The budget of {tuning.budget_s:g} s left {tuning.untried} more untried."
+    blocks += map(Line, [search, *tuning.notes])
+    layers = sorted(tuning.layers, key=lambda layer: -layer.count * (layer.original_us or 0))
+    if layers:
+        blocks.append(_layers(layers[: detail.top]))
+    if summary:
+        tries = sorted(tuning.tries, key=lambda t: (_ORDER[t.outcome], bool(t.layer), t.time_us))
+        tries = [each for each in tries if each.outcome != "won"]
+        if lost := Counter(each.outcome for each in tries):
+            counts = ", ".join(f"{count} {outcome}" for outcome, count in lost.items())
+            blocks.append(_tries(tries[: detail.top], tuning, f"Tries that lost: {counts}"))
+        if detail.top and max(len(tries), len(layers)) > detail.top:
+            blocks.append(Line("--by tuning --top 0 lists every layer and try."))
+    elif tuning.tries:
+        places = {layer: index for index, layer in enumerate(t.layer for t in tuning.tries)}
+        tries = sorted(tuning.tries, key=lambda each: (places[each.layer], each.time_us or 1e18))
+        blocks.append(_tries(tries, tuning, "Tries"))
+    if tuning.file:
+        use = f"from {tuning.file.removesuffix('.py')} import apply\nfast = apply(module.eval(), x)"
+        blocks.append(Code(use, f"To use it, copy {tuning.file} from the run folder"))
+    return blocks
+
+
+def gains_table(cases: Sequence[Case], name: Callable[[Case], str], detail: Detail) -> list[Block]:
+    """For a run with several sets of parameters, the largest gains first."""
+    tuned = [(case, case.tuning) for case in cases if case.tuning]
+    shown = sorted(tuned, key=lambda pair: -(pair[1].gain or 0))[: detail.top]
+    columns = [
+        Column("case", [name(case) for case, _ in shown], "text"),
+        Column("gain", ["none" if it.kept_original else f"{it.gain:.2f}×" for _, it in shown]),
+        Column("rewrites", [", ".join(it.used) + _on_tf32(it.layers) for _, it in shown], "text"),
+        Column("file", [it.file or "" for _, it in shown], "word", spare=1),
+    ]
+    more = f"{len(tuned) - len(shown)} more. " * (len(shown) < len(tuned))
+    caption = "Tuned against the original, for inference only"
+    return [Table(columns, caption), Line(f"{more}--by tuning lists the tries.")] if tuned else []
+
+
+def _verdict(tuning: Tuning) -> str:
+    if tuning.gain is None:
+        return "no rewrite that was tried helps, so the original is kept"
+    times = f"{units.duration(tuning.original_us)} → {units.duration(tuning.tuned_us)}"
+    race = f"{times} in turns, noise {units.percent(tuning.noise)}"
+    if tuning.kept_original:
+        return f"no gain beyond the noise, so the original is kept (the best try: {race})"
+    return f"{tuning.gain:.2f}× as fast as the original ({race})"
+
+
+def _costs(tuning: Tuning) -> list[str]:
+    if tuning.kept_original:
+        return []
+    memory = " → ".join(map(units.size, [tuning.original_memory_bytes, tuning.tuned_memory_bytes]))
+    against = "float64" if tuning.reference == "float64" else "the original"
+    lines = [
+        f"Peak memory {memory}. Relative error {tuning.relative_error:.2g} against {against}, "
+        "on fresh inputs."
+    ]
+    if tuning.rewrites:
+        lines.append(f"The whole call: {', '.join(tuning.rewrites)}.")
+    if lowered := _count(
+        tuning.layers, lambda it: f"lower_precision {tuning.allow}" in it.rewrites
+    ):
+        lines.append(f"Lower precision: {tuning.allow} in {lowered}.")
+    if moved := _count(tuning.layers, lambda layer: layer.moved_to_tf32):
+        lines.append(f"Moved from float32 onto TF32: {moved}. --tf32 off forbids that.")
+    return lines
+
+
+def _count(layers: list[TunedLayer], holds: Callable[[TunedLayer], bool]) -> str:
+    count = sum(layer.count for layer in layers if holds(layer))
+    return f"{count} of {sum(layer.count for layer in layers)} layers" if count else ""
+
+
+def _on_tf32(layers: list[TunedLayer]) -> str:
+    return " (onto TF32)" * any(layer.moved_to_tf32 for layer in layers)
+
+
+def _layers(layers: list[TunedLayer]) -> Table:
+    texts = [f"{it.layer}\n{_spelled(it.rewrites)}{_on_tf32([it])}" for it in layers]
+    return Table(
+        [
+            Column("layer, and its rewrites", texts, "text"),
+            Column("count", [str(layer.count) for layer in layers]),
+            Column("before", [units.duration(layer.original_us) for layer in layers]),
+            Column("after", [units.duration(layer.tuned_us) for layer in layers]),
+        ],
+        "Each distinct layer alone, without conversions",
+    )
+
+
+def _tries(tries: list[Try], tuning: Tuning, caption: str) -> Table:
+    several = len({each.layer for each in tuning.tries} - {None}) > 1
+
+    def what(each: Try) -> str:
+        if each.layer is None:
+            return f"whole call: {_spelled(each.rewrites)}"
+        return _spelled(each.rewrites) + f"\n{each.layer}" * several
+
+    def outcome(each: Try) -> str:
+        return each.outcome + f": {each.reason}" * bool(each.reason)
+
+    return Table(
+        [
+            Column("try", [*map(what, tries)], "text"),
+            Column("time", [units.duration(each.time_us) for each in tries]),
+            Column("converted", [units.duration(each.converted_us) for each in tries], spare=1),
+            Column("outcome", [*map(outcome, tries)], "text"),
+        ],
+        caption,
+    )
+
+
+def _spelled(rewrites: list[str]) -> str:
+    return ", ".join(rewrites) or "as written"

@@ -1,0 +1,1 @@
+"""The program that a lane starts as its worker process."""

@@ -1,0 +1,220 @@
+"""Each rewrite, on random layers and networks, against plain torch in float64."""
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from profiler.tuning.candidates import candidates
+from profiler.tuning.rewrites.batch_norm import fold_batch_norm
+from profiler.tuning.rewrites.fft import fft
+from profiler.tuning.rewrites.folding import fold_height, fold_width
+from profiler.tuning.rewrites.layout import channels_last, contiguous
+from profiler.tuning.rewrites.matmul import matmul
+from profiler.tuning.rewrites.padding import pad_channels
+from profiler.tuning.rewrites.precision import lower_precision
+from profiler.tuning.runtime.applying import rewrite
+from profiler.tuning.runtime.capture import capture
+from profiler.tuning.runtime.layer import NotExact
+from profiler.tuning.runtime.matching import find_sites
+
+ACTIVATIONS = [nn.Identity(), nn.ReLU(True), nn.ReLU6(), nn.GELU("tanh"), nn.LeakyReLU(0.3, True)]
+ACTIVATIONS += [nn.Sigmoid(), nn.Hardtanh(0.5, 2)]  # which would fill padded channels
+
+
+class Chain(nn.Module):
+    def __init__(self, conv, norm, activation):
+        super().__init__()
+        self.conv, self.norm, self.activation = conv, norm, activation
+
+    def forward(self, x, z=None):
+        y = self.norm(self.conv(x))
+        return self.activation(y if z is None else y.add_(z))
+
+
+def randomised(module):
+    for name, tensor in module.double().eval().state_dict().items():
+        if tensor.is_floating_point():
+            tensor.uniform_(0.5, 2) if name.endswith("var") else tensor.normal_(0, 0.4)
+    return module
+
+
+@st.composite
+def chains(draw, grouped=True, transposed=True, dilated=True, norm=None, ranks=(1, 3), divisor=1):
+    def each(least, most):
+        return [draw(st.integers(least, most)) for _ in range(rank)]
+
+    torch.manual_seed(draw(st.integers(0, 99)))
+    rank, groups = draw(st.integers(*ranks)), draw(st.integers(1, 3 if grouped else 1))
+    inputs, outputs = (groups * draw(st.integers(1, 3)) for _ in "io")
+    kernel, stride, padding = each(1, 5), each(1, 3), each(0, 4)
+    dilation = each(1, 3 if dilated else 1)
+    spans = [d * (k - 1) + 1 for d, k in zip(dilation, kernel, strict=True)]
+    more = {"dilation": dilation, "groups": groups, "bias": draw(st.booleans())}
+    if transposed and draw(st.booleans()):
+        extra = [draw(st.integers(0, s - 1)) for s in stride]
+        kind, sizes = (
+            f"ConvTranspose{rank}d",
+            [2 * p + n for p, n in zip(padding, each(1, 3), strict=True)],
+        )
+        more["output_padding"] = extra
+    else:
+        kind, sizes = f"Conv{rank}d", [s + n for s, n in zip(spans, each(0, 6), strict=True)]
+    for axis in range(rank) if divisor > 1 else ():
+        step = divisor * stride[axis]
+        sizes[axis] += -sizes[axis] % step
+        while (sizes[axis] + 2 * padding[axis] - spans[axis]) // stride[
+            axis
+        ] % divisor != divisor - 1:
+            padding[axis] += 1
+            if padding[axis] > 12:
+                return draw(st.nothing())
+    conv = getattr(nn, kind)(inputs, outputs, kernel, stride, padding, **more)
+    normed = draw(st.booleans()) if norm is None else norm
+    batch_norm = getattr(nn, f"BatchNorm{rank}d")(outputs, 0.1, affine=draw(st.booleans()))
+    activation = draw(st.sampled_from(ACTIVATIONS))
+    module = randomised(Chain(conv, batch_norm if normed else nn.Identity(), activation))
+    x = torch.randn(draw(st.integers(1, 2)), inputs, *sizes, dtype=torch.float64)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if draw(st.booleans()) else x
+    return module, [x, *[torch.randn_like(module(x)).detach()] * draw(st.booleans())]
+
+
+def layers_of(module, inputs):
+    with torch.no_grad():
+        return [site.layer for site in find_sites(capture(module, inputs).graph)]
+
+
+def assert_same(module, inputs, plan, tolerance=1e-10):
+    tuned = rewrite(module, inputs, plan, [], tolerance=1e9)
+    fresh = [torch.randn_like(x) for x in inputs]
+    with torch.no_grad():
+        ours, theirs = tuned(*fresh), module(*fresh)
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, check_stride=True)
+
+
+def assert_exact(chain, *steps, tolerance=1e-10):
+    module, inputs = chain
+    [layer] = layers_of(module, inputs)
+    assert (bool(layer.norm), layer.residual) == (hasattr(module.norm, "eps"), len(inputs) == 2)
+    steps = [(fold_batch_norm,)] * bool(layer.norm) + list(steps)
+    assert_same(module, inputs, {str(layer): steps}, tolerance)
+
+
+quick = settings(max_examples=30)
+pytestmark = pytest.mark.filterwarnings("error:Tuned for inference")
+
+
+@quick
+@given(chains(), st.sampled_from([contiguous, channels_last]))
+def test_layout(chain, layout):
+    assert_exact(chain, (layout,))
+
+
+@quick
+@given(chains(norm=True))
+def test_batch_norm_folding(chain):
+    assert_exact(chain)
+
+
+@quick
+@given(chains(grouped=False), st.sampled_from([4, 5, 8]))
+def test_channel_padding(chain, multiple):
+    assert_exact(chain, (pad_channels, multiple), (channels_last,))
+
+
+@quick
+@given(st.data(), st.integers(2, 5), st.booleans())
+def test_width_folding(data, factor, padded):
+    chain = data.draw(chains(grouped=False, transposed=False, ranks=(1, 2), divisor=factor))
+    assert_exact(chain, *[(pad_channels, 4)] * padded, (channels_last,), (fold_width, factor))
+
+
+@quick
+@given(st.data(), st.integers(2, 3))
+def test_width_and_height_folding(data, factor):
+    chain = data.draw(chains(grouped=False, transposed=False, ranks=(2, 3), divisor=factor))
+    assert_exact(chain, (channels_last,), (fold_width, factor), (fold_height, factor))
+
+
+@quick
+@given(chains(grouped=False, transposed=False, dilated=False), st.booleans())
+def test_matrix_product(chain, last):
+    assert_exact(chain, *[(channels_last,)] * last, (matmul,))
+
+
+@quick
+@given(chains(transposed=False))
+def test_fft(chain):
+    assert_exact(chain, (fft,))
+
+
+@settings(max_examples=10)
+@given(chains(ranks=(1, 2)))
+def test_lower_precision(chain):
+    assert_exact(chain, (lower_precision, "float32"), tolerance=1e-4)
+
+
+@given(
+    chains(norm=False),
+    st.sampled_from([(fold_width, 2), (fold_height, 3), (pad_channels, 4), (matmul,), (fft,)]),
+)
+def test_a_rewrite_is_exact_or_says_that_it_is_not(chain, step):
+    try:
+        assert_exact(chain, step)
+    except NotExact as refusal:
+        assert "needs" in str(refusal)
+
+
+class Network(nn.Module):
+    """Rewritten layers among ops that care about layout, views that are written to, and forks."""
+
+    def __init__(self, channels, activation):
+        super().__init__()
+        self.stem = nn.Conv2d(3, channels, 4, 2, 1)
+        self.convs = nn.ModuleList(
+            nn.Conv2d(channels, channels, k, 1, k // 2) for k in (3, 5, 1, 3)
+        )
+        self.norm, self.groups = nn.BatchNorm2d(channels), nn.GroupNorm(1, 2 * channels)
+        self.up = nn.utils.parametrizations.weight_norm(nn.ConvTranspose2d(2 * channels, 3, 2, 2))
+        self.activation = activation
+
+    def forward(self, x):
+        a = self.activation(self.stem(x))
+        for _ in range(2):
+            a = self.activation(self.convs[0](a) + a)
+        b = self.activation(self.norm(self.convs[1](a)) + self.convs[2](a))
+        b[:, 0].mul_(2)
+        c = self.convs[3](b)
+        d = torch.cat([c.relu(), torch.add(c, a, alpha=2)], 1)
+        e = self.up(self.groups(nn.functional.max_pool2d(d, 2)))
+        return {"image": e, "flat": (b.view(len(b), -1), nn.functional.adaptive_avg_pool2d(c, 1))}
+
+
+@settings(max_examples=15)
+@given(st.data(), st.integers(1, 8), st.sampled_from(ACTIVATIONS), st.integers(1, 2))
+def test_any_mix_of_candidates_in_a_network(data, channels, activation, batch):
+    torch.manual_seed(0)
+    module = randomised(Network(channels, activation))
+    inputs = [torch.randn(batch, 3, 8, 24, dtype=torch.float64)]
+    layers = {str(layer): layer for layer in layers_of(module, inputs)}
+    plan = {
+        name: data.draw(st.sampled_from([(), *candidates(it, None)])) for name, it in layers.items()
+    }
+    assume(any(plan.values()))
+    assert_same(module, inputs, {name: steps for name, steps in plan.items() if steps}, 1e-8)
+
+
+def test_neighbours_convert_at_the_ends_alone():
+    def copies(depth):
+        layers = [part for _ in range(depth) for part in (nn.Conv2d(3, 3, 3, 1, 1), nn.ReLU())]
+        module, x = nn.Sequential(*layers).eval(), torch.randn(2, 3, 8, 8)
+        steps = [(pad_channels, 4), (channels_last,), (fold_width, 4), (fold_height, 2)]
+        tuned = rewrite(module, [x], {str(layers_of(module, [x])[0]): steps}, [], 1e-4)
+        with torch.autograd.profiler.profile() as profile:
+            tuned(x)
+        calls = [event.name for event in profile.function_events if not event.cpu_parent]
+        assert calls.count("aten::convolution") == calls.count("aten::relu_") == depth
+        return len(calls) - 2 * depth
+
+    assert copies(1) == copies(6)

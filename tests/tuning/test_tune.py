@@ -1,0 +1,287 @@
+"""Tuning through the command line and the API. The large kernel gains over 10× on any CPU."""
+
+import copy
+import csv
+import inspect
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import profiler
+from profiler.tuning.bundling import bundled
+from tests.data import nets
+from tests.support import NETS, TINY, by_variant, cli, cli_json, refused
+
+SLOW = "Conv2d(8, 8, 31, padding=15, groups=8), BatchNorm2d(8), ReLU()"
+QUICK = ["--device=cpu", "--tune", "--max-time=0.1"]
+
+
+def slow_net():
+    net = nn.Sequential(nn.Conv2d(8, 8, 31, padding=15, groups=8), nn.BatchNorm2d(8), nn.ReLU())
+    nn.init.normal_(net[1].running_mean)
+    return net
+
+
+def sabotaged(body):
+    """A model file that also breaks the FFT rewrite, in the worker that loads it."""
+    Path("net.py").write_text(
+        "import os, time\nfrom torch import nn\nfrom profiler.tuning.rewrites import fft, layout\n"
+        f"{inspect.getsource(slow_net)}\n{textwrap.dedent(body)}"
+    )
+    return ["model", "net.py:slow_net", "--input=2x8x40x31", "--variants=tuned", *QUICK]
+
+
+@pytest.fixture(scope="module")
+def tuned_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuned") / "run"
+    options = ["--variants=eager", "--allow=bfloat16", f"--out={folder}", *QUICK]
+    return cli_json("layer", SLOW, "--input=2x8x40x31", *options), folder
+
+
+def test_the_winner_is_one_more_variant(tuned_run):
+    run, folder = tuned_run
+    eager, tuned, lower = by_variant(run).values()
+    assert (tuned["variant"], lower["variant"]) == ("tuned", "tuned_bfloat16")
+    assert eager["tuning"] is None
+    found = tuned["tuning"]
+    assert not found["kept_original"]
+    assert found["gain"] == pytest.approx(found["original_us"] / found["tuned_us"])
+    assert tuned["relative_error"] < 1e-5
+    assert [row["name"] for row in tuned["kernels"]] != [row["name"] for row in eager["kernels"]]
+    assert tuned["peak_memory_bytes"] == found["tuned_memory_bytes"]
+    assert eager["peak_memory_bytes"] == found["original_memory_bytes"]
+    assert {"won", "slower"} == {each["outcome"] for each in found["tries"]}
+    assert {path.name for path in folder.glob("*.py")} == {"tuned.py", "tuned_bfloat16.py"}
+
+
+def test_lower_precision_is_tried_only_where_it_was_allowed(tuned_run):
+    _, tuned, lower = by_variant(tuned_run[0]).values()
+    assert "lower_precision" not in json.dumps(tuned["tuning"])
+    assert "lower_precision bfloat16" in lower["tuning"]["layers"][0]["rewrites"]
+    assert 1e-4 < lower["relative_error"] < lower["tolerance"] == 5e-2
+
+
+@pytest.mark.parametrize("width", [80, 120])
+def test_the_page_gives_the_verdict_and_the_tries(tuned_run, width):
+    page = cli("show", tuned_run[1], COLUMNS=str(width)).stdout
+    for part in ["as fast as the original", "inference only", "Peak memory", "from tuned import"]:
+        assert part in page
+    assert max(map(len, page.splitlines())) <= width
+    table = cli("show", tuned_run[1], "--by=tuning", "--variants=tuned", "--format=csv").stdout
+    tries = by_variant(tuned_run[0])["tuned"]["tuning"]["tries"]
+    assert [row["outcome"] for row in csv.DictReader(table.splitlines())] == [
+        each["outcome"] for each in tries
+    ]
+
+
+def test_the_emitted_file_needs_only_torch(tuned_run):
+    run, folder = tuned_run
+    source = (folder / "tuned.py").read_text()
+    assert run["environment"]["device_name"] in " ".join(source.split())
+    assert torch.__version__ in source
+    script = f"""
+import sys, warnings
+sys.modules["profiler"] = None
+sys.path.insert(0, {str(folder)!r})
+sys.dont_write_bytecode = True
+import torch
+from torch import nn
+from tuned import apply
+{inspect.getsource(slow_net)}
+net, x, other = slow_net(), torch.randn(2, 8, 40, 31), torch.randn(3, 8, 33, 35)
+def refusal(*args):
+    try:
+        apply(*args)
+    except ValueError as error:
+        print(error)
+refusal(net, x)
+refusal(net.eval(), other)
+fast = apply(net, x)
+with warnings.catch_warnings(record=True) as seen:
+    for each in torch.randn_like(x), other:
+        y = fast(each)
+        torch.testing.assert_close(y, net(each), atol=1e-4, rtol=0, check_stride=True)
+        print(torch.equal(y, net(each)), len(seen))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    training, shape, *calls = done.stdout.splitlines()
+    assert "module.eval()" in training
+    assert "tuned for a layer 2x8x40x31" in shape
+    assert calls == ["False 0", "True 1"]
+
+
+def test_every_rewrite_can_be_emitted():
+    names = "contiguous, channels_last, pad_channels, fold_width, fold_height, cudnn_fused, matmul"
+    more = "fold_batch_norm, fft, lower_precision, cudnn_benchmark, cuda_graph, rewrite"
+    source = bundled(f"def used():\n    return {names}, {more}")
+    assert "profiler" not in source
+    scope = {"__name__": __name__}
+    exec(source, scope)
+    assert [each.__name__ for each in scope["used"]()] == f"{names}, {more}".split(", ")
+    # ruff finds a name that is missing or defined twice, in code that only a GPU runs too
+    pytest.importorskip("ruff")
+    ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F", "-"]
+    done = subprocess.run(ruff, input=source, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_wrong_convolution_is_caught_where_the_output_would_hide_it():
+    Path("deep.py").write_text(
+        textwrap.dedent("""
+        import dataclasses, torch
+        from profiler.tuning import candidates
+        from profiler.tuning.rewrites import layout
+
+        def channels_last(layer):
+            return layout.channels_last(dataclasses.replace(layer, weight=layer.weight.flip(-1)))
+
+        candidates.channels_last = channels_last
+        WEIGHT = torch.randn(4, 4, 3, 3) * 1e-7
+
+        def chain(x, weight=WEIGHT):
+            for _ in range(20):
+                x = (torch.conv2d(x, weight, padding=1) + x).relu()
+            return x
+
+        x = torch.randn(1, 4, 9, 9)
+        assert (chain(x) - chain(x, WEIGHT.flip(-1))).norm() < 1e-4 * chain(x).norm()
+        """)
+    )
+    run = cli_json("model", "deep.py:chain", "--input=1x4x9x9", "--variants=tuned", *QUICK)
+    [case] = run["cases"]
+    flipped = [each for each in case["tuning"]["tries"] if "channels_last" in each["rewrites"]]
+    assert {each["outcome"] for each in flipped} == {"wrong"}
+    assert all("tolerance" in each["reason"] and not each["time_us"] for each in flipped)
+    assert (case["tuning"]["kept_original"], case["tuning"]["file"]) == (True, None)
+    assert case["relative_error"] == 0
+    assert "the original is kept" in cli("show").stdout
+
+
+def test_the_search_outlives_a_candidate_that_crashes_and_one_that_hangs():
+    command = sabotaged("""
+        fft.multiply_spectra = lambda *_: os.abort()
+        layout.to_contiguous = lambda x: time.sleep(300 * (len(x) == 2)) or x.contiguous()
+        """)
+    [case] = cli_json(*command, "--budget=100", "--timeout=200")["cases"]
+    reasons = {each["rewrites"][-1]: each["reason"] for each in case["tuning"]["tries"][1:]}
+    assert "crashed" in reasons["fft"]
+    assert "stopped after" in reasons["contiguous"]
+    assert (case["status"], case["worker_lost"]) == ("ok", False)
+    assert case["tuning"]["layers"][0]["rewrites"] == ["fold_batch_norm", "channels_last"]
+
+
+def test_a_scenario_is_tuned_for_each_set_of_parameters_and_each_layer_once():
+    options = ["--set=kernel=1,3", "--variants=script", "--out=o", *TINY, *QUICK]
+    page = cli("scenario", "conv_add_relu", *options).stdout
+    assert "Tuned against the original" in page
+    cases = json.loads(Path("o/run.json").read_text())["cases"]
+    assert [case["variant"] for case in cases] == ["script", "tuned"] * 2
+    for found in (case["tuning"] for case in cases[1::2]):
+        keys = [(each["layer"], *each["rewrites"]) for each in found["tries"]]
+        assert len(keys) == len(set(keys))
+        assert len({each["layer"] for each in found["tries"]} - {None}) == 1
+    named = {case["tuning"]["file"] for case in cases[1::2]} - {None}
+    assert (
+        named == {path.name for path in Path("o").glob("*.py")} <= {"tuned_002.py", "tuned_004.py"}
+    )
+
+
+def test_training_is_not_tuned():
+    [case] = cli_json("scenario", "depthwise", "--set=pass=backward", "--variants=tuned", *QUICK)[
+        "cases"
+    ]
+    assert (case["status"], "inference only" in case["reason"]) == ("skipped", True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--allow=float16"], "Add --tune"),
+        (["--budget=5"], "Add --tune"),
+        (["--tune", "--budget=0"], "above 0"),
+        (["--tune", "--backward"], "inference only"),
+        (["--variants=tuned"], "needs --tune"),
+        (["--tune", "--variants=tuned", "--dtype=float64"], "cannot take 1x5x9x9"),
+    ],
+)
+def test_bad_options(options, message):
+    assert message in refused("model", f"{NETS}:Block", "--input=1x5x9x9", *options)
+
+
+def test_tune_returns_a_drop_in_and_leaves_the_caller_alone():
+    net, x = slow_net(), torch.randn(2, 8, 40, 31)
+    before, random_state = copy.deepcopy(net).eval(), torch.get_rng_state()
+    tuned = profiler.tune(net, x)
+    assert net.training
+    assert torch.equal(torch.get_rng_state(), random_state)
+    torch.testing.assert_close(net.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert tuned.gain > 1
+    assert tuned.report.to_dict()["gain"] == tuned.gain
+    assert "CPU times" in repr(tuned.report)
+    assert "won" in set(tuned.report.to_dataframe()["outcome"])
+    nn.init.zeros_(net[0].weight)
+    inputs = [torch.randn_like(x), torch.randn_like(x).to(memory_format=torch.channels_last)]
+    for y, each in zip([tuned(each) for each in inputs], inputs, strict=True):
+        torch.testing.assert_close(y, before(each), atol=1e-4, rtol=0)
+    with pytest.warns(UserWarning, match="runs the original"):
+        tuned(x.requires_grad_()).sum().backward()
+    assert x.grad.any()
+    tuned.save("fix.py")
+    assert "def apply(" in Path("fix.py").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("form", ["scripted", "traced", "exported", "function", "autocast"])
+def test_any_form_of_a_module_is_tuned(form):
+    net, x = slow_net().eval(), torch.randn(2, 8, 40, 31)
+    fn = {
+        "scripted": lambda: torch.jit.script(net),
+        "traced": lambda: torch.jit.trace(net, x),
+        "exported": lambda: torch.export.export(net, (x,)).module(),
+        "function": lambda: lambda x: net(x),
+        "autocast": lambda: net,
+    }[form]()
+    with torch.autocast("cpu", enabled=form == "autocast"), torch.inference_mode():
+        tuned = profiler.tune(fn, x)
+        torch.testing.assert_close(
+            tuned(x), net(x), atol=0.05 if form == "autocast" else 1e-4, rtol=0
+        )
+    [layer] = tuned.report.to_dict()["layers"]
+    assert ("bfloat16" in layer["layer"]) == (form == "autocast")
+
+
+def test_the_budget_ends_the_search():
+    tuned = profiler.tune(nets.Residual(), x := torch.randn(1, 3, 32, 32), budget=1e-3)
+    found = tuned.report.to_dict()
+    assert (found["tries"], found["untried"], tuned.gain) == ([], 3, None)
+    assert tuned(x).shape == (1, 4)
+    with pytest.raises(profiler.InputError, match="no file"):
+        tuned.save("fix.py")
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (nets.Branching, r"depends on the values in a tensor \(nets.py"),
+        (nets.Counting, "depends on the values"),
+        (lambda: torch.jit.script(nets.Deciding()), "depends on the values"),
+        (lambda: nn.Sequential(nn.ReLU(True), nets.conv()), "writes to its inputs"),
+        (lambda: (lambda net: lambda x: net(x))(nets.Block()), "own state|training mode"),
+        (lambda: lambda x: nets.Scores(x, {}), "returns a Scores"),
+        (lambda: nn.Conv2d(3, 3, 1), "needs 3 channels"),
+    ],
+)
+def test_what_one_graph_cannot_stand_for_is_refused(make, message):
+    x = torch.randn(2, 16, 9, 9)
+    kept = x.clone()
+    with pytest.raises(profiler.InputError, match=message):
+        profiler.tune(make(), x)
+    assert torch.equal(x, kept)

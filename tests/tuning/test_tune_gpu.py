@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import profiler
+from profiler.tuning.candidates import candidates
+from profiler.tuning.rewrites.autotune import cudnn_benchmark
+from profiler.tuning.rewrites.cuda_graph import cuda_graph
+from profiler.tuning.rewrites.fused import cudnn_fused
+from profiler.tuning.runtime.applying import rewrite
+from profiler.tuning.runtime.capture import capture
+from profiler.tuning.runtime.matching import find_sites
+from tests.data import nets
+from tests.support import by_variant, cli_json
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:Tuned for inference")]
+
+
+@pytest.mark.parametrize(
+    "wrappers", [[], [cudnn_benchmark], [cuda_graph], [cudnn_benchmark, cuda_graph]]
+)
+@torch.no_grad()
+def test_outputs_are_right_and_outlive_the_next_call(wrappers):
+    net, x = nets.Residual().cuda().eval(), torch.randn(2, 3, 35, 35, device="cuda")
+    layers = [site.layer for site in find_sites(capture(net, [x]).graph)]
+    plan = {str(layer): candidates(layer, None)[0] for layer in layers}
+    assert sum((cudnn_fused,) in steps for steps in plan.values()) == 2
+    tuned = rewrite(net, [x], plan, wrappers, 1e-2)
+    torch.cuda.empty_cache()
+    inputs = [torch.randn_like(x) for _ in range(3)]
+    for y, each in zip([*map(tuned, inputs)], inputs, strict=True):
+        torch.testing.assert_close(y, net(each), atol=2e-3, rtol=0)
+    assert not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize("tf32", ["on", "off"])
+def test_a_narrow_chain_is_folded_within_the_flags(tf32):
+    values = ["--set=channels=7", "--set=kernel=7", "--set=layout=channels_last"]
+    options = ["--variants=script", "--tune", f"--tf32={tf32}", "--out=o"]
+    cases = by_variant(cli_json("scenario", "conv_add_relu", *values, *options))
+    tuned = cases["tuned"]
+    assert not [each for each in tuned["tuning"]["tries"] if each["outcome"] == "wrong"]
+    assert tuned["device_time_us"]
+    [layer] = tuned["tuning"]["layers"]
+    on_tf32 = any(row["dtype"] == "tf32" for row in tuned["kernels"])
+    assert layer["moved_to_tf32"] == (tf32 == "on") >= on_tf32
+    assert tuned["relative_error"] < (5e-3 if tf32 == "on" else 1e-5)
+    assert "cuDNN 9" in " ".join(Path("o/tuned.py").read_text().split())
+
+
+@torch.no_grad()
+def test_tuning_leaves_the_callers_kernels_alone():
+    def kernels(module):
+        [case] = profiler.profile(module, x, variants=["eager"], max_time=0.1).cases
+        return {row.name for row in case.kernels}
+
+    net = nn.Conv2d(8, 8, 3, padding=1).cuda().to(memory_format=torch.channels_last)
+    x = torch.randn(16, 8, 244, 244, device="cuda").to(memory_format=torch.channels_last)
+    before, tuned = kernels(net), profiler.tune(net, x)
+    assert tuned.gain
+    assert kernels(net) == before != kernels(tuned)
+    torch.testing.assert_close(tuned(x), net(x), atol=5e-3, rtol=0, check_stride=True)
