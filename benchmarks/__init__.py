@@ -1,0 +1,1 @@
+"""Scripts that measure the targets in docs/benchmarks.md."""

@@ -1,0 +1,191 @@
+"""What does --tune gain, beside what a user would try first? Needs a GPU and torchvision.
+
+Run it as `python -m benchmarks.tuning [PART…] [--keep DIR]`. With the same DIR, it goes on where
+it stopped. It exits with 1 if a target is missed. --rehearse runs small cases on the CPU, to try
+the script itself.
+"""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean
+
+import profiler
+from benchmarks.models import REPORTED
+from profiler.runs.folder import RUN_FILE, load_run
+from profiler.runs.records import Case
+from profiler.views import units
+
+CHAIN = ["scenario", "conv_add_relu"]
+SAMPLE = [
+    ["--set=kernel=3", "--set=channels=8", "--set=layout=contiguous"],
+    ["--set=kernel=7", "--set=channels=7", "--set=layout=channels_last"],
+    ["--set=kernel=11", "--set=channels=3", "--set=layout=channels_last"],
+]
+LEAST_GAINS = dict(zip(REPORTED, [15, 7], strict=False))  # the patch layer and the 31×31
+MODELS = [
+    *((name, batch, 224, 224) for name in ("resnet50", "mobilenet_v2") for batch in (1, 32)),
+    (f"{Path(__file__).parent / 'upscaler.py'}:Upscaler", 1, 1080, 1920),
+]
+MAX_AUTOTUNE = {  # what torch.compile's mode of that name sets
+    f"TORCHINDUCTOR_{flag}": "1"
+    for flag in ("MAX_AUTOTUNE", "CUDAGRAPHS", "COORDINATE_DESCENT_TUNING")
+}
+LEAST_MEAN, LONGEST_LAYER_SEARCH = 6, 30
+
+
+@dataclass
+class Runs:
+    folder: Path
+    rehearse: bool
+
+    def measure(self, name: str, *arguments: str, **variables: str) -> Sequence[Case]:
+        """Each run has its own worker, so no cuDNN plan is left from another."""
+        out = self.folder / name
+        begun = (out / RUN_FILE).exists()
+        if not (begun and load_run(out / RUN_FILE).complete):
+            device = "--device=cpu" if self.rehearse else "--device=cuda"
+            given = [*arguments, device, "--max-time=0.3", f"--out={out}"]
+            command = ["scenario", f"--resume={out}"] if begun else given
+            done = subprocess.run(
+                [sys.executable, "-m", "profiler", *command],
+                env=os.environ | variables,
+                stdout=subprocess.DEVNULL,
+            )
+            if done.returncode > 1:
+                sys.exit(done.returncode)
+        return profiler.load_run(out).cases
+
+    def chain(self, size: str = "244") -> list[str]:
+        small = ["--set=batch=2", "--set=size=24", "--set=depth=3"]
+        return CHAIN + (small if self.rehearse else [f"--set=size={size}", "--set=depth=100"])
+
+    def shape(self, *sizes: int) -> str:
+        return "x".join(
+            map(
+                str,
+                [1, sizes[1], *(min(size, 32) for size in sizes[2:])] if self.rehearse else sizes,
+            )
+        )
+
+
+def gain(base: Case, case: Case) -> float:
+    """0 for a case that did not run, which then misses every target."""
+    return base.median_us / case.median_us if base.median_us and case.median_us else 0
+
+
+def slower(base: Case, case: Case) -> bool:
+    """Where the original was kept, both ran the same code, and any gap is noise."""
+    return gain(base, case) < 1 and not (case.tuning and case.tuning.kept_original)
+
+
+def tuned_text(base: Case, case: Case) -> str:
+    if not case.tuning:
+        return f"{case.status}: {case.reason}"
+    floors = [row.total_us * (row.roofline_share or 0) for row in base.convs]
+    share = sum(floors) / case.median_us if floors and all(floors) and case.median_us else None
+    return (
+        f"{units.duration(base.median_us)} → {units.duration(case.median_us)}, "
+        f"{gain(base, case):.2f}×, {units.percent(share)} of the roofline, "
+        f"tuned in {case.tuning.seconds:.0f} s: {', '.join(case.tuning.used) or 'the original'}"
+    )
+
+
+def grid(runs: Runs, name: str = "grid", sizes: str = "244") -> bool:
+    cases = runs.measure(name, *runs.chain(sizes), "--sweep", "--variants=script", "--tune")
+    scripts = [case for case in cases if case.variant == "script"]
+    pairs = list(zip(scripts, [case for case in cases if case.variant == "tuned"], strict=True))
+    for base, case in pairs:
+        values = {key: case.params[key] for key in ("size", "kernel", "channels", "layout")}
+        print(f"{units.assignments(values)}: {tuned_text(base, case)}")
+    gains = [gain(*pair) for pair in pairs]
+    mean = geometric_mean(gains) if all(gains) else 0
+    print(f"{len(gains)} cases: geometric mean {mean:.2f}× over script, least {min(gains):.2f}×")
+    return mean >= LEAST_MEAN and not any(slower(*pair) for pair in pairs)
+
+
+def others(runs: Runs) -> bool:
+    ways: dict[str, tuple[list[str], dict[str, str]]] = {
+        "": (["--variants=script,frozen,compile", "--tune", "--allow=float16"], {}),
+        "cudnn.benchmark ": (["--variants=script", "--cudnn-benchmark"], {}),
+        "max-autotune ": (["--variants=compile"], MAX_AUTOTUNE),
+    }
+    ran = True
+    for index, values in enumerate(SAMPLE):
+        cases = {
+            label + case.variant: case
+            for way, (label, (flags, env)) in enumerate(ways.items())
+            for case in runs.measure(f"others-{index}-{way}", *runs.chain(), *values, *flags, **env)
+        }
+        base = cases.pop("script")
+        gains = [
+            f"{k} {gain(base, c):.2f}×" if c.median_us else f"{k} {c.status}"
+            for k, c in cases.items()
+        ]
+        print(f"{' '.join(values).replace('--set=', '')}: {', '.join(gains)}")
+        ran &= all(case.median_us for case in cases.values())
+    return ran
+
+
+def layers(runs: Runs) -> bool:
+    met = True
+    for index, arguments in enumerate(REPORTED):
+        text, _, shape, *flags = shlex.split(arguments)
+        shape = runs.shape(*map(int, shape.split("x")))
+        base, case = runs.measure(
+            f"layer-{index}",
+            "layer",
+            text,
+            f"--input={shape}",
+            *flags,
+            "--variants=eager",
+            "--tune",
+        )
+        print(f"{text} on {shape}: {tuned_text(base, case)}")
+        met &= gain(base, case) >= LEAST_GAINS.get(arguments, 0) and not slower(base, case)
+        met &= bool(case.tuning and case.tuning.seconds < LONGEST_LAYER_SEARCH)
+    return met
+
+
+def models(runs: Runs) -> bool:
+    met = True
+    for index, (source, batch, *sides) in enumerate(MODELS):
+        shape = runs.shape(batch, 3, *sides)
+        base, compiled, case = runs.measure(
+            f"model-{index}",
+            "model",
+            source,
+            f"--input={shape}",
+            "--variants=eager,compile",
+            "--tune",
+        )
+        beside = f"{gain(base, compiled):.2f}×" if compiled.median_us else compiled.status
+        print(f"{Path(source).name} on {shape}: compile {beside}; {tuned_text(base, case)}")
+        met &= not slower(base, case)
+    return met
+
+
+if __name__ == "__main__":
+    usual: dict[str, Callable[[Runs], bool]] = {
+        part.__name__: part for part in (grid, others, layers, models)
+    }
+    parts = usual | {"whole-grid": lambda runs: grid(runs, "whole-grid", "100,244,512")}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all but the last")
+    parser.add_argument("--keep", type=Path, help="a folder for the runs")
+    parser.add_argument("--rehearse", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = Runs(options.keep or Path(scratch), options.rehearse)
+        results = [parts[name](runs) for name in options.parts or usual]
+    if options.rehearse:
+        print("A rehearsal on the CPU. Its figures say nothing about the targets.")
+    else:
+        print("Every target is met." if all(results) else "A target is missed.")
+        sys.exit(not all(results))
