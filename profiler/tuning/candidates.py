@@ -45,6 +45,8 @@ def candidates(original: Layer, allow: str | None) -> list[Steps]:
     found += [_fused(layer, steps) for steps in _folds(layer, vector)]
     found += [_fused(layer, ((pad_channels, vector), *last)), last]
     found += [_fused(layer, ((contiguous,),)), ((contiguous,),)]
+    if _hangs_in_channels_last(layer):
+        found = [steps for steps in found if (channels_last,) not in steps]
     return [first + steps for steps in dict.fromkeys(found) if _fits(layer, steps)]
 
 
@@ -63,6 +65,13 @@ def _fits(layer: Layer, steps: Sequence[Step]) -> bool:
     except NotExact:
         return False
     return True
+
+
+def _hangs_in_channels_last(layer: Layer) -> bool:
+    """oneDNN never finishes generating such a kernel (torch 2.13, bfloat16, AVX-512)."""
+    weight = layer.weight
+    narrow_depthwise = 1 < layer.groups == layer.input[1] <= 16
+    return weight.is_cpu and weight.itemsize == 2 and narrow_depthwise and weight.size(-1) >= 15
 
 
 def _fused(layer: Layer, steps: Steps) -> Steps:

@@ -65,6 +65,8 @@ def test_lower_precision_is_tried_only_where_it_was_allowed(tuned_run):
     assert "lower_precision" not in json.dumps(tuned["tuning"])
     assert "lower_precision bfloat16" in lower["tuning"]["layers"][0]["rewrites"]
     assert 1e-4 < lower["relative_error"] < lower["tolerance"] == 5e-2
+    # In channels last, this layer would hang inside oneDNN on a CPU with bfloat16.
+    assert {each["outcome"] for each in lower["tuning"]["tries"]} == {"won", "slower"}
 
 
 @pytest.mark.parametrize("width", [80, 120])
