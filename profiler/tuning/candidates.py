@@ -16,7 +16,7 @@ from profiler.tuning.runtime.layer import Layer, NotExact, Step, rewritten
 
 Steps = tuple[Step, ...]
 
-_LEAST_FFT_TAPS = 25
+_LEAST_FFT_TAPS, _HUGE_KERNEL_TAPS = 25, 150
 _LARGEST_SPECTRUM = 1 << 27  # elements of the kernel's
 _NARROW = 32  # channels; more fill a tensor core's tile already
 _WIDEST_FOLDED = 128
@@ -25,7 +25,7 @@ _VECTOR_BYTES = 16  # the fast kernels load this much of a pixel at a time
 
 
 def candidates(original: Layer, allow: str | None) -> list[Steps]:
-    """The first is in channels last, so that a short budget still gives each layer one such."""
+    """A short budget may end at the first: a patch's or a huge kernel's own, else channels last."""
     first: Steps = ((fold_batch_norm,),) * bool(original.norm)
     if allow and _fits(rewritten(original, first), [(lower_precision, allow)]):
         first += ((lower_precision, allow),)
@@ -36,12 +36,12 @@ def candidates(original: Layer, allow: str | None) -> list[Steps]:
 
     found = [_fused(layer, last)]
     if taps > 1 and all(map(int.__le__, layer.weight.shape[2:], layer.stride)):
-        found.append(((matmul,),))
+        found.insert(0, ((matmul,),))
     if taps == 1:
         found.append((*last, (matmul,)))
     spectrum = prod(layer.weight.shape[:2]) * prod(layer.input[2:])
     if taps >= _LEAST_FFT_TAPS and spectrum <= _LARGEST_SPECTRUM and max(layer.stride) == 1:
-        found.append(((fft,),))
+        found.insert(0 if taps >= _HUGE_KERNEL_TAPS else len(found), ((fft,),))
     found += [_fused(layer, steps) for steps in _folds(layer, vector)]
     found += [_fused(layer, ((pad_channels, vector), *last)), last]
     found += [_fused(layer, ((contiguous,),)), ((contiguous,),)]

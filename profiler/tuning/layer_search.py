@@ -47,6 +47,13 @@ class Distinct:
         ends = sum(site.operands[0] not in lasts for site in self.sites)
         return len(self.sites) * alone + converting * ends * max(with_conversions - alone, 0)
 
+    def settle(self, kept: Steps) -> None:
+        if kept in self.results:
+            self.results[kept].outcome = "won"
+        fastest = min(self.results.values(), key=lambda each: each.time_us or 0, default=None)
+        if fastest and fastest.outcome != "won":
+            fastest.reason = "fastest alone, but not in the whole call"
+
     def record(self, steps: Steps) -> TunedLayer:
         before, after = (self.results.get(s, Try(layer=None, rewrites=[])) for s in ((), steps))
         weight = self.sites[0].layer.weight

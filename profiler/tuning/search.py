@@ -32,6 +32,7 @@ from profiler.workload.scenario import Skip, Workload
 
 _BUDGET, _BUDGET_PER_LAYER, _LARGEST_BUDGET = 18, 2, 120  # seconds, by default
 _LONGEST_TRY, _SLOWEST_TRY = 10, 30  # seconds, plus this many calls of the original
+_HOPELESS = 1.5  # times the original's time; a race would only spend more
 _AS_WRITTEN = "layers as written"
 
 Choice = tuple[str, tuple[Wrapper, ...]]  # the name of a plan, and the rewrites of the whole call
@@ -89,7 +90,7 @@ class _Search:
         self.record = Tuning(allow=allow, budget_s=ledger.budget)
 
         self.original = call_of(workload.fn, workload)
-        seconds = quick_seconds(self.original, device)
+        seconds = self.seconds = quick_seconds(self.original, device)
         self.limit = min(_LONGEST_TRY, ledger.budget / 2) + _SLOWEST_TRY * seconds
         self.tf32 = device.type == "cuda" and (environment.tf32 or environment.tf32_matmul)
         values = tensors_of([node.meta.get("val") for node in self.captured.graph.graph.nodes])
@@ -116,8 +117,11 @@ class _Search:
 
         self.ledger.announce("racing the best against the original")
         winner = Winner(record, self.workload.fn)
-        if choice := self._best():
-            winner = self._confirm(choice) or winner
+        plan: dict[str, Steps] = {}
+        if (choice := self._best()) and (confirmed := self._confirm(choice)):
+            winner, plan = confirmed, self.plans[choice[0]]
+        for layer in self.layers:
+            layer.settle(plan.get(layer.name, ()))
         record.tries, record.untried = [*self.ledger.tries.values()], self.ledger.untried
         record.seconds = self.ledger.spent
         return winner
@@ -174,6 +178,8 @@ class _Search:
 
     def _confirm(self, choice: Choice) -> Winner | None:
         record, start = self.record, self.ledger.spent
+        if (self.results[choice].time_us or 0) > 1e6 * self.seconds * _HOPELESS:
+            return None
         tuned, held = self._build(choice)
         build_seconds = self.ledger.spent - start
         error = self.check.error(tuned)
@@ -189,9 +195,6 @@ class _Search:
         record.relative_error, record.reference = error, self.check.reference
         record.tuned_memory_bytes = (self._peak_memory(tuned) or 0) + held
         self.results[choice].outcome = "won"
-        for layer in self.layers:
-            if chosen := layer.results.get(plan.get(layer.name, ())):
-                chosen.outcome = "won"
         source = emit(record, self.env, self.workload, plan, choice[1], self.check.tolerance)
         return Winner(record, tuned, source, held, build_seconds)
 

@@ -20,6 +20,8 @@ def summary_table(run: Run, varying: list[str]) -> Table:
         return Column(title, cells(cell), spare=spare)
 
     def speed(case: Case) -> str:
+        if case.tuning and case.tuning.kept_original:  # a ratio would pass noise off as a gain
+            return "no gain"
         base = medians.get(case_key(case.params, run.baseline))
         return f"{base / case.median_us:.2f}×" if base and case.median_us else units.UNKNOWN
 

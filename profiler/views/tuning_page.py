@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from math import inf
 
 from profiler.runs.records import Case
 from profiler.runs.tuning import Try, TunedLayer, Tuning
 from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
 from profiler.views.tables import Detail
-
-_ORDER = {"wrong": 0, "failed": 1, "won": 2, "slower": 3}
 
 
 def tuning_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> list[Block]:
@@ -25,17 +24,15 @@ def tuning_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> l
     if layers:
         blocks.append(_layers(layers[: detail.top]))
     if summary:
-        tries = sorted(tuning.tries, key=lambda t: (_ORDER[t.outcome], bool(t.layer), t.time_us))
-        tries = [each for each in tries if each.outcome != "won"]
+        tries = [each for each in _costliest_first(tuning.tries) if each.outcome != "won"]
+        tries.sort(key=lambda each: each.outcome == "slower")
         if lost := Counter(each.outcome for each in tries):
             counts = ", ".join(f"{count} {outcome}" for outcome, count in lost.items())
             blocks.append(_tries(tries[: detail.top], tuning, f"Tries that lost: {counts}"))
         if detail.top and max(len(tries), len(layers)) > detail.top:
             blocks.append(Line("--by tuning --top 0 lists every layer and try."))
     elif tuning.tries:
-        places = {layer: index for index, layer in enumerate(t.layer for t in tuning.tries)}
-        tries = sorted(tuning.tries, key=lambda each: (places[each.layer], each.time_us or 1e18))
-        blocks.append(_tries(tries, tuning, "Tries"))
+        blocks.append(_tries(_costliest_first(tuning.tries), tuning, "Tries"))
     if tuning.file:
         use = f"from {tuning.file.removesuffix('.py')} import apply\nfast = apply(module.eval(), x)"
         blocks.append(Code(use, f"To use it, copy {tuning.file} from the run folder"))
@@ -55,6 +52,12 @@ def gains_table(cases: Sequence[Case], name: Callable[[Case], str], detail: Deta
     more = f"{len(tuned) - len(shown)} more. " * (len(shown) < len(tuned))
     caption = "Tuned against the original, for inference only"
     return [Table(columns, caption), Line(f"{more}--by tuning lists the tries.")] if tuned else []
+
+
+def _costliest_first(tries: list[Try]) -> list[Try]:
+    """The whole call's, then each layer's. Within those, the fastest first."""
+    costs = {each.layer: each.time_us or 0 for each in tries if not each.rewrites} | {None: inf}
+    return sorted(tries, key=lambda t: (-costs.get(t.layer, 0), t.layer, t.time_us or inf))
 
 
 def _verdict(tuning: Tuning) -> str:

@@ -205,6 +205,19 @@ def test_any_mix_of_candidates_in_a_network(data, channels, activation, batch):
     assert_same(module, inputs, {name: steps for name, steps in plan.items() if steps}, 1e-8)
 
 
+@pytest.mark.parametrize(
+    ("conv", "first"),
+    [
+        (nn.Conv2d(4, 4, 15, padding=7, groups=4), fft),
+        (nn.Conv2d(4, 8, 4, 4), matmul),
+        (nn.Conv2d(4, 8, 5), channels_last),
+    ],
+)
+def test_the_likeliest_rewrite_comes_before_the_budget_can_end(conv, first):
+    [layer] = layers_of(conv, [torch.randn(1, 4, 16, 16)])
+    assert candidates(layer, None)[0] == ((first,),)
+
+
 def test_neighbours_convert_at_the_ends_alone():
     def copies(depth):
         layers = [part for _ in range(depth) for part in (nn.Conv2d(3, 3, 3, 1, 1), nn.ReLU())]

@@ -4,6 +4,7 @@ import copy
 import csv
 import inspect
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -156,14 +157,19 @@ def test_a_wrong_convolution_is_caught_where_the_output_would_hide_it():
         assert (chain(x) - chain(x, WEIGHT.flip(-1))).norm() < 1e-4 * chain(x).norm()
         """)
     )
-    run = cli_json("model", "deep.py:chain", "--input=1x4x9x9", "--variants=tuned", *QUICK)
-    [case] = run["cases"]
+    run = cli_json("model", "deep.py:chain", "--input=1x4x9x9", "--variants=eager", *QUICK)
+    case = by_variant(run)["tuned"]
     flipped = [each for each in case["tuning"]["tries"] if "channels_last" in each["rewrites"]]
     assert {each["outcome"] for each in flipped} == {"wrong"}
     assert all("tolerance" in each["reason"] and not each["time_us"] for each in flipped)
     assert (case["tuning"]["kept_original"], case["tuning"]["file"]) == (True, None)
     assert case["relative_error"] == 0
-    assert "the original is kept" in cli("show").stdout
+    assert [each["rewrites"] for each in case["tuning"]["tries"] if each["outcome"] == "won"] == [
+        []
+    ]
+    page = cli("show").stdout
+    assert "the original is kept" in page
+    assert re.search(r"\n tuned .* no gain", page)
 
 
 def test_the_search_outlives_a_candidate_that_crashes_and_one_that_hangs():
