@@ -1,6 +1,7 @@
 """The error that users see, and helpers to word it."""
 
 import difflib
+import math
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +18,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listing = f" Choose from: {', '.join(choices)}." if choices else " There are none."
     return InputError(f"Unknown {kind} {name!r}.{hint}{listing}")
+
+
+def check_seconds(name: str, seconds: float | None) -> None:
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise InputError(f"{name} must be a number of seconds above 0, not {seconds:g}.")
 
 
 def summarise(error: BaseException, file: Path | None = None) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from profiler.api.results import RunResult
-from profiler.errors import InputError
+from profiler.errors import check_seconds
 from profiler.measure.in_process import measure_here
 from profiler.runs.records import Job, Settings
 from profiler.workload.input_text import dtype_name
@@ -30,8 +30,7 @@ def profile(
 
     The arguments are those of `fuseprof model`. Nothing is written unless `out` names a folder.
     """
-    if max_time is not None and not 0 < max_time < float("inf"):
-        raise InputError(f"max_time must be a number of seconds above 0, not {max_time:g}.")
+    check_seconds("max_time", max_time)
     values = {"pass": ["forward_backward" if backward else "forward"]}
     values |= {"autocast": [dtype_name(str(autocast))]} if autocast else {}
     job = Job(

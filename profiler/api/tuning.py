@@ -1,7 +1,6 @@
 """Tuning in the caller's process, on a copy."""
 
 from collections.abc import Callable
-from math import inf
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 from profiler.api.results import TuningResult
-from profiler.errors import InputError
+from profiler.errors import InputError, check_seconds
 from profiler.measure.environment import describe_environment
 from profiler.measure.in_process import callers_subject, process_kept, tensors_kept
 from profiler.runs.records import Environment
@@ -28,9 +27,10 @@ class Tuned(torch.nn.Module):
 
     def __init__(self, winner: Winner, environment: Environment) -> None:
         super().__init__()
-        self.best, self._source, self.training = winner.fn, winner.source, False
-        self.report = TuningResult(winner.record, environment)
-        self.gain = None if winner.record.kept_original else winner.record.gain
+        fn, fix = winner
+        self.best, self._source, self.training = fn, fix.source, False
+        self.report = TuningResult(fix.record, environment)
+        self.gain = None if fix.record.kept_original else fix.record.gain
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         return self.best(*inputs, **keywords)
@@ -58,8 +58,7 @@ def tune(
     """
     if allow is not None and allow not in _LOWER:
         raise InputError(f"allow takes torch.float16 or torch.bfloat16, not {allow!r}.")
-    if budget is not None and not 0 < budget < inf:
-        raise InputError(f"budget must be a number of seconds above 0, not {budget:g}.")
+    check_seconds("budget", budget)
     subject, device = callers_subject(module_or_fn, inputs)
     casting = torch.is_autocast_enabled(device.type)
     autocast = torch.get_autocast_dtype(device.type) if casting else None

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from profiler.cli.output import FormatName, FullNames
-from profiler.errors import InputError, unknown
+from profiler.errors import InputError, check_seconds, unknown
 from profiler.measure.placement import Placement
 from profiler.runs.records import Settings
 from profiler.views.run_page import RunBy
@@ -91,10 +90,9 @@ class Measuring:
             raise unknown("device", self.device, ["auto", "cpu", "cuda", "cuda:N"])
         if (self.allow or self.budget is not None) and not self.tune:
             raise InputError(f"--{'allow' if self.allow else 'budget'} is for tuning. Add --tune.")
-        limits = {"--max-time": self.max_time, "--timeout": self.timeout, "--budget": self.budget}
-        for flag, seconds in limits.items():
-            if seconds is not None and not 0 < seconds < math.inf:
-                raise InputError(f"{flag} must be a number of seconds above 0, not {seconds:g}.")
+        check_seconds("--max-time", self.max_time)
+        check_seconds("--timeout", self.timeout)
+        check_seconds("--budget", self.budget)
         return Settings(
             device=self.device,
             cudnn_benchmark=self.cudnn_benchmark or None,

@@ -8,7 +8,7 @@ import torch
 # For the relative error. Each is well above the rounding of a hundred layers in that type.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TF32_TOLERANCE = 5e-3
-_ROUNDING_MARGIN, _MOST_ROUNDING = 3, 0.2
+ROUNDING_MARGIN, MOST_ROUNDING = 3, 0.2
 _PIECE = 1 << 24  # elements widened to 64 bits at a time
 
 
@@ -64,7 +64,7 @@ def second_opinion(
         for output, usual, truth in zip(outputs, eager, exact, strict=True)
     ]
     least = verdict.tolerance or 0
-    if not all(a <= max(_ROUNDING_MARGIN * b, least) and b < _MOST_ROUNDING for a, b in errors):
+    if not all(a <= max(ROUNDING_MARGIN * b, least) and b < MOST_ROUNDING for a, b in errors):
         return verdict
     ours, theirs = max(errors)
     doubt = (
@@ -74,7 +74,7 @@ def second_opinion(
     return Verdict(
         None,
         verdict.relative_error,
-        max((_ROUNDING_MARGIN + 1) * theirs, verdict.relative_error or 0),
+        max((ROUNDING_MARGIN + 1) * theirs, verdict.relative_error or 0),
         doubt,
     )
 

@@ -76,7 +76,7 @@ class Trial:
                 files = {trace_name: file.read_bytes()}
 
             self.enter("checking the output")
-            tf32 = device.type == "cuda" and (env.tf32 or env.tf32_matmul)
+            tf32 = device.type == "cuda" and env.any_tf32
             verdict = verify(checked_tensors(probe.output), self.loaded, case, device, tf32)
             problem = verdict.problem or missing_kernel(case, list(workload.must_run))
 

@@ -87,6 +87,10 @@ class Environment(msgspec.Struct, kw_only=True):
     def on_gpu(self) -> bool:
         return self.device != "cpu"
 
+    @property
+    def any_tf32(self) -> bool:
+        return self.tf32 or self.tf32_matmul
+
     def facts(self) -> dict[str, Value | None]:
         """All that makes figures comparable. Which of two like cards ran is not part of it."""
         return msgspec.structs.asdict(self) | {"device": self.device.partition(":")[0]}

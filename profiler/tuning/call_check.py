@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from profiler.measure.check import relative_error
+from profiler.measure.check import MOST_ROUNDING, ROUNDING_MARGIN, relative_error
 from profiler.tuning.ledger import Wrong
 from profiler.tuning.runtime.capture import tensors_of
 from profiler.workload.building import in_float64
@@ -17,7 +17,6 @@ from profiler.workload.passes import call_of
 from profiler.workload.scenario import Workload
 
 _AFFORDABLE = 0.02  # seconds a call; float64 can take a hundred times as long
-_ROUNDING_MARGIN, _MOST_ROUNDING = 3, 0.2
 
 
 class CallCheck:
@@ -34,7 +33,7 @@ class CallCheck:
         self._truth = exact or self._usual
         # A deep model can magnify rounding. Then a candidate may be about as far off as it is.
         rounding = self._error(self._usual)
-        self.tolerance = max(tolerance, min(_ROUNDING_MARGIN * rounding, _MOST_ROUNDING))
+        self.tolerance = max(tolerance, min(ROUNDING_MARGIN * rounding, MOST_ROUNDING))
 
     def error(self, tuned: Callable[..., Any]) -> float:
         """Raises `Wrong` unless the values, the types and the ownership of the outputs hold."""

@@ -120,16 +120,14 @@ class LayerSearch:
         def micros(call: Callable[[], object]) -> float:
             return 1e6 * layer_seconds(call, device, self.wrappers)
 
-        def errors() -> None:  # for each set of weights
-            for original in dict.fromkeys(each.layer for each in layer.sites):
-                error = layer_error(original, rewritten(original, steps))
-                record.relative_error = max(record.relative_error or 0, min(error, 1e9))
-                lower = getattr(torch, self.allow or "float64")
-                allowed = max(tolerance_of(t, self.tf32) for t in (original.weight.dtype, lower))
-                if not error <= allowed:
-                    raise Wrong(f"relative error {error:.2g}, tolerance {allowed:g}")
-
-        errors()
+        lower = getattr(torch, self.allow or "float64")
+        allowed = max(tolerance_of(t, self.tf32) for t in (site.layer.weight.dtype, lower))
+        for original in dict.fromkeys(each.layer for each in layer.sites):  # each set of weights
+            ours = candidate if original is site.layer else rewritten(original, steps)
+            error = layer_error(original, ours)
+            record.relative_error = max(record.relative_error or 0, min(error, 1e9))
+            if not error <= allowed:
+                raise Wrong(f"relative error {error:.2g}, tolerance {allowed:g}")
         record.time_us = record.converted_us = micros(lambda: candidate(*held))
         if steps:
             record.converted_us = micros(lambda: restride(converted(candidate, operands), strides))

@@ -2,9 +2,8 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +28,7 @@ from profiler.tuning.runtime.rewiring import rewire
 from profiler.workload.building import autocasting, is_out_of_memory
 from profiler.workload.passes import call_of
 from profiler.workload.scenario import Skip, Workload
+from profiler.workload.variants import Fix
 
 _BUDGET, _BUDGET_PER_LAYER, _LARGEST_BUDGET = 18, 2, 120  # seconds, by default
 _LONGEST_TRY, _SLOWEST_TRY = 10, 30  # seconds, plus this many calls of the original
@@ -38,13 +38,9 @@ _AS_WRITTEN = "layers as written"
 Choice = tuple[str, tuple[Wrapper, ...]]  # the name of a plan, and the rewrites of the whole call
 
 
-@dataclass
-class Winner:
-    record: Tuning
+class Winner(NamedTuple):
     fn: Callable[..., Any]
-    source: str | None = None  # of the emitted file
-    held_bytes: int = 0  # beyond the original's weights
-    build_seconds: float = 0
+    fix: Fix
 
 
 def tune_workload(
@@ -92,7 +88,7 @@ class _Search:
         self.original = call_of(workload.fn, workload)
         seconds = self.seconds = quick_seconds(self.original, device)
         self.limit = min(_LONGEST_TRY, ledger.budget / 2) + _SLOWEST_TRY * seconds
-        self.tf32 = device.type == "cuda" and (environment.tf32 or environment.tf32_matmul)
+        self.tf32 = device.type == "cuda" and environment.any_tf32
         values = tensors_of([node.meta.get("val") for node in self.captured.graph.graph.nodes])
         dtypes = {value.dtype for value in values} | {getattr(torch, allow or "float64")}
         self.check = CallCheck(workload, seconds, max(tolerance_of(d, self.tf32) for d in dtypes))
@@ -116,7 +112,7 @@ class _Search:
         self._try_whole((*benchmark, *[cuda_graph] * on_one_card(self.captured)))
 
         self.ledger.announce("racing the best against the original")
-        winner = Winner(record, self.workload.fn)
+        winner = Winner(self.workload.fn, Fix(record))
         plan: dict[str, Steps] = {}
         if (choice := self._best()) and (confirmed := self._confirm(choice)):
             winner, plan = confirmed, self.plans[choice[0]]
@@ -196,7 +192,7 @@ class _Search:
         record.tuned_memory_bytes = (self._peak_memory(tuned) or 0) + held
         self.results[choice].outcome = "won"
         source = emit(record, self.env, self.workload, plan, choice[1], self.check.tolerance)
-        return Winner(record, tuned, source, held, build_seconds)
+        return Winner(tuned, Fix(record, source, held, build_seconds))
 
     def _peak_memory(self, fn: Callable[..., Any]) -> int | None:
         gc.collect()

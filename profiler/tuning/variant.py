@@ -10,7 +10,7 @@ from profiler.tuning.ledger import Ledger
 from profiler.tuning.search import tune_workload
 from profiler.workload.passes import call_of
 from profiler.workload.scenario import Workload
-from profiler.workload.variants import Fix, Prepared
+from profiler.workload.variants import Prepared
 
 
 def prepare_tuned(
@@ -23,7 +23,6 @@ def prepare_tuned(
 ) -> Prepared:
     ledger = Ledger(announce, request.tries, request.tuning_seconds)
     allow = settings.tuned_variants[request.variant]
-    winner = tune_workload(workload, device, environment, ledger, allow, settings.budget)
-    winner.record.file = request.fix if winner.source else None
-    fix = Fix(winner.record, winner.source, winner.held_bytes, winner.build_seconds)
-    return Prepared(call_of(winner.fn, workload), fix=fix)
+    fn, fix = tune_workload(workload, device, environment, ledger, allow, settings.budget)
+    fix.record.file = request.fix if fix.source else None
+    return Prepared(call_of(fn, workload), fix=fix)

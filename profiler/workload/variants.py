@@ -27,9 +27,9 @@ class Fix:
     """What a tuned variant brings."""
 
     record: Tuning
-    source: str | None  # of the emitted file
-    held_bytes: int  # beyond the original's weights
-    build_seconds: float
+    source: str | None = None  # of the emitted file
+    held_bytes: int = 0  # beyond the original's weights
+    build_seconds: float = 0
 
 
 @dataclass(frozen=True)
