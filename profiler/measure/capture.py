@@ -2,7 +2,6 @@
 
 import gzip
 import os
-import shutil
 import tempfile
 import time
 from collections import Counter
@@ -15,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile, schedule
 
 from profiler.explain.onednn import Primitive, read_primitives
 from profiler.measure.environment import synchronise
+from profiler.trace.categories import for_tensorboard
 from profiler.trace.events import Trace
 from profiler.trace.reader import read_trace
 from profiler.workload.passes import Call
@@ -108,7 +108,8 @@ def _export(profiler: profile, file: Path) -> None:
         with chdir(scratch):
             profiler.export_chrome_trace(file.stem)
         with Path(scratch, file.stem).open("rb") as plain, gzip.open(file, "wb", 6) as packed:
-            shutil.copyfileobj(plain, packed)
+            while lines := plain.readlines(1 << 20):
+                packed.write(for_tensorboard(b"".join(lines)))
 
 
 def onednn_primitives(call: Call, steps: int) -> list[Primitive]:

@@ -36,6 +36,8 @@ def plan_cases(job: Job, loaded: Loaded, on_gpu: bool) -> list[Request]:
         raise InputError(f"The variant {name!r} does not exist for these values. Add {wanted}.")
     several = len(cases) > len(names)
     return [
-        Request(params, name, trace_name(i, name), f"{name}{f'_{i + 1:03}' * several}.py")
+        Request(
+            params, name, trace_name(i, name, len(cases)), f"{name}{f'_{i + 1:03}' * several}.py"
+        )
         for i, (params, name) in enumerate(cases)
     ]

@@ -17,6 +17,7 @@ from profiler.version import FORMAT_VERSION
 RUNS = Path("traces")
 RUN_FILE = "run.json"
 LOG_FILE = "worker.log"
+MOST_OPENED = 32  # traces; torch-tb-profiler needs about 100 MB for each
 _PARTIAL = "writing.partial"
 
 
@@ -72,9 +73,10 @@ def tidy_folder(folder: Path, *, keep_run: bool, keep_folder: bool) -> None:
                 folder.rmdir()
 
 
-def trace_name(index: int, variant: str) -> str:
-    """torch-tb-profiler lists a file of this form, under the name before `.pt`."""
-    return f"{index + 1:03}-{_file_safe(variant)}.pt.trace.json.gz"
+def trace_name(index: int, variant: str, cases: int) -> str:
+    """torch-tb-profiler opens every `.pt.trace` file at once, each in a process of its own."""
+    listed = ".pt" * (cases <= MOST_OPENED)
+    return f"{index + 1:03}-{_file_safe(variant)}{listed}.trace.json.gz"
 
 
 def save_run(folder: Path, run: Run) -> None:
