@@ -1,7 +1,10 @@
 """Peak tensor memory of a call, and a guard against a case that would exhaust the machine's."""
 
+import gc
 import re
 import resource
+from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -10,16 +13,26 @@ import torch
 
 from profiler.workload.passes import Call
 
+Pool = tuple[int, ...]
 
-def gpu_peak(device: torch.device) -> int:
-    """The most that was allocated since the statistics were reset."""
-    # A CUDA graph allocates nothing as it replays: it holds a pool of its own.
-    pools = sum(
-        segment["total_size"]
-        for segment in torch.cuda.memory_snapshot()
-        if segment["device"] == device.index and any(segment["segment_pool_id"])
-    )
-    return int(torch.cuda.max_memory_allocated(device) + pools)
+
+def graph_pools(device: torch.device) -> Counter[Pool]:
+    """The bytes of each. A CUDA graph allocates nothing as it replays: it holds a pool."""
+    pools = Counter[Pool]()
+    for segment in torch.cuda.memory_snapshot() if device.type == "cuda" else ():
+        if segment["device"] == device.index and any(segment["segment_pool_id"]):
+            pools[tuple(segment["segment_pool_id"])] += segment["total_size"]
+    return pools
+
+
+def gpu_peak(device: torch.device, older: Collection[Pool]) -> int:
+    """The most that was allocated since the statistics were reset, and the newer graphs' pools."""
+    peak, pools = torch.cuda.max_memory_allocated(device), graph_pools(device)
+    if pools.keys() - older:  # a discarded graph's pool stays until the cache is emptied
+        gc.collect()
+        torch.cuda.empty_cache()
+        pools = graph_pools(device)
+    return int(peak + sum(size for pool, size in pools.items() if pool not in older))
 
 
 def cpu_rise(call: Call) -> int:

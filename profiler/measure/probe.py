@@ -18,7 +18,7 @@ class Probe:
         self._inputs = [tensor.detach() for tensor in tensors_in(workload.inputs)]
         self._pristine = [tensor.clone() for tensor in self._inputs]
         self._buffers = {name: tensor.clone() for name, tensor in _buffers(workload.fn).items()}
-        self._allocated = 0
+        self._allocated, self._pools = 0, memory.graph_pools(device)
         self.output: Any = None
 
     def reset(self, scripted: Any = None) -> None:
@@ -44,8 +44,10 @@ class Probe:
         device = self._device
         tensors = [t for t in resident_tensors(self._workload) if t.device == device]
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
-        on_gpu = device.type == "cuda"
-        rise = memory.gpu_peak(device) - self._allocated if on_gpu else memory.cpu_rise(call)
+        if device.type == "cuda":
+            rise = memory.gpu_peak(device, self._pools) - self._allocated
+        else:
+            rise = memory.cpu_rise(call)
         return sum(storages.values()) + rise
 
 

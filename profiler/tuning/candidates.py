@@ -5,6 +5,7 @@ from itertools import product
 from math import prod, sqrt
 
 from profiler.tuning.rewrites.batch_norm import fold_batch_norm
+from profiler.tuning.rewrites.bias import bias_as_channel
 from profiler.tuning.rewrites.fft import fft
 from profiler.tuning.rewrites.folding import fold_height, fold_width
 from profiler.tuning.rewrites.fused import cudnn_fused
@@ -19,8 +20,9 @@ Steps = tuple[Step, ...]
 _LEAST_FFT_TAPS, _HUGE_KERNEL_TAPS = 25, 150
 _LARGEST_SPECTRUM = 1 << 27  # elements of the kernel's
 _NARROW = 32  # channels; more fill a tensor core's tile already
-_WIDEST_FOLDED = 128
-_WIDTH_FOLDS, _HEIGHT_FOLDS = 6, 3
+_WIDEST_TILE, _WIDEST_FOLDED = 128, 256
+_WIDTH_FOLDS, _HEIGHT_FOLDS = 4, 5
+_WIDENING = 4  # times the input's channels; then a copy of the input is cheap beside the bias
 _VECTOR_BYTES = 16  # the fast kernels load this much of a pixel at a time
 
 
@@ -42,6 +44,12 @@ def candidates(original: Layer, allow: str | None) -> list[Steps]:
     spectrum = prod(layer.weight.shape[:2]) * prod(layer.input[2:])
     if taps >= _LEAST_FFT_TAPS and spectrum <= _LARGEST_SPECTRUM and max(layer.stride) == 1:
         found.insert(0 if taps >= _HUGE_KERNEL_TAPS else len(found), ((fft,),))
+    if layer.output[1] >= _WIDENING * layer.input[1] and not _fits(layer, [(cudnn_fused,)]):
+        found += [
+            ((bias_as_channel,), *padding, layout)
+            for padding in ([], [(pad_channels, vector)])
+            for layout in ((channels_last,), (contiguous,))
+        ]
     found += [_fused(layer, steps) for steps in _folds(layer, vector)]
     found += [_fused(layer, ((pad_channels, vector), *last)), last]
     found += [_fused(layer, ((contiguous,),)), ((contiguous,),)]
@@ -53,6 +61,10 @@ def candidates(original: Layer, allow: str | None) -> list[Steps]:
 def without_fusion(steps: Steps) -> Steps:
     """cuDNN's fused op has fewer kernels to choose from, so it can lose to its parts."""
     return tuple(step for step in steps if step[0] is not cudnn_fused)
+
+
+def convolves(steps: Steps) -> bool:
+    return not any(step[0] in (fft, matmul) for step in steps)
 
 
 def spelled(steps: Iterable[Step]) -> list[str]:
@@ -84,20 +96,23 @@ def _folds(layer: Layer, vector: int) -> list[Steps]:
         return []
     work: dict[Steps, float] = {}
     paddings: list[Steps] = [(), ((pad_channels, vector),)]
-    for padding, width, height in product(paddings, range(2, 17), (1, 2)):
+    for padding, width, height in product(paddings, range(2, 17), range(1, 6)):
         if layer.output[-1] % width or layer.input[1] * width * height > _WIDEST_FOLDED:
+            continue
+        if height > width or layer.output[-2] % height:
             continue
         steps = (*padding, (channels_last,), (fold_width, width))
         steps += ((fold_height, height),) * (height > 1)
-        if not _fits(layer, steps):
+        try:
+            folded = rewritten(layer, steps)
+        except NotExact:
             continue
-        folded = rewritten(layer, steps)
         outputs, inputs = folded.weight.shape[:2]
         if not (inputs % vector or outputs % vector) and max(inputs, outputs / 2) <= _WIDEST_FOLDED:
             # Kernels work in tiles of 16 channels, and reuse the input more with more outputs.
             tiles = -(-inputs // 16) * -(-outputs // 16)
             products = tiles * prod(folded.weight.shape[2:]) * prod(folded.output[2:])
-            work[steps] = products / sqrt(min(outputs, _WIDEST_FOLDED))
+            work[steps] = products / sqrt(min(outputs, _WIDEST_TILE))
     ranked = sorted(work, key=work.__getitem__)
     tall = [steps for steps in ranked if steps[-1][0] is fold_height]
     return [steps for steps in ranked if steps not in tall][:_WIDTH_FOLDS] + tall[:_HEIGHT_FOLDS]

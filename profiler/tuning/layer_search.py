@@ -14,6 +14,7 @@ from profiler.tuning.candidates import Steps, candidates, spelled, without_fusio
 from profiler.tuning.layer_check import converted, entered, layer_error
 from profiler.tuning.ledger import Ledger, Wrong
 from profiler.tuning.racing import LEAST_GAIN, layer_seconds
+from profiler.tuning.rewrites.bias import bias_as_channel
 from profiler.tuning.rewrites.folding import fold_height
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.rewrites.padding import pad_channels
@@ -25,7 +26,9 @@ from profiler.tuning.runtime.rewiring import restride
 
 _SHARE_OF_BUDGET = 0.7
 _TF32_ERROR = 5e-5  # float32's rounding is well below this, and TF32's well above
-_COPYING = {pad_channels, fold_height, lower_precision}  # even between channels-last layers
+_HOPELESS = 4  # times a layer's best; no saved conversion makes up for that
+# These copy even between channels-last layers.
+_COPYING = {bias_as_channel, pad_channels, fold_height, lower_precision}
 
 
 @dataclass
@@ -46,6 +49,11 @@ class Distinct:
         lasts = {site.last for site in self.sites}
         ends = sum(site.operands[0] not in lasts for site in self.sites)
         return len(self.sites) * alone + converting * ends * max(with_conversions - alone, 0)
+
+    @property
+    def hopeful(self) -> list[Steps]:
+        times = {steps: self.cost(steps, converting=False) for steps in self.results}
+        return [steps for steps in times if times[steps] <= _HOPELESS * min(times.values())]
 
     def settle(self, kept: Steps) -> None:
         if kept in self.results:
@@ -139,7 +147,7 @@ def plans(layers: Sequence[Distinct]) -> dict[str, dict[str, Steps]]:
     def plan(only_last: bool, converting: Callable[[Steps], bool]) -> dict[str, Steps]:
         chosen = {}
         for layer in layers:
-            pool = [s for s in layer.results if _uses(s, {channels_last})] if only_last else []
+            pool = [s for s in layer.hopeful if _uses(s, {channels_last})] if only_last else []
             costs = {
                 steps: layer.cost(steps, converting(steps)) * (LEAST_GAIN if steps else 1)
                 for steps in pool or layer.results

@@ -37,8 +37,9 @@ def quick_seconds(call: Call, device: torch.device) -> float:
 
 def layer_seconds(call: Call, device: torch.device, wrappers: Sequence[Wrapper]) -> float:
     """On a GPU, in a CUDA graph: a lone layer's host time would hide its kernels'."""
+    if time_one(call, device)[0] > _LONG_CALL and (again := time_one(call, device)[0]) > _LONG_CALL:
+        return again  # autotuning it could take minutes
     if not wrappers:
-        call()
         return quick_seconds(call, device)
     token, repeats = torch.empty(0, device=device), 1
 

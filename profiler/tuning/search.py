@@ -10,10 +10,11 @@ import torch
 from profiler.errors import summarise
 from profiler.measure.check import tolerance_of
 from profiler.measure.probe import Probe
+from profiler.measure.timing import time_one
 from profiler.runs.records import Environment
 from profiler.runs.tuning import Try, Tuning
 from profiler.tuning.call_check import CallCheck
-from profiler.tuning.candidates import Steps, spelled
+from profiler.tuning.candidates import Steps, convolves, spelled
 from profiler.tuning.emitting import emit
 from profiler.tuning.layer_search import LayerSearch, distinct_layers, plans
 from profiler.tuning.ledger import Ledger, Wrong
@@ -33,6 +34,9 @@ from profiler.workload.variants import Fix
 _BUDGET, _BUDGET_PER_LAYER, _LARGEST_BUDGET = 18, 2, 120  # seconds, by default
 _LONGEST_TRY, _SLOWEST_TRY = 10, 30  # seconds, plus this many calls of the original
 _HOPELESS = 1.5  # times the original's time; a race would only spend more
+# A host's speed drifts between runs, so a call that needs this share of its time to launch its
+# kernels must be that much faster than one that does not.
+_NEARLY_HOST_BOUND, _HOST_HANDICAP = 0.6, 1.15
 _AS_WRITTEN = "layers as written"
 
 Choice = tuple[str, tuple[Wrapper, ...]]  # the name of a plan, and the rewrites of the whole call
@@ -80,6 +84,9 @@ class _Search:
         ledger.announce("capturing the graph")
         self.captured = checked_capture(workload)
         self.sites = find_sites(self.captured.graph)
+        self.convolutions = sum(
+            "convolution" in op_name(n) for n in self.captured.graph.graph.nodes
+        )
         self.layers = distinct_layers(self.sites)
         usual = min(_BUDGET + _BUDGET_PER_LAYER * len(self.layers), _LARGEST_BUDGET)
         ledger.budget = budget or usual
@@ -92,19 +99,21 @@ class _Search:
         values = tensors_of([node.meta.get("val") for node in self.captured.graph.graph.nodes])
         dtypes = {value.dtype for value in values} | {getattr(torch, allow or "float64")}
         self.check = CallCheck(workload, seconds, max(tolerance_of(d, self.tf32) for d in dtypes))
+        self.probe = Probe(workload, device)
         self.record.original_memory_bytes = self._peak_memory(workload.fn)
         self.plans: dict[str, dict[str, Steps]] = {}
         self.results: dict[Choice, Try] = {}
+        self.host_bound: set[Choice] = set()
 
     def run(self) -> Winner:
         record, env, on_gpu = self.record, self.env, self.device.type == "cuda"
-        convolutions = sum("convolution" in op_name(n) for n in self.captured.graph.graph.nodes)
+        convolutions = self.convolutions
         if left := convolutions - len(self.sites):
             record.notes.append(
                 f"Left as written: {left} of {convolutions} convolutions, whose weights come from "
                 "the inputs or which use a library's own op."
             )
-        may_benchmark = on_gpu and convolutions and not (env.cudnn_benchmark or env.deterministic)
+        may_benchmark = on_gpu and not (env.cudnn_benchmark or env.deterministic)
         benchmark: list[Wrapper] = [cudnn_benchmark] if may_benchmark else []
         timed_under = [*benchmark, cuda_graph] if on_gpu else []
         LayerSearch(self.ledger, timed_under, record.allow, self.tf32, self.limit).run(self.layers)
@@ -125,15 +134,19 @@ class _Search:
     def _try_whole(self, wrappers: tuple[Wrapper, ...]) -> None:
         """Each plan with all the wrappers, then the best plan with fewer."""
         for name in self.plans:
-            self._try((name, wrappers))
+            self._try(name, wrappers)
         name, _ = self._best() or (next(iter(self.plans)), ())
         for fewer in dict.fromkeys([wrappers[:1], wrappers[1:], ()]):
-            self._try((name, fewer))
+            self._try(name, fewer)
 
-    def _try(self, choice: Choice) -> None:
-        name, wrappers = choice
-        if not (self.plans[name] or wrappers):
+    def _try(self, name: str, wrappers: tuple[Wrapper, ...]) -> None:
+        plan = self.plans[name]
+        replaced = sum(not convolves(plan.get(str(site.layer), ())) for site in self.sites)
+        if replaced == self.convolutions:
+            wrappers = tuple(each for each in wrappers if each is not cudnn_benchmark)
+        if not (plan or wrappers):
             return
+        choice = name, wrappers
 
         def measure(record: Try) -> None:
             tuned, _ = self._build(choice)
@@ -142,6 +155,8 @@ class _Search:
             if [y.stride() for y in tensors_of(call())] != self.captured.strides:
                 raise Wrong("its outputs have another layout")
             record.time_us = 1e6 * quick_seconds(call, self.device)
+            if 1e6 * time_one(call, self.device)[1] > _NEARLY_HOST_BOUND * record.time_us:
+                self.host_bound.add(choice)
 
         rewrites = [name, *spelled((wrapper,) for wrapper in wrappers)]
         limit = self.limit * (2 + len(self.layers) / 5)
@@ -154,7 +169,8 @@ class _Search:
         """A wrapper must earn its place."""
 
         def cost(choice: Choice) -> float:
-            return (self.results[choice].time_us or inf) * LEAST_GAIN ** len(choice[1])
+            handicap = LEAST_GAIN ** len(choice[1]) * _HOST_HANDICAP ** (choice in self.host_bound)
+            return (self.results[choice].time_us or inf) * handicap
 
         return min(self.results, key=cost, default=None)
 
@@ -195,10 +211,8 @@ class _Search:
         return Winner(tuned, Fix(record, source, held, build_seconds))
 
     def _peak_memory(self, fn: Callable[..., Any]) -> int | None:
-        gc.collect()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()  # or the pools of discarded CUDA graphs would count
-        probe, call = Probe(self.workload, self.device), call_of(fn, self.workload)
-        probe.reset()
-        probe.run(call)
-        return probe.peak_memory(call)
+        call = call_of(fn, self.workload)
+        gc.collect()  # or what the tries left behind could be freed during the call
+        self.probe.reset()
+        self.probe.run(call)
+        return self.probe.peak_memory(call)

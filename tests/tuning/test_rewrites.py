@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from profiler.tuning.candidates import candidates
 from profiler.tuning.rewrites.batch_norm import fold_batch_norm
+from profiler.tuning.rewrites.bias import bias_as_channel
 from profiler.tuning.rewrites.fft import fft
 from profiler.tuning.rewrites.folding import fold_height, fold_width
 from profiler.tuning.rewrites.layout import channels_last, contiguous
@@ -124,6 +125,15 @@ def test_channel_padding(chain, multiple):
 
 
 @quick
+@given(chains(grouped=False, transposed=False, norm=True), st.booleans())
+def test_the_bias_as_a_channel(chain, padded):
+    try:
+        assert_exact(chain, (bias_as_channel,), *[(pad_channels, 5)] * padded, (channels_last,))
+    except NotExact:
+        reject()
+
+
+@quick
 @given(st.data(), st.integers(2, 5), st.booleans())
 def test_width_folding(data, factor, padded):
     chain = data.draw(chains(grouped=False, transposed=False, ranks=(1, 2), divisor=factor))
@@ -157,7 +167,8 @@ def test_lower_precision(chain):
 
 @given(
     chains(norm=False),
-    st.sampled_from([(fold_width, 2), (fold_height, 3), (pad_channels, 4), (matmul,), (fft,)]),
+    st.sampled_from([(fold_width, 2), (fold_height, 3), (pad_channels, 4), (matmul,), (fft,)])
+    | st.just((bias_as_channel,)),
 )
 def test_a_rewrite_is_exact_or_says_that_it_is_not(chain, step):
     try:

@@ -62,3 +62,27 @@ def test_tuning_leaves_the_callers_kernels_alone():
     assert tuned.gain
     assert kernels(net) == before != kernels(tuned)
     torch.testing.assert_close(tuned(x), net(x), atol=5e-3, rtol=0, check_stride=True)
+
+
+def test_the_graphs_of_other_tries_and_of_the_caller_are_not_its_memory():
+    def peak():
+        return profiler.profile(net, x, variants=["eager"], max_time=0.1).cases[0].peak_memory_bytes
+
+    net, x = nn.Conv2d(64, 64, 3).cuda().eval(), torch.randn(16, 64, 128, 128, device="cuda")
+    alone = peak()
+    with torch.no_grad():
+        replay = cuda_graph(lambda x: [net(x)], [x])
+    assert peak() == pytest.approx(alone, rel=0.05)
+    del replay
+
+    options = ["--input=16x64x512x128", "--variants=eager", "--tune"]
+    cases = by_variant(cli_json("layer", "ReLU()", *options))
+    assert cases["tuned"]["tuning"]["kept_original"]
+    assert cases["tuned"]["peak_memory_bytes"] == cases["eager"]["peak_memory_bytes"]
+
+
+def test_a_widening_layer_takes_its_bias_as_a_channel():
+    options = ["--input=10x3x256x256", "--layout=channels_last", "--variants=eager", "--tune"]
+    tuned = by_variant(cli_json("layer", "Conv2d(3, 128, 3, 1, 1)", *options))["tuned"]
+    tries = [each for each in tuned["tuning"]["tries"] if "bias_as_channel" in each["rewrites"]]
+    assert {each["outcome"] for each in tries} in ({"won", "slower"}, {"slower"})

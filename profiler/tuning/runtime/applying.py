@@ -16,6 +16,11 @@ Run = Callable[..., list[Tensor]]
 Wrapper = Callable[[Run, list[Tensor]], Run]  # a rewrite of the whole call
 
 
+def flattened(inputs: tuple[Any, ...]) -> tuple[Sequence[Any], object]:
+    plain = all(isinstance(x, Tensor) for x in inputs)  # pytrees take as long as a launch
+    return (inputs, None) if plain else tree_flatten(inputs)
+
+
 class Rewritten(torch.nn.Module):
     """A call unlike the example, or one that needs gradients, goes to the original."""
 
@@ -24,15 +29,15 @@ class Rewritten(torch.nn.Module):
         self.original, self.run, self.nest, self.training = original, run, captured.nest, False
         self.strides = [x.stride() for x in captured.examples]
         self.device_type = captured.examples[0].device.type
-        self.kind = self.kind_of(*tree_flatten(tuple(inputs)))
+        self.kind = self.kind_of(*flattened(tuple(inputs)))
 
-    def kind_of(self, leaves: list[Any], spec: object) -> object:
+    def kind_of(self, leaves: Sequence[Any], spec: object) -> object:
         device = self.device_type
         kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else repr(x) for x in leaves]
         return spec, kinds, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
-        leaves, spec = tree_flatten(inputs)
+        leaves, spec = flattened(inputs)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         training = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         if keywords or training or self.training or self.kind_of(leaves, spec) != self.kind:

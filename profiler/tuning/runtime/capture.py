@@ -23,6 +23,8 @@ def tensors_of(value: Any) -> list[Tensor]:
 
 def nester(value: Any) -> Callable[[Sequence[Tensor]], Any]:
     """A function that makes `value` again, around other tensors."""
+    if isinstance(value, Tensor):
+        return lambda tensors: tensors[0]
     leaves, spec = tree_flatten(value)
     for leaf in leaves:
         if not isinstance(leaf, Tensor | bool | int | float | str | None):
