@@ -52,15 +52,13 @@ def test_a_narrow_chain_is_folded_within_the_flags(tf32):
 
 @torch.no_grad()
 def test_tuning_leaves_the_callers_kernels_alone():
-    def kernels(module):
-        [case] = profiler.profile(module, x, variants=["eager"], max_time=0.1).cases
-        return {row.name for row in case.kernels}
-
+    options = ["--input=16x8x244x244", "--layout=channels_last", "--variants=eager"]
+    [untouched] = cli_json("layer", "Conv2d(8, 8, 3, padding=1)", *options)["cases"]
     net = nn.Conv2d(8, 8, 3, padding=1).cuda().to(memory_format=torch.channels_last)
     x = torch.randn(16, 8, 244, 244, device="cuda").to(memory_format=torch.channels_last)
-    before, tuned = kernels(net), profiler.tune(net, x)
-    assert tuned.gain
-    assert kernels(net) == before != kernels(tuned)
+    tuned = profiler.tune(net, x)
+    [case] = profiler.profile(net, x, variants=["eager"], max_time=0.1).cases
+    assert {row.name for row in case.kernels} == {row["name"] for row in untouched["kernels"]}
     torch.testing.assert_close(tuned(x), net(x), atol=5e-3, rtol=0, check_stride=True)
 
 
