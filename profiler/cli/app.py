@@ -10,6 +10,7 @@ from profiler.cli.listing import list_scenarios
 from profiler.cli.measuring import layer, model, scenario
 from profiler.cli.options import with_groups
 from profiler.cli.output import complain
+from profiler.cli.reporting import board, report
 from profiler.cli.runs import show
 from profiler.cli.traces import trace
 from profiler.errors import InputError
@@ -23,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command("list")(list_scenarios)
-for command in (scenario, layer, model, show, compare, trace):
+for command in (scenario, layer, model, show, compare, trace, report, board):
     app.command()(with_groups(command))
 
 

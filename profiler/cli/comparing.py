@@ -16,6 +16,7 @@ from profiler.cli.output import (
     print_text,
     remark,
 )
+from profiler.cli.page_file import PageFile, save_page
 from profiler.views.compare_page import compare_page, gate_message
 from profiler.views.machine import comparison_grid, to_csv, to_json
 
@@ -41,11 +42,16 @@ def compare(
     ] = None,
     full_names: FullNames = False,
     format: Format = "table",
+    out: PageFile = None,
 ) -> None:
     """Compare two results, case by case. Needs no GPU."""
     result = profiler.compare(
         a, b, fail_above=fail_above, values=parse_values(values), variants=split(variants)
     )._record
+    if out:
+        from profiler.views.html.reports import compare_report
+
+        save_page(compare_report(result, top or None), out)
     if format == "json":
         print_text(to_json(result))
     elif format == "csv":

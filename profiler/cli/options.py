@@ -82,7 +82,10 @@ class Measuring:
         str | None, typer.Option(metavar="ADDRESS", help="One worker on each card of a cluster.")
     ] = None
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run folder. [default: new, in traces/]")
+        Path | None,
+        typer.Option(
+            "--out", "-o", metavar="DIR", help="The run folder. [default: new, in traces/]"
+        ),
     ] = None
 
     def settings(self, graph: bool) -> Settings:

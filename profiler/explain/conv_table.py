@@ -31,6 +31,8 @@ class ConvRow(Convolution, frozen=True, kw_only=True):
     tflops: float | None = None
     gbps: float | None = None
     roofline_share: float | None = None
+    peak_gbps: float | None = None
+    peak_tflops: float | None = None
     bound: str | None = None  # "memory" or "compute": which limit sets the roofline
     command: str | None = None  # the `layer` command that reproduces it
 
@@ -106,6 +108,8 @@ def _row(
         tflops=flops / each / 1e3 if flops and each else None,
         gbps=moved / each if moved and each else None,
         roofline_share=floor / each if floor else None,
+        peak_gbps=gbps,
+        peak_tflops=tflops,
         bound=bound,
         command=layer_command(conv, flags, on_device),
     )

@@ -10,8 +10,8 @@ from profiler.explain.conv_table import ConvRow, conv_rows
 from profiler.explain.onednn import Primitive
 from profiler.explain.peaks import Peaks
 from profiler.explain.tables import KernelRow, kernel_rows
+from profiler.trace.activity import Activity, device_activity
 from profiler.trace.events import Op, Trace
-from profiler.trace.timeline import Activity, device_activity
 
 
 @dataclass

@@ -13,8 +13,8 @@ from profiler.explain.evidence import Evidence
 from profiler.explain.executed import BACKWARD, Executed, Module, by_event, called_ops, in_backward
 from profiler.explain.findings import find_causes
 from profiler.explain.tables import UNATTRIBUTED, per_call
+from profiler.trace.activity import own_times
 from profiler.trace.events import SCOPE, Op, Trace
-from profiler.trace.timeline import own_times
 
 ROOT = "(top level)"
 

@@ -4,10 +4,10 @@ import gc
 import os
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -20,6 +20,7 @@ from profiler.explain.kernel_rules import CONV_ROLES
 from profiler.explain.modules import ModuleRow, module_rows
 from profiler.explain.peaks import Peaks
 from profiler.explain.tables import KernelRow, Row, category_rows, op_rows
+from profiler.explain.timeline import Timeline, step_timeline
 from profiler.trace.events import Trace
 from profiler.trace.reader import read_trace
 from profiler.trace.shards import process_pool
@@ -27,6 +28,7 @@ from profiler.trace.steps import select_steps
 
 By = Literal["kernel", "op", "conv", "module", "category"]
 AnyRow = Row | ConvRow | ModuleRow
+_T = TypeVar("_T")
 
 _TABLES: dict[By, Callable[[Evidence], Sequence[AnyRow]]] = {
     "kernel": lambda evidence: evidence.kernels,
@@ -71,6 +73,14 @@ class TraceReport(msgspec.Struct, kw_only=True):
     notes: list[str]
 
 
+class Overview(NamedTuple):
+    """All that a trace has to show, from one reading."""
+
+    trace: TraceReport  # its rows and notes are the conv table's
+    tables: dict[By, Sequence[AnyRow]]
+    timeline: Timeline
+
+
 class Unreadable(msgspec.Struct):
     path: str
     message: str
@@ -80,22 +90,27 @@ def explain_files(
     paths: Sequence[Path], query: Query, in_process: bool = False
 ) -> list[TraceReport | Unreadable]:
     """In the order given. A bad file is one `Unreadable` among the reports."""
-    # Other processes could run a caller's main module again.
-    cores = 1 if in_process else min(_cores(), _MOST_PROCESSES)
+    cores = _cores(in_process)
     large = sum(_size(path) > _WORTH_A_PROCESS for path in paths)
     if min(large, cores) < 2:
-        return [_try_file(path, query, cores) for path in paths]
+        return [_try_file(_explain, path, query, cores) for path in paths]
     with process_pool(min(large, cores)) as pool:
         try:
-            return list(pool.map(_try_file, paths, repeat(query)))
+            return list(pool.map(_try_file, repeat(_explain), paths, repeat(query)))
         except futures.BrokenExecutor:
             raise InputError(
                 "A reading process was killed, probably for want of memory. Give fewer files."
             ) from None
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def overview_of(path: Path, query: Query, in_process: bool = False) -> Overview | Unreadable:
+    return _try_file(_overview, path, replace(query, by="conv"), _cores(in_process))
+
+
+def _cores(in_process: bool) -> int:
+    """In a caller's process one, since others could run its main module again."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return 1 if in_process else min(cores or 1, _MOST_PROCESSES)
 
 
 def _size(path: Path) -> int:
@@ -105,12 +120,16 @@ def _size(path: Path) -> int:
         return 0
 
 
-def _try_file(path: Path, query: Query, processes: int = 1) -> TraceReport | Unreadable:
+def _try_file(
+    explain: Callable[[Evidence, str, Query], _T], path: Path, query: Query, processes: int = 1
+) -> _T | Unreadable:
     shown = os.fsencode(path).decode(errors="replace")
     collecting = gc.isenabled()
     gc.disable()  # reading makes no cycles, and each collection would walk all that it has read
     try:
-        return _explain(read_trace(path, query.max_bytes, processes), shown, query)
+        trace = read_trace(path, query.max_bytes, processes)
+        trace = select_steps(trace, query.steps) if query.steps else trace
+        return explain(Evidence(trace, query.peaks), shown, query)
     except InputError as error:
         return Unreadable(shown, str(error))
     except MemoryError:
@@ -120,10 +139,13 @@ def _try_file(path: Path, query: Query, processes: int = 1) -> TraceReport | Unr
             gc.enable()
 
 
-def _explain(trace: Trace, shown: str, query: Query) -> TraceReport:
-    if query.steps:
-        trace = select_steps(trace, query.steps)
-    evidence = Evidence(trace, query.peaks)
+def _overview(evidence: Evidence, shown: str, query: Query) -> Overview:
+    tables = {by: rows(evidence) for by, rows in _TABLES.items()}
+    return Overview(_explain(evidence, shown, query), tables, step_timeline(evidence.trace))
+
+
+def _explain(evidence: Evidence, shown: str, query: Query) -> TraceReport:
+    trace = evidence.trace
     by = query.by or ("kernel" if trace.uses_device else "op")
     wanted = query.name_filter.casefold()
     return TraceReport(

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from profiler.explain.kernel_names import decode_kernel, distinct_labels
+from profiler.trace.activity import own_times
 from profiler.trace.events import Op, Trace
-from profiler.trace.timeline import own_times
 
 UNATTRIBUTED = "(unattributed)"
 UNKNOWN = "(unknown)"

@@ -14,6 +14,8 @@ from profiler.runs.trace_cases import trace_cases
 from profiler.trace.files import find_traces
 from profiler.trace.reader import read_trace
 
+Kind = Literal["run", "table", "trace"]
+
 _HEAD = 1 << 16
 _LARGEST_TABLE = 64 << 20
 _TABLE_SUFFIXES = (".csv", ".tsv", ".md", ".markdown")
@@ -22,36 +24,35 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".md", ".markdown")
 @dataclass
 class Results:
     path: str
-    kind: Literal["run", "table", "trace"]
+    kind: Kind
     facts: dict[str, Value | None]  # of the environment; None is unknown
     cases: list[Case]
     folder: Path | None = None  # of a run's traces
     missing: int = 0  # the cases that an interrupted run never reached
 
 
-def read_results(path: Path) -> Results:
+def identify(path: Path) -> tuple[Kind, Path]:
+    """What a path holds, judged by its content, and the file that has it."""
     if path.is_dir():
         if any(path.glob(RUN_FILE)) or any(path.glob(f"*/{RUN_FILE}")):
-            path = find_run(path)
-        elif len(traces := find_traces([path])) == 1 and traces != [path]:
-            path = traces[0]
-        else:
+            return "run", find_run(path)
+        if len(traces := find_traces([path])) != 1 or traces == [path]:
             raise InputError(f"{path} holds no run and no single trace. Name a run or a file.")
-    try:
-        with path.open("rb") as file:
-            head = file.read(_HEAD)
-            text = decode_text(head, errors="replace").lstrip()
-            is_json = (
-                re.match(r'\{\s*"|\[\s*\{', text) and path.suffix.lower() not in _TABLE_SUFFIXES
-            )
-            if not (is_json or head.startswith(b"\x1f\x8b")):
-                return _table(path, head + file.read(_LARGEST_TABLE))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if re.search(r'"(format_version|cases)"\s*:', text):
-        results = run_results(load_run(path), path.parent, "")
-        return results if path.name == RUN_FILE else replace(results, path=_shown(path))
-    return trace_results(path)
+        path = traces[0]
+    head = _read(path, _HEAD)
+    text = decode_text(head, errors="replace").lstrip()
+    is_json = re.match(r'\{\s*"|\[\s*\{', text) and path.suffix.lower() not in _TABLE_SUFFIXES
+    if not (is_json or head.startswith(b"\x1f\x8b")):
+        return "table", path
+    return "run" if re.search(r'"(format_version|cases)"\s*:', text) else "trace", path
+
+
+def read_results(path: Path) -> Results:
+    kind, file = identify(path)
+    if kind == "run":
+        results = run_results(load_run(file), file.parent, "")
+        return results if file.name == RUN_FILE else replace(results, path=_shown(file))
+    return trace_results(file) if kind == "trace" else _table(file)
 
 
 def run_results(run: Run, folder: Path | None, name: str) -> Results:
@@ -92,7 +93,18 @@ def as_trace(results: Results) -> Results:
     return trace_results(results.folder / Path(traces[0]).name)
 
 
-def _table(path: Path, data: bytes) -> Results:
+def _read(path: Path, most: int) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is a pipe or a device, and is read twice. Save it to a file.")
+        with path.open("rb") as file:
+            return file.read(most)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _table(path: Path) -> Results:
+    data = _read(path, _LARGEST_TABLE + 1)
     try:
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise InputError("it is a spreadsheet or an archive. Save the table as CSV.")

@@ -11,8 +11,8 @@ from profiler.explain.convolution import Convolution
 from profiler.explain.evidence import Evidence
 from profiler.explain.tables import kernel_rows
 from profiler.runs.records import Case, Params
+from profiler.trace.activity import own_times
 from profiler.trace.events import DeviceEvent, Op, Trace
-from profiler.trace.timeline import own_times
 
 WHOLE_STEP: Params = {"whole": "step"}
 

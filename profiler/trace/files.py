@@ -9,23 +9,25 @@ _NOT_TRACES = ("run.json",)
 
 
 def find_traces(paths: Iterable[Path]) -> list[Path]:
-    """Files as given, and the .json and .json.gz files anywhere under each folder."""
+    """Files as given, and those under each folder."""
     files: list[Path] = []
     for path in paths:
-        files += sorted(_under(path), key=_rank_order) or [path]  # reading it says what is wrong
+        found = [file for file in find_json(path) if file.name not in _NOT_TRACES]
+        files += found or [path]  # reading it says what is wrong
     return list(dict.fromkeys(files))
 
 
-def _under(folder: Path) -> list[Path]:
-    return [
-        Path(parent, name)
-        for parent, _, names in os.walk(folder)
-        if not any(part.startswith(".") for part in Path(parent).relative_to(folder).parts)
-        for name in names
-        if name.lower().endswith((".json", ".json.gz"))
-        and not name.startswith(".")
-        and name not in _NOT_TRACES
-    ]
+def find_json(folder: Path) -> list[Path]:
+    """The .json and .json.gz files anywhere under it, but for hidden ones."""
+    files = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        files += [
+            Path(parent, name)
+            for name in names
+            if name.lower().endswith((".json", ".json.gz")) and not name.startswith(".")
+        ]
+    return sorted(files, key=_rank_order)
 
 
 def _rank_order(path: Path) -> str:

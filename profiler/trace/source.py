@@ -3,7 +3,7 @@
 import codecs
 import gzip
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from io import BufferedReader
 from pathlib import Path
 
@@ -18,7 +18,7 @@ _MAX_RATIO = 200
 _RATIO_APPLIES_FROM = 256 * 10**6
 
 
-def read_chunks(path: Path, max_bytes: int | None = None) -> Iterator[bytes]:
+def read_chunks(path: Path, max_bytes: int | None = None) -> Generator[bytes, None, None]:
     """Yield the file's unpacked bytes. `max_bytes` replaces both default limits."""
     try:
         with path.open("rb") as file:

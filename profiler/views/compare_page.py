@@ -44,6 +44,25 @@ def compare_page(result: Comparison, detail: Detail) -> list[Block]:
     return blocks
 
 
+def moved_kernels(result: Comparison, detail: Detail) -> list[Block]:
+    """Those of the cases whose time changed, the largest change first."""
+    axes = varying([*map(_point, result.rows)])
+    moved = [(row, it) for row in result.rows if row.verdict != "same" for it in row.kernels]
+    shown = sorted(moved, key=lambda pair: -abs(pair[1].b_us - pair[1].a_us))[: detail.top]
+    cases = [
+        units.assignments({axis: _point(row).get(axis, "") for axis in axes}) for row, _ in shown
+    ]
+    columns = [
+        *[Column("case", cases, "text")] * bool(axes),
+        Column("kernel", [f"{it.label}\n{it.name}" for _, it in shown], "text"),
+        Column("A", [units.duration(it.a_us) for _, it in shown]),
+        Column("B", [units.duration(it.b_us) for _, it in shown]),
+        Column("B − A", [units.duration(it.b_us - it.a_us) for _, it in shown]),
+    ]
+    more = len(moved) - len(shown)
+    return [Table(columns), *[Line(f"{more:,} more.")] * bool(more)] if shown else []
+
+
 def gate_message(result: Comparison) -> str:
     slower = sum(row.fails for row in result.rows)
     broken = sum(case.fails for case in result.unmatched)

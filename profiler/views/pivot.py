@@ -6,6 +6,7 @@ from functools import cache
 from itertools import combinations
 from math import log
 from statistics import geometric_mean
+from typing import NamedTuple
 
 from profiler.runs.neighbours import ordered
 from profiler.runs.records import Case, Key, Value
@@ -13,8 +14,15 @@ from profiler.runs.selection import varying
 from profiler.views import units
 from profiler.views.blocks import Block, Column, Line, Table
 
-_MOST_ROWS, _MOST_COLUMNS, _MOST_AXES = 18, 6, 8
-_WIDTH = 81  # of 80 columns, with the indent and the gap after the last one
+
+class Screen(NamedTuple):
+    rows: int
+    columns: int
+    width: int  # in characters, with the indent and the gap after the last column
+
+
+TERMINAL, BROWSER = Screen(18, 6, 81), Screen(48, 20, 200)
+_MOST_AXES = 8
 _FIGURE_WIDTH = 7
 _NEVER_AVERAGED = {"variant", "pass"}
 
@@ -22,10 +30,12 @@ Point = dict[str, Value]
 Axes = tuple[str, ...]
 
 
-def pivot(cases: Sequence[Case], marked: Collection[Key]) -> list[Block]:
+def pivot(
+    cases: Sequence[Case], marked: Collection[Key], screen: Screen, of: str = ""
+) -> list[Block]:
     points = [case.params | {"variant": case.variant} for case in cases]
     axes = varying(points)
-    down, across = _arrange(points, axes, len(marked))
+    down, across = _arrange(points, axes, len(marked), screen)
     cells = defaultdict(list)
     for point, case in zip(points, cases, strict=True):
         cells[_at(point, down), _at(point, across)].append(case)
@@ -53,13 +63,15 @@ def pivot(cases: Sequence[Case], marked: Collection[Key]) -> list[Block]:
     notes = [
         f"Each figure is a geometric mean over {', '.join(averaged)}." * bool(averaged),
         "* lacks some of those." * any(0 < len(t) < fullest for t in times.values()),
-        "! holds one of the worst cases." * bool(marked),
+        "! holds one of the worst cases." * any(case.key in marked for case in cases),
     ]
-    caption = "Medians" + f", with {' and '.join(across)} across" * bool(across)
+    caption = (
+        "Medians" + f" of {of}" * bool(of) + f", with {' and '.join(across)} across" * bool(across)
+    )
     return [Table(columns, caption), *[Line(" ".join(filter(None, notes)))] * any(notes)]
 
 
-def _arrange(points: list[Point], axes: list[str], marks: int) -> tuple[Axes, Axes]:
+def _arrange(points: list[Point], axes: list[str], marks: int, screen: Screen) -> tuple[Axes, Axes]:
     """The axes for rows and for columns that show the most cells. The others are averaged."""
     kept = sorted(axes, key=lambda axis: axis not in _NEVER_AVERAGED)[:_MOST_AXES]
     subsets = [s for n in range(len(kept) + 1) for s in combinations(filter(kept.count, axes), n)]
@@ -80,10 +92,10 @@ def _arrange(points: list[Point], axes: list[str], marks: int) -> tuple[Axes, Ax
         rows, columns = size(frozenset(down)), size(frozenset(across))
         shown = frozenset(down + across)
         starred = size(shown) * size(frozenset(axes) - shown) > len(points)
-        room = _WIDTH - min(marks, columns) - starred * columns
+        room = screen.width - min(marks, columns) - starred * columns
         return (
             len(_NEVER_AVERAGED & {*down, *across}),
-            rows <= _MOST_ROWS and width(down, False) + width(across, True) <= room,
+            rows <= screen.rows and width(down, False) + width(across, True) <= room,
             size(shown),
             len(shown),
             -rows * columns,
@@ -92,10 +104,12 @@ def _arrange(points: list[Point], axes: list[str], marks: int) -> tuple[Axes, Ax
             columns,
         )
 
-    narrow = [subset for subset in reversed(subsets) if size(frozenset(subset)) <= _MOST_COLUMNS]
+    narrow = [subset for subset in reversed(subsets) if size(frozenset(subset)) <= screen.columns]
     ways = [(down, across) for across in narrow for down in subsets if not {*down} & {*across}]
     short = [
-        way for way in ways if size(frozenset(way[0])) <= _MOST_ROWS or {*way[0]} <= _NEVER_AVERAGED
+        way
+        for way in ways
+        if size(frozenset(way[0])) <= screen.rows or {*way[0]} <= _NEVER_AVERAGED
     ]
     return max(short, key=lambda way: merit(*way))
 

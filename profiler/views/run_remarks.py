@@ -5,13 +5,42 @@ from collections import defaultdict
 from collections.abc import Callable
 from math import inf
 
+from profiler.explain.findings import Finding
 from profiler.runs.records import EAGER, Case, Environment, Run, case_key
 from profiler.runs.selection import varying
 from profiler.views import units
-from profiler.views.blocks import Block, Line
-from profiler.views.tables import Detail
+from profiler.views.blocks import Block, Heading, Line
+from profiler.views.tables import Detail, alert
 
 Namer = Callable[[Case], str]
+
+
+def run_heading(run: Run) -> tuple[Heading, *tuple[Line, ...]]:
+    axes = varying([case.params for case in run.cases])
+    fixed = {k: v for case in run.cases[:1] for k, v in case.params.items() if k not in axes}
+    title = str(fixed.pop(run.scenario, run.scenario))  # a layer or a model is a parameter
+    lines = [*map(Line, [_environment_line(run), *run.notes])]
+    if not run.complete:
+        count = f"{len(run.cases)} of {run.planned}" if run.planned else len(run.cases)
+        lines.append(Line(f"This run was interrupted after {count} cases.", "bad"))
+    return Heading(title, f"{_only_variant(run, axes)} {units.assignments(fixed)}".strip()), *lines
+
+
+def case_namer(run: Run) -> Namer:
+    """A name has only what the heading lacks."""
+    axes = varying([case.params for case in run.cases])
+    alone = _only_variant(run, axes)
+
+    def name(case: Case) -> str:
+        values = units.assignments({key: case.params.get(key, "") for key in axes})
+        return values if alone else f"{case.variant} {values}".strip()
+
+    return name
+
+
+def _only_variant(run: Run, axes: list[str]) -> str:
+    variants = {case.variant for case in run.cases}
+    return variants.pop() if axes and len(variants) == 1 else ""
 
 
 def case_warnings(run: Run) -> list[str]:
@@ -30,7 +59,7 @@ def case_warnings(run: Run) -> list[str]:
     return lines
 
 
-def environment_line(run: Run) -> str:
+def _environment_line(run: Run) -> str:
     env = run.environment
     cards = {case.device_uuid for case in run.cases} - {None}
     nodes = {case.node for case in run.cases} - {None}
@@ -127,3 +156,17 @@ def unmeasured(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
         lines.append(Line(f"{names} {status}: {reason}", "bad" if status == "failed" else "quiet"))
     shown = lines[: detail.top and 2 * detail.top]
     return shown + [Line(f"{len(lines) - len(shown)} more reasons.")] * (len(shown) < len(lines))
+
+
+def findings_by_cause(cases: list[Case], name: Namer) -> list[Block]:
+    """One entry per cause, worded for the first case that has it."""
+    found: dict[str, list[tuple[Case, Finding]]] = defaultdict(list)
+    for case in cases:
+        for finding in case.findings:
+            found[finding.code].append((case, finding))
+    blocks: list[Block] = []
+    for (case, finding), *rest in sorted(found.values(), key=lambda g: -(g[0][1].cost_us or 1e18)):
+        others = ", ".join(name(other) for other, _ in rest)
+        also = f"{len(rest)} more cases" if len(rest) > 6 or len(others) > 120 else others
+        blocks.append(alert(finding, f"{name(case)}: ", f" Also in {also}." if rest else ""))
+    return blocks

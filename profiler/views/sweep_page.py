@@ -2,25 +2,41 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from math import prod
 
 from profiler.runs.neighbours import KernelChange, Step, kernel_changes, worst_cases
-from profiler.runs.records import Case
+from profiler.runs.records import Case, Run
 from profiler.runs.selection import varying
 from profiler.views.blocks import Block, Column, Line, Table
-from profiler.views.pivot import pivot
+from profiler.views.pivot import TERMINAL, pivot
 from profiler.views.units import duration
 
 _ROWS = 4
+_MOST_LISTED = 24  # more cases than this are summarised
+_LEAST_SUMMARISED = 12  # in a sweep
+
+
+def is_grid(run: Run) -> bool:
+    """Whether a summary says more than a list: the cases are many, or most have neighbours."""
+    count, axes = len(run.cases), varying([case.params for case in run.cases])
+    full = prod(len({case.params.get(axis) for case in run.cases}) for axis in axes)
+    swept = bool(run.job and run.job.sweep) and len(axes) > 1
+    many = bool(axes) and count > _MOST_LISTED
+    return many or (swept and count >= max(_LEAST_SUMMARISED, full / 2))
 
 
 def sweep_summary(cases: Sequence[Case], top: int | None) -> list[Block]:
     most = top and min(top, _ROWS)
-    worst, changes = worst_cases(cases), kernel_changes(cases)
-    blocks = pivot(cases, {step.end.key for step in worst[:most]})
-    if worst:
+    marked = {step.end.key for step in worst_cases(cases)[:most]}
+    return [*pivot(cases, marked, TERMINAL), *neighbour_tables(cases, most)]
+
+
+def neighbour_tables(cases: Sequence[Case], most: int | None) -> list[Block]:
+    blocks: list[Block] = []
+    if worst := worst_cases(cases):
         axes = varying([case.params | {"variant": case.variant} for case in cases])
         blocks.append(_worst(worst[:most], axes, len(worst)))
-    if changes:
+    if changes := kernel_changes(cases):
         blocks.append(_changes(changes[:most], len(changes)))
     return blocks
 

@@ -7,10 +7,13 @@ from profiler.explain.conv_table import ConvRow
 from profiler.explain.findings import Finding
 from profiler.explain.kernel_names import decode_kernel
 from profiler.explain.modules import ModuleRow
+from profiler.explain.onednn import Primitive
 from profiler.explain.report import AnyRow
 from profiler.explain.tables import KernelRow, OpRow, Row
 from profiler.views import units
 from profiler.views.blocks import Alert, Block, Code, Column, Line, Table
+
+PAGE_ROWS = 500  # of a table in a report
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Detail:
 
     top: int | None = None
     full_names: bool = False
+    both_names: bool = False  # a kernel's full name under its short one
 
 
 def rows_table(
@@ -30,7 +34,7 @@ def rows_table(
     if modules := [row for row in shown if isinstance(row, ModuleRow)]:
         columns = _module_columns(modules, detail.full_names)
     else:
-        columns = _conv_columns(convs) if convs else _time_columns(plain, title, detail.full_names)
+        columns = _conv_columns(convs) if convs else _time_columns(plain, title, detail)
     commands = [f"{n:<2} {row.command}" for n, row in enumerate(convs, 1) if row.command]
     if commands:
         columns.insert(0, Column("#", [str(n + 1) for n in range(len(convs))]))
@@ -43,18 +47,33 @@ def rows_table(
     )
 
 
+def primitives_table(primitives: Sequence[Primitive], detail: Detail, caption: str) -> list[Block]:
+    rows = primitives[: detail.top]
+    columns = [
+        Column("oneDNN primitive", ["+".join([p.name, *p.post_ops]) for p in rows], "word"),
+        Column("implementation", [p.implementation for p in rows], "text"),
+        Column("formats", [p.formats for p in rows], "text"),
+        Column("problem", [p.problem for p in rows], "text", spare=1),
+        Column("calls", [units.count(p.calls) for p in rows]),
+        Column("CPU time", [units.duration(p.total_us) for p in rows]),
+    ]
+    more = len(primitives) - len(rows)
+    return [Table(columns, caption), *[Line(f"{more} more.")] * bool(more)] if rows else []
+
+
 def alert(finding: Finding, before: str = "", after: str = "") -> Alert:
     cost = "" if finding.cost_us is None else f" At stake: {units.duration(finding.cost_us)}."
     return Alert(finding.code, f"{before}{finding.message}{cost}{after}", finding.advice)
 
 
-def _time_columns(rows: list[Row], title: str, full_names: bool) -> list[Column]:
+def _time_columns(rows: list[Row], title: str, detail: Detail) -> list[Column]:
+    def name(row: Row) -> str:
+        label = row.label if isinstance(row, KernelRow) and not detail.full_names else row.name
+        return label + f"\n{row.name}" * (detail.both_names and label != row.name)
+
     kernels = [row for row in rows if isinstance(row, KernelRow)]
     ops = [row for row in rows if isinstance(row, OpRow) and row.device_events]
-    names = [
-        row.label if isinstance(row, KernelRow) and not full_names else row.name for row in rows
-    ]
-    columns = [Column(title, names, "text")]
+    columns = [Column(title, [*map(name, rows)], "text")]
     if title == "kernel":
         columns += [
             Column("from", [row.library or units.UNKNOWN for row in kernels], "word"),

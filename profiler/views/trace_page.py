@@ -8,7 +8,7 @@ from profiler.views.tables import Detail, alert, rows_table
 _FINDINGS_SHOWN = 3
 
 
-def trace_page(report: TraceReport, detail: Detail) -> list[Block]:
+def trace_heading(report: TraceReport) -> list[Block]:
     facts = [
         f"rank {report.rank}" if report.rank is not None else "",
         _steps(report.steps),
@@ -18,7 +18,11 @@ def trace_page(report: TraceReport, detail: Detail) -> list[Block]:
     ]
     blocks: list[Block] = [Heading(report.path)]
     blocks += [Line(text, "plain") for text in [" · ".join(filter(None, facts))] if text]
-    blocks += [Line(_device(device)) for device in report.devices]
+    return blocks + [Line(_device(device)) for device in report.devices]
+
+
+def trace_page(report: TraceReport, detail: Detail) -> list[Block]:
+    blocks = trace_heading(report)
     if report.rows:
         own = " (own CPU time)" if report.clock == "cpu" else ""
         blocks += rows_table(report.rows, report.by + own, detail)

@@ -1,0 +1,68 @@
+"""Reads a run or a trace, and makes its report. `report` and the TensorBoard tab share this."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from profiler.errors import InputError
+from profiler.explain.report import Query, Unreadable, overview_of
+from profiler.explain.timeline import MOST_SPANS, Timeline, step_timeline
+from profiler.runs.folder import load_run
+from profiler.runs.records import Case
+from profiler.runs.results import identify
+from profiler.runs.selection import pick_cases
+from profiler.trace.reader import read_trace
+from profiler.views.html.parts import Report
+from profiler.views.html.reports import run_report, trace_report
+from profiler.views.tables import PAGE_ROWS
+
+_SPANS_IN_A_PAGE, _LEAST_SPANS = 120_000, 60
+
+
+@dataclass(frozen=True)
+class Wanted:
+    top: int | None = PAGE_ROWS
+    values: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    variants: Sequence[str] = ()
+    query: Query = field(default_factory=Query)
+
+
+def report_of(path: Path, wanted: Wanted, served_from: Path | None = None) -> Report:
+    """A server gives the folder that no trace may lie outside, and starts no process."""
+    kind, file = identify(path)
+    if kind == "table":
+        raise InputError(f"{path} is not a run or a trace. For a classic table, use `compare -o`.")
+    if kind == "trace":
+        if wanted.values or wanted.variants:
+            raise InputError("--set and --variants pick cases of a run. Leave them out.")
+        overview = overview_of(file, wanted.query, in_process=bool(served_from))
+        if isinstance(overview, Unreadable):
+            raise InputError(f"{overview.path}: {overview.message}")
+        overview.trace.path = Path(overview.trace.path).name  # the page is made to be passed on
+        return trace_report(overview, wanted.top)
+    if wanted.query != Query():
+        raise InputError("--steps, --max-size and the peaks are for a trace. Leave them out.")
+    run = load_run(file)
+    run.cases = pick_cases(run.cases, wanted.values, wanted.variants)
+    share = _SPANS_IN_A_PAGE // (sum(bool(case.trace) for case in run.cases) or 1)
+    most = min(max(share, _LEAST_SPANS), MOST_SPANS)
+    timelines = [_timeline(case, file.parent, most, served_from) for case in run.cases]
+    return run_report(run, timelines, wanted.top)
+
+
+def _timeline(case: Case, folder: Path, most: int, inside: Path | None) -> Timeline | str:
+    name = Path(case.trace or "").name
+    if not is_file_inside(folder / name, inside):
+        return "its trace is not in the run folder."
+    try:
+        return step_timeline(read_trace(folder / name), most)
+    except InputError as error:
+        return f"{name}: {error}"
+
+
+def is_file_inside(path: Path, folder: Path | None) -> bool:
+    """After following links."""
+    try:
+        return path.is_file() and (not folder or path.resolve().is_relative_to(folder.resolve()))
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,79 @@
+"""The plugin that TensorBoard finds through the package's entry point."""
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tensorboard.plugins import base_plugin
+from werkzeug import Request, Response
+
+from profiler.api.reporting import Wanted, report_of
+from profiler.board.listing import entry_name, find_entries
+from profiler.errors import InputError
+from profiler.views.html.rendering import Page, render
+from profiler.views.units import printable
+
+NAME = "fuseprof"
+
+
+class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
+    plugin_name = NAME
+
+    def __init__(self, context: base_plugin.TBContext) -> None:
+        # --logdir_spec leaves it empty, which must not come to mean the working folder.
+        self._folder = Path(context.logdir).expanduser().resolve() if context.logdir else None
+        self._rendering = threading.Lock()  # a large trace takes much memory
+
+    def is_active(self) -> bool:
+        return bool(self._folder and any(find_entries(self._folder)))
+
+    def frontend_metadata(self) -> base_plugin.FrontendMetadata:
+        return base_plugin.FrontendMetadata(
+            es_module_path="/index.js", tab_name=NAME, disable_reload=True
+        )
+
+    def get_plugin_apps(self) -> dict[str, Callable[..., Any]]:
+        routes = {"/index.js": self._script, "/entries": self._listing, "/report": self._report}
+        return {path: Request.application(route) for path, route in routes.items()}
+
+    def _entries(self) -> dict[str, tuple[str, Path]]:
+        folder = self._folder
+        found = find_entries(folder) if folder else ()
+        return {entry_name(file, folder): (kind, file) for kind, file in found if folder}
+
+    def _script(self, request: Request) -> Response:
+        return _respond((files(__package__) / "index.js").read_bytes(), "text/javascript")
+
+    def _listing(self, request: Request) -> Response:
+        entries = [
+            {"path": name, "kind": kind, "modified": file.stat().st_mtime}
+            for name, (kind, file) in self._entries().items()
+        ]
+        return _respond(msgspec.json.encode(entries), "application/json")
+
+    def _report(self, request: Request) -> Response:
+        """The path is only ever looked up in the listing."""
+        if not (entry := self._entries().get(request.args.get("path", ""))):
+            return _respond("There is no such run or trace in the log folder.", status=404)
+        try:
+            with self._rendering:
+                page = _page(entry[1], self._folder, entry[1].stat().st_mtime_ns)
+        except InputError as error:
+            return _respond(printable(str(error)), status=422)
+        response = _respond(page.html, "text/html")
+        response.headers["Content-Security-Policy"] = page.policy
+        return response
+
+
+@lru_cache(maxsize=8)
+def _page(file: Path, folder: Path, modified: int) -> Page:
+    return render(report_of(file, Wanted(), served_from=folder))
+
+
+def _respond(body: str | bytes, mimetype: str = "text/plain", status: int = 200) -> Response:
+    headers = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
+    return Response(body, status, headers, mimetype)

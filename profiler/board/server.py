@@ -1,0 +1,40 @@
+"""Starts TensorBoard in this process."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from tensorboard import default, program
+
+from profiler.board.listing import find_entries
+from profiler.board.plugin import NAME, FuseprofPlugin
+from profiler.errors import InputError
+from profiler.runs.folder import MOST_OPENED
+from profiler.trace.files import find_json
+
+_TORCH_PLUGIN = "pytorch_profiler"
+
+
+def start(folder: Path, port: int | None, warn: Callable[[str], None]) -> str:
+    """Returns the address of the tab. The server lives as long as the process."""
+    if not (folder.is_dir() and any(find_entries(folder))):
+        raise InputError(
+            f"There is no run or trace under {folder}. Name a folder that holds some, or make a "
+            "run with `fuseprof scenario conv_add_relu`."
+        )
+    left_out = {NAME}  # added below, since a checkout that is not installed has no entry point
+    opened = sum(".pt.trace.json" in file.name for file in find_json(folder))
+    if opened > MOST_OPENED:
+        left_out.add(_TORCH_PLUGIN)
+        warn(
+            f"torch-tb-profiler's tab is left out: it would open all {opened} traces at once, each "
+            "in a process. To have it, give the folder of one run."
+        )
+    others = [it for it in default.get_plugins() if getattr(it, "plugin_name", "") not in left_out]
+    board = program.TensorBoard([*others, FuseprofPlugin])
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    board.configure(logdir=str(folder.resolve()), host="127.0.0.1", port=port, load_fast="false")
+    try:
+        return f"{board.launch()}#{NAME}"
+    except program.TensorBoardServerException as error:
+        raise InputError(f"{error.msg}. Give another with --port.") from None

@@ -1,0 +1,49 @@
+"""The HTML file that `report` and `compare` write."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from profiler.cli.output import remark
+from profiler.errors import InputError
+from profiler.views import units
+from profiler.views.html.parts import Report
+
+
+def _checked(file: Path | None) -> Path | None:
+    """Before any work. The suffix keeps a slip from replacing a trace or a run."""
+    if file and file.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"-o takes a file name that ends in .html, not {str(file)!r}.")
+    return file
+
+
+PageFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--out",
+        "-o",
+        metavar="FILE.html",
+        readable=False,
+        callback=_checked,
+        help="The page to write.",
+    ),
+]
+
+
+def save_page(report: Report, file: Path) -> None:
+    from profiler.views.html.rendering import render  # the other commands start sooner without it
+
+    content = render(report).html.encode()
+    partial = file.with_name(f".fuseprof-{os.getpid()}.partial")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(content)
+        partial.replace(file)
+    except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
+        raise InputError(f"Cannot write {file}: {error.strerror}. Give -o another path.") from None
+    remark(f"Wrote {file} ({units.size(len(content))})")

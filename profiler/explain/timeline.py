@@ -1,0 +1,113 @@
+"""One step of a trace as tracks of spans: the host's ops, and each stream's kernels."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from itertools import groupby, islice
+from typing import Literal, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from profiler.explain.conv_calls import conv_calls
+from profiler.explain.kernel_names import decode_kernel
+from profiler.explain.kernel_rules import MATHS_ROLES, Role
+from profiler.trace.events import DeviceEvent, Op, Step, Trace
+from profiler.trace.steps import select_steps
+
+Kind = Literal["op", "maths", "moves data", "other kernel"]
+
+_T = TypeVar("_T")
+
+MOST_SPANS = 40_000
+_DEEPEST, _MOST_THREADS, _MOST_STREAMS = 5, 3, 6
+_MOVING = {Role.LAYOUT_CHANGE, Role.PADDING, Role.SETUP, Role.COPY, Role.FILL}
+
+
+class Name(NamedTuple):
+    label: str
+    detail: str
+    kind: Kind
+
+
+class Track(NamedTuple):
+    title: str
+    spans: list[tuple[int, int, int]]  # the start and the duration in nanoseconds, and the name
+
+
+class Timeline(NamedTuple):
+    tracks: list[Track]
+    names: list[Name]
+    step: int | None  # None in a trace that marks no steps, which is then shown from its start
+    left_out: int  # ops and device events of the step
+
+
+def step_timeline(trace: Trace, most: int = MOST_SPANS) -> Timeline:
+    """The step of median length, since the first is often the profiler's own warm-up."""
+    step = _typical_step(trace)
+    if step:
+        trace = select_steps(trace, [range(step.number, step.number + 1)])
+    whole = len(trace.ops) + len(trace.events)
+    trace = _beginning(trace, most)
+    calls, names = conv_calls(trace), dict[Name, int]()
+    origin = min(
+        [op.start for op in trace.ops[:1]] + [e.start for e in trace.events[:1]], default=0
+    )
+
+    def span(name: Name, start: int, end: int) -> tuple[int, int, int]:
+        return start - origin, end - start, names.setdefault(name, len(names))
+
+    def named(op: Op) -> Name:
+        return Name(op.name, (calls[op].conv.shapes or "") if op in calls else "", "op")
+
+    tracks, shown = [], 0
+    for number, ops in enumerate(_busiest(((op.thread, op) for op in trace.ops), _MOST_THREADS), 1):
+        levels = defaultdict(list)
+        for op in ops:
+            if (depth := len([*islice(op.lineage(), _DEEPEST + 1)])) <= _DEEPEST:
+                levels[depth].append(span(named(op), op.start, op.end))
+        for index, depth in enumerate(sorted(levels)):
+            tracks.append(Track(f"CPU thread {number}" * (index == 0), levels[depth]))
+            shown += len(levels[depth])
+    for events in _busiest((((e.device, e.stream), e) for e in trace.events), _MOST_STREAMS):
+        launched = [(op, [*group]) for op, group in groupby(events, lambda event: event.op)]
+        above = [span(named(op), own[0].start, _end(own[-1])) for op, own in launched if op]
+        kernels = [span(_kernel(event.name), event.start, _end(event)) for event in events]
+        tracks += [Track("launched by", above)] * bool(above)
+        tracks.append(Track(f"GPU {events[0].device}, stream {events[0].stream}", kernels))
+        shown += len(kernels)
+    return Timeline(tracks, [*names], step.number if step else None, whole - shown)
+
+
+def _typical_step(trace: Trace) -> Step | None:
+    """An empty step, such as the one that stopping the profiler leaves, is the shortest."""
+    by_length = sorted(trace.steps, key=lambda step: step.end - step.start)
+    return by_length[len(by_length) // 2] if by_length else None
+
+
+def _beginning(trace: Trace, most: int) -> Trace:
+    """What the host began first. A device event also gives a span to the op above it."""
+    begun = [(event.launch or event).start for event in trace.events]
+    starts = sorted([*(op.start for op in trace.ops), *begun, *begun])
+    if len(starts) <= most:
+        return trace
+    events = [e for e, start in zip(trace.events, begun, strict=True) if start <= starts[most]]
+    ops = [op for op in trace.ops if op.start <= starts[most]]
+    return replace(trace, ops=ops[:most], events=events[:most], launches=[])
+
+
+def _busiest(keyed: Iterable[tuple[Hashable, _T]], most: int) -> list[list[_T]]:
+    """The largest groups, in the order in which they began."""
+    groups = defaultdict(list)
+    for key, item in keyed:
+        groups[key].append(item)
+    kept = sorted(groups, key=lambda key: -len(groups[key]))[:most]
+    return [group for key, group in groups.items() if key in kept]
+
+
+def _kernel(name: str) -> Name:
+    info = decode_kernel(name)
+    moving: Kind = "moves data" if info.role in _MOVING else "other kernel"
+    return Name(info.label, name, "maths" if info.role in MATHS_ROLES else moving)
+
+
+def _end(event: DeviceEvent) -> int:
+    return event.start + event.duration

@@ -1,0 +1,55 @@
+// Draws the charts that show, and switches between the cases.
+
+const picker = document.getElementById("case");
+let unpacked;
+
+async function drawCharts() {
+  document.body.ariaBusy = "true";
+  for (const figure of document.querySelectorAll("figure:not(.drawn)")) {
+    if (figure.closest("[hidden]")) continue;
+    figure.classList.add("drawn");
+    const element = figure.querySelector(".chart");
+    const data = JSON.parse(figure.querySelector("script").textContent);
+    Plotly.purge(element);
+    await (figure.dataset.kind === "timeline" ? drawTimeline(element, data) : plot(element, data.data, data.layout));
+  }
+  document.body.ariaBusy = "false";
+}
+
+async function unpack() {
+  const bytes = Uint8Array.from(atob(document.getElementById("packed").textContent), (c) => c.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+async function showCase() {
+  const panels = document.getElementById("panels");
+  const present = () => panels.querySelector(`[data-panel="${picker.value}"]`);
+  const packed = present() ? null : await (unpacked ??= unpack());
+  if (!present()) {
+    const panel = panels.appendChild(document.createElement("div"));
+    panel.dataset.panel = picker.value;
+    panel.innerHTML = packed[picker.value]; // escaped by the same template as the rest
+  }
+  for (const panel of panels.children) panel.hidden = panel.dataset.panel !== picker.value;
+  for (const row of document.querySelectorAll("[data-case]")) {
+    row.ariaCurrent = row.dataset.case === picker.value ? "true" : null;
+  }
+  await drawCharts();
+}
+
+async function pickRow({ target, type, key }) {
+  const row = target.closest("[data-case]");
+  if (!row || (type === "keydown" && key !== "Enter") || !getSelection().isCollapsed) return;
+  picker.value = row.dataset.case;
+  await showCase();
+  picker.closest("section").scrollIntoView();
+}
+
+picker?.addEventListener("change", showCase);
+document.addEventListener("click", pickRow);
+document.addEventListener("keydown", pickRow);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  for (const figure of document.querySelectorAll("figure")) figure.classList.remove("drawn");
+  drawCharts();
+});
+(picker ? showCase : drawCharts)(); // a browser may have restored another choice

@@ -1,0 +1,167 @@
+"""Plotly figures. The page's script gives them their colours, which depend on the theme."""
+
+import html
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from math import log10
+from typing import Any
+
+from profiler.explain.conv_table import ConvRow
+from profiler.explain.timeline import Timeline
+from profiler.runs.comparison import Pair
+from profiler.runs.records import Case
+from profiler.views import units
+from profiler.views.html.parts import Chart
+from profiler.views.run_remarks import Namer
+
+_MOST_POINTS = 3000
+_LONGEST_LABEL, _LONGEST_DETAIL = 56, 110
+_ROOM = 0.5  # decades around the points
+
+
+def spread_chart(cases: Sequence[Case], name: Namer) -> list[Chart]:
+    if not (cases := [case for case in cases if case.median_us]):
+        return []
+    scale, unit = _time_unit(max(case.median_us or 0 for case in cases))
+    rows = [*range(len(cases))]
+    medians = {
+        "type": "bar",
+        "orientation": "h",
+        "name": "median",
+        "x": [(case.median_us or 0) / scale for case in cases],
+        "y": rows,
+        "error_x": {"array": [case.iqr_us and case.iqr_us / 2 / scale for case in cases]},
+        "hovertext": [
+            _lines(name(c), f"median {units.duration(c.median_us)}, IQR {units.duration(c.iqr_us)}")
+            for c in cases
+        ],
+    }
+    on_gpu = {
+        "mode": "markers",
+        "name": "GPU time",
+        "x": [case.device_time_us and case.device_time_us / scale for case in cases],
+        "y": rows,
+        "marker": {"symbol": "diamond", "size": 9},
+        "hovertext": [f"GPU time {units.duration(case.device_time_us)}" for case in cases],
+    }
+    labels = [_plain(name(case), _LONGEST_LABEL) for case in cases]
+    layout = {
+        "height": 100 + 28 * len(cases),
+        "xaxis": _axis(f"one call, {unit}"),
+        "yaxis": {"tickvals": rows, "ticktext": labels, "autorange": "reversed", "showgrid": False},
+    }
+    traces = [medians, *[on_gpu] * any(case.device_time_us for case in cases)]
+    note = "A whisker is as wide as the interquartile range. A case of under 5 samples has none."
+    return [Chart("figure", {"data": traces, "layout": layout}, "", note)]
+
+
+def roofline_chart(rows: Iterable[tuple[str, str, ConvRow]]) -> list[Chart]:
+    """Each row comes with the name of its series, and that of its case."""
+    rated = sorted(
+        (it for it in rows if it[2].tflops and it[2].gbps), key=lambda it: -it[2].total_us
+    )
+    if not (shown := rated[:_MOST_POINTS]):
+        return []
+    series: dict[str, list[tuple[float, float, float, str]]] = defaultdict(list)
+    for group, case, row in shown:
+        assert row.tflops and row.gbps
+        text = _lines(
+            case,
+            f"{row.shapes}, {row.pass_}",
+            f"{units.number(row.tflops)} TFLOP/s, {units.number(row.gbps)} GB/s",
+            f"{units.percent(row.roofline_share)} of the roofline",
+            f"{units.duration(row.total_us)} in all",
+        )
+        size = 7 + 11 * (row.total_us / (shown[0][2].total_us or 1)) ** 0.5
+        series[group].append((1e3 * row.tflops / row.gbps, row.tflops, round(size), text))
+    roofs = {(r.peak_gbps, r.peak_tflops) for *_, r in shown if r.peak_gbps and r.peak_tflops}
+    xs = [point[0] for points in series.values() for point in points]
+    xs += [1e3 * tflops / gbps for gbps, tflops in roofs]
+    left, right = log10(min(xs)) - _ROOM, log10(max(xs)) + _ROOM
+    traces: list[dict[str, Any]] = [
+        {
+            "mode": "lines",
+            "name": f"roof: {units.number(gbps)} GB/s, {units.number(tflops)} TFLOP/s",
+            "x": [10**left, 1e3 * tflops / gbps, 10**right],
+            "y": [10**left * gbps / 1e3, tflops, tflops],
+            "hoverinfo": "skip",
+        }
+        for gbps, tflops in sorted(roofs)
+    ]
+    for group, points in sorted(series.items()):
+        x, y, sizes, texts = zip(*points, strict=True)
+        marks = {"mode": "markers", "marker": {"size": sizes, "opacity": 0.75}, "hovertext": texts}
+        traces.append({"name": _plain(group, _LONGEST_LABEL), "x": x, "y": y} | marks)
+    layout = {
+        "height": 420,
+        "xaxis": _axis("FLOP for each byte that must move", type="log", range=[left, right]),
+        "yaxis": _axis("TFLOP/s", type="log"),
+    }
+    notes = [
+        "A point is one convolution, helper kernels included. A larger one takes more time.",
+        "No peaks are known for this device, so there is no roof." * (not roofs),
+        f"These are the {len(shown):,} costliest of {len(rated):,}." * (len(shown) < len(rated)),
+    ]
+    return [Chart("figure", {"data": traces, "layout": layout}, "", " ".join(notes))]
+
+
+def ratio_chart(rows: Sequence[Pair]) -> Chart:
+    traces = []
+    for verdict in ("same", "slower", "faster"):
+        pairs = [row for row in rows[:_MOST_POINTS] if row.verdict == verdict]
+        texts = [
+            _lines(
+                f"{row.variant} {units.assignments(row.params)}",
+                f"{units.duration(row.a_us)} → {units.duration(row.b_us)}",
+            )
+            for row in pairs
+        ]
+        points = {"x": [row.a_us for row in pairs], "y": [row.ratio for row in pairs]}
+        traces.append({"mode": "markers", "name": verdict, "hovertext": texts} | points)
+    level = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
+    layout = {
+        "height": 340,
+        "xaxis": _axis("time in A, µs", type="log"),
+        "yaxis": _axis("B ÷ A"),
+        "shapes": [level | {"line": {"color": "gray", "width": 1}}],
+    }
+    note = f"The first {_MOST_POINTS:,} rows." * (len(rows) > _MOST_POINTS)
+    return Chart("figure", {"data": traces, "layout": layout}, "", note)
+
+
+def timeline_chart(timeline: Timeline, caption: str = "") -> list[Chart]:
+    if not timeline.tracks:
+        return []
+    data = {
+        "tracks": [(_plain(track.title, _LONGEST_LABEL), track.spans) for track in timeline.tracks],
+        "names": [
+            (_plain(name.label, _LONGEST_DETAIL), _plain(name.detail, _LONGEST_DETAIL), name.kind)
+            for name in timeline.names
+        ],
+    }
+    notes = [
+        "This trace marks no steps." if timeline.step is None else f"Step {timeline.step}.",
+        "Drag to zoom, and double-click to see it all. The profiler slows the host, so gaps are "
+        "wider here than without it.",
+        f"{timeline.left_out:,} later, deeper or minor events are left out; Perfetto shows them."
+        * bool(timeline.left_out),
+    ]
+    return [Chart("timeline", data, caption, " ".join(notes))]
+
+
+def _axis(title: str, **more: object) -> dict[str, object]:
+    return {"title": {"text": title}, **more}
+
+
+def _time_unit(longest_us: float) -> tuple[float, str]:
+    return (1e6, "s") if longest_us >= 1e6 else (1e3, "ms") if longest_us >= 1e3 else (1, "µs")
+
+
+def _lines(*texts: str) -> str:
+    return "<br>".join(_plain(text, _LONGEST_DETAIL) for text in texts if text)
+
+
+def _plain(text: str, longest: int) -> str:
+    """Plotly reads tags in its text, links among them."""
+    text = units.printable(text)
+    return html.escape(text if len(text) <= longest else f"{text[: longest - 1]}…", quote=False)

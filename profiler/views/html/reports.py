@@ -1,0 +1,146 @@
+"""What the report of a run, a trace or a comparison says, and in which order."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+
+from profiler.explain.conv_table import ConvRow
+from profiler.explain.modules import ModuleRow
+from profiler.explain.report import AnyRow, Overview
+from profiler.explain.tables import UNATTRIBUTED
+from profiler.explain.timeline import Timeline
+from profiler.runs.comparison import Comparison
+from profiler.runs.neighbours import worst_cases
+from profiler.runs.records import Case, Run
+from profiler.runs.selection import varying
+from profiler.views.blocks import Block, Line, Table
+from profiler.views.case_table import costs_table, summary_table
+from profiler.views.compare_page import compare_page, gate_message, moved_kernels
+from profiler.views.fusion_page import fusion_blocks
+from profiler.views.html import charts
+from profiler.views.html.parts import CaseList, Panels, Part, Report
+from profiler.views.pivot import BROWSER, pivot
+from profiler.views.run_remarks import (
+    case_namer,
+    case_warnings,
+    findings_by_cause,
+    remarks,
+    run_heading,
+    unmeasured,
+)
+from profiler.views.sweep_page import finding_counts, is_grid, neighbour_tables
+from profiler.views.tables import Detail, alert, primitives_table, rows_table
+from profiler.views.trace_page import trace_heading
+from profiler.views.tuning_page import gains_table, tuning_blocks
+
+_MOST_BARS = 32
+_MOST_NEIGHBOURS = 12
+_NO_FINDING = Line("No finding: none of the known causes of a slow convolution shows here.")
+
+
+def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -> Report:
+    """`timelines` has one for each case, or else the reason why it has none."""
+    cases, name, detail = run.cases, case_namer(run), Detail(top)
+    heading, *facts = run_heading(run)
+    header: list[Part] = [heading, *facts, Line(f"Recorded {run.created}.")]
+    if not cases:
+        return Report(heading.text, header, {})
+    axes = varying([case.params for case in cases])
+    measured = [case for case in cases if case.status == "ok"]
+    grid = is_grid(run)
+
+    def tuning(case: Case) -> list[Block]:
+        return tuning_blocks(case.tuning, name(case), detail, summary=False) if case.tuning else []
+
+    def panel(case: Case, timeline: Timeline | str) -> list[Part]:
+        if case.status != "ok":
+            return [*unmeasured([case], name, detail)]
+        kind = "kernel" if run.device_of(case) != "cpu" else "op (own CPU time)"
+        modules = case.modules if any(row.name != UNATTRIBUTED for row in case.modules) else []
+        return [
+            *map(alert, case.findings if axes else []),
+            *_table(case.kernels, kind, detail, "Kernels" if kind == "kernel" else "Ops"),
+            *primitives_table(case.primitives, detail, "oneDNN"),
+            *_table(case.convs, "", detail, "Convolutions"),
+            *_table(modules, "", detail, "Modules"),
+            *(
+                [Line(f"No timeline: {timeline}")]
+                if isinstance(timeline, str)
+                else charts.timeline_chart(timeline, "Timeline")
+            ),
+            *(tuning(case) if axes else []),
+        ]
+
+    worst = [step.end for step in worst_cases(cases)[:1]] if grid else []
+    first = cases.index([*worst, *measured, *cases][0])
+    contents = list(map(panel, cases, timelines))
+    fusing = any(case.fusion for case in measured)
+    sections: dict[str, Sequence[Part]] = {
+        "Findings": [
+            *(findings_by_cause(measured, name) or [_NO_FINDING] * bool(measured)),
+            *(finding_counts(cases) if grid else []),
+            *unmeasured(cases, name, Detail(_MOST_NEIGHBOURS)),
+            *(Line(f"Warning: {text}", "plain") for text in case_warnings(run)),
+        ],
+        "Heat maps": _heat_maps(cases) if grid else [],
+        "Cases" if axes else "Variants": [
+            *(charts.spread_chart(cases, name) if len(cases) <= _MOST_BARS else []),
+            CaseList(summary_table(run, axes)),
+            *remarks(run),
+            *([costs_table(measured)] if measured and not axes else []),
+        ],
+        "One case": [Panels([*map(name, cases)], contents, first)],
+        "Roofline": charts.roofline_chart(
+            (case.variant + f", {row.pass_}" * (row.pass_ != "forward"), name(case), row)
+            for case in measured
+            for row in case.convs
+        ),
+        "Fusion": fusion_blocks(measured, name, detail, summary=False) if fusing else [],
+        "Tuning": gains_table(cases, name, detail) if axes else [*chain(*map(tuning, cases))],
+    }
+    return Report(heading.text, header, sections)
+
+
+def trace_report(overview: Overview, top: int | None) -> Report:
+    trace, tables, detail = overview.trace, overview.tables, Detail(top)
+    own = " (own CPU time)" * (trace.clock == "cpu")
+    marked = any(row.name != UNATTRIBUTED for row in tables["module"] if isinstance(row, ModuleRow))
+    convs = [row for row in tables["conv"] if isinstance(row, ConvRow)]
+    sections: dict[str, Sequence[Part]] = {
+        "Findings": [*map(alert, trace.findings)] or [_NO_FINDING],
+        "Kernels": _table(tables["kernel"], "kernel", detail),
+        "Convolutions": [*_table(convs, "", detail), *map(Line, trace.notes)],
+        "Roofline": charts.roofline_chart((row.pass_, "", row) for row in convs),
+        "Timeline": charts.timeline_chart(overview.timeline),
+        "Ops": _table(tables["op"], f"op{own}", detail),
+        "Modules": _table(tables["module"], "", detail) if marked else [],
+        "Categories": _table(tables["category"], "category", detail),
+    }
+    return Report(trace.path, trace_heading(trace), sections)
+
+
+def compare_report(result: Comparison, top: int | None) -> Report:
+    blocks = compare_page(result, Detail(top))
+    table = next(index for index, block in enumerate(blocks) if isinstance(block, Table))
+    gate = [] if result.fail_above is None else [gate_message(result)]
+    header = [*blocks[:table], *(Line(text, "bad" if result.failed else "plain") for text in gate)]
+    sections: dict[str, Sequence[Part]] = {
+        "Cases": [charts.ratio_chart(result.rows), *blocks[table:]],
+        "Kernels that moved": moved_kernels(result, Detail(top)),
+    }
+    return Report(f"{result.b.path} against {result.a.path}", header, sections)
+
+
+def _table(rows: Sequence[AnyRow], title: str, detail: Detail, caption: str = "") -> list[Block]:
+    return rows_table(rows, title, replace(detail, both_names=True), caption) if rows else []
+
+
+def _heat_maps(cases: Sequence[Case]) -> list[Block]:
+    """One for each variant and pass, which leaves room for the other parameters."""
+    marked = {step.end.key for step in worst_cases(cases)[:_MOST_NEIGHBOURS]}
+    facets = defaultdict(list)
+    for case in cases:
+        facets[f"{case.variant} {case.params.get('pass', '')}".strip()].append(case)
+    maps = (pivot(group, marked, BROWSER, title) for title, group in facets.items())
+    return [*chain(*maps), *neighbour_tables(cases, _MOST_NEIGHBOURS)]
