@@ -21,7 +21,7 @@ def fusion_blocks(
     if summary:  # that eager mode fuses nothing is no news
         reports = [(c, it) for c, it in reports if it.groups or not _is_eager(it)]
     rows = [
-        (name(case) * (index == 0), *row)
+        (name(case) * (index == 0 or detail.in_browser), *row)
         for case, report in reports
         for index, row in enumerate(_rows(report, most))
     ]
@@ -36,7 +36,7 @@ def fusion_blocks(
         *[Column("at stake", costs)] * any(costs),
         *[Column("why", why, "text")] * any(why),
     ]
-    blocks: list[Block] = [Table(columns, "Fusion")]
+    blocks: list[Block] = [Table(columns, "" if detail.in_browser else "Fusion")]
     reasons = {r.code: r.message for _, it in reports for c in it.unfused[:most] for r in c.reasons}
     blocks += [Line(f"{code}: {message}.") for code, message in reasons.items()]
     if alike := [name(case) for case, report in reports if report.agrees and report.groups]:

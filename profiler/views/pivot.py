@@ -19,9 +19,10 @@ class Screen(NamedTuple):
     rows: int
     columns: int
     width: int  # in characters, with the indent and the gap after the last column
+    wide: bool  # whether titles of several lines are worth fewer rows
 
 
-TERMINAL, BROWSER = Screen(18, 6, 81), Screen(48, 20, 200)
+TERMINAL, BROWSER = Screen(18, 6, 81, wide=False), Screen(48, 20, 200, wide=True)
 _MOST_AXES = 8
 _FIGURE_WIDTH = 7
 _NEVER_AVERAGED = {"variant", "pass"}
@@ -65,9 +66,7 @@ def pivot(
         "* lacks some of those." * any(0 < len(t) < fullest for t in times.values()),
         "! holds one of the worst cases." * any(case.key in marked for case in cases),
     ]
-    caption = (
-        "Medians" + f" of {of}" * bool(of) + f", with {' and '.join(across)} across" * bool(across)
-    )
+    caption = "Medians" + f" of {of}" * bool(of) + f", with {_listed(across)} across" * bool(across)
     return [Table(columns, caption), *[Line(" ".join(filter(None, notes)))] * any(notes)]
 
 
@@ -100,7 +99,7 @@ def _arrange(points: list[Point], axes: list[str], marks: int, screen: Screen) -
             len(shown),
             -rows * columns,
             "variant" in across,
-            -len(across),
+            -max(rows, 2 * columns) if screen.wide else -len(across),
             columns,
         )
 
@@ -123,6 +122,10 @@ def _titles(axes: Axes, places: list[tuple[Value, ...]]) -> list[str]:
         return "\n" * (most - word.count("\n")) + word
 
     return ["\n".join(map(padded, title, breaks)) or "median" for title in words]
+
+
+def _listed(axes: Axes) -> str:
+    return " and ".join(filter(None, [", ".join(axes[:-1]), *axes[-1:]]))
 
 
 def _word(axis: str, value: Value) -> str:

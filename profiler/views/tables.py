@@ -22,7 +22,7 @@ class Detail:
 
     top: int | None = None
     full_names: bool = False
-    both_names: bool = False  # a kernel's full name under its short one
+    in_browser: bool = False  # rows can be sorted, and a full name fits under a short one
 
 
 def rows_table(
@@ -69,7 +69,7 @@ def alert(finding: Finding, before: str = "", after: str = "") -> Alert:
 def _time_columns(rows: list[Row], title: str, detail: Detail) -> list[Column]:
     def name(row: Row) -> str:
         label = row.label if isinstance(row, KernelRow) and not detail.full_names else row.name
-        return label + f"\n{row.name}" * (detail.both_names and label != row.name)
+        return label + f"\n{row.name}" * (detail.in_browser and label != row.name)
 
     kernels = [row for row in rows if isinstance(row, KernelRow)]
     ops = [row for row in rows if isinstance(row, OpRow) and row.device_events]

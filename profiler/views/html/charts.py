@@ -16,6 +16,7 @@ from profiler.views.run_remarks import Namer
 
 _MOST_POINTS = 3000
 _LONGEST_LABEL, _LONGEST_DETAIL = 56, 110
+_LOG = {"type": "log", "minorloglabels": "complete", "dtick": "D2"}
 _ROOM = 0.5  # decades around the points
 
 
@@ -48,7 +49,13 @@ def spread_chart(cases: Sequence[Case], name: Namer) -> list[Chart]:
     layout = {
         "height": 100 + 28 * len(cases),
         "xaxis": _axis(f"one call, {unit}"),
-        "yaxis": {"tickvals": rows, "ticktext": labels, "autorange": "reversed", "showgrid": False},
+        "yaxis": {
+            "tickvals": rows,
+            "ticktext": labels,
+            "autorange": "reversed",
+            "showgrid": False,
+            "automargin": True,
+        },
     }
     traces = [medians, *[on_gpu] * any(case.device_time_us for case in cases)]
     note = "A whisker is as wide as the interquartile range. A case of under 5 samples has none."
@@ -94,8 +101,8 @@ def roofline_chart(rows: Iterable[tuple[str, str, ConvRow]]) -> list[Chart]:
         traces.append({"name": _plain(group, _LONGEST_LABEL), "x": x, "y": y} | marks)
     layout = {
         "height": 420,
-        "xaxis": _axis("FLOP for each byte that must move", type="log", range=[left, right]),
-        "yaxis": _axis("TFLOP/s", type="log"),
+        "xaxis": _axis("FLOP for each byte that must move", range=[left, right], **_LOG),
+        "yaxis": _axis("TFLOP/s", **_LOG),
     }
     notes = [
         "A point is one convolution, helper kernels included. A larger one takes more time.",
@@ -121,7 +128,7 @@ def ratio_chart(rows: Sequence[Pair]) -> Chart:
     level = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
     layout = {
         "height": 340,
-        "xaxis": _axis("time in A, µs", type="log"),
+        "xaxis": _axis("time in A, µs", **_LOG),
         "yaxis": _axis("B ÷ A"),
         "shapes": [level | {"line": {"color": "gray", "width": 1}}],
     }

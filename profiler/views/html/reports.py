@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain
 
 from profiler.explain.conv_table import ConvRow
@@ -41,7 +40,7 @@ _NO_FINDING = Line("No finding: none of the known causes of a slow convolution s
 
 def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -> Report:
     """`timelines` has one for each case, or else the reason why it has none."""
-    cases, name, detail = run.cases, case_namer(run), Detail(top)
+    cases, name, detail = run.cases, case_namer(run), Detail(top, in_browser=True)
     heading, *facts = run_heading(run)
     header: list[Part] = [heading, *facts, Line(f"Recorded {run.created}.")]
     if not cases:
@@ -90,7 +89,7 @@ def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -
             *remarks(run),
             *([costs_table(measured)] if measured and not axes else []),
         ],
-        "One case": [Panels([*map(name, cases)], contents, first)],
+        "Kernels and timeline": [Panels([*map(name, cases)], contents, first)],
         "Roofline": charts.roofline_chart(
             (case.variant + f", {row.pass_}" * (row.pass_ != "forward"), name(case), row)
             for case in measured
@@ -103,7 +102,7 @@ def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -
 
 
 def trace_report(overview: Overview, top: int | None) -> Report:
-    trace, tables, detail = overview.trace, overview.tables, Detail(top)
+    trace, tables, detail = overview.trace, overview.tables, Detail(top, in_browser=True)
     own = " (own CPU time)" * (trace.clock == "cpu")
     marked = any(row.name != UNATTRIBUTED for row in tables["module"] if isinstance(row, ModuleRow))
     convs = [row for row in tables["conv"] if isinstance(row, ConvRow)]
@@ -133,7 +132,7 @@ def compare_report(result: Comparison, top: int | None) -> Report:
 
 
 def _table(rows: Sequence[AnyRow], title: str, detail: Detail, caption: str = "") -> list[Block]:
-    return rows_table(rows, title, replace(detail, both_names=True), caption) if rows else []
+    return rows_table(rows, title, detail, caption) if rows else []
 
 
 def _heat_maps(cases: Sequence[Case]) -> list[Block]:
@@ -143,4 +142,5 @@ def _heat_maps(cases: Sequence[Case]) -> list[Block]:
     for case in cases:
         facets[f"{case.variant} {case.params.get('pass', '')}".strip()].append(case)
     maps = (pivot(group, marked, BROWSER, title) for title, group in facets.items())
-    return [*chain(*maps), *neighbour_tables(cases, _MOST_NEIGHBOURS)]
+    scales = [Line("Each map has its own scale of colours.")] * (len(facets) > 1)
+    return [*scales, *chain(*maps), *neighbour_tables(cases, _MOST_NEIGHBOURS)]

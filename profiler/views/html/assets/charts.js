@@ -3,7 +3,7 @@
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 
 function plot(element, data, layout) {
-  const axis = { gridcolor: colour("rule"), zeroline: false, automargin: true };
+  const axis = { gridcolor: colour("rule"), zeroline: false };
   const template = {
     data: {
       bar: [{ hoverinfo: "text", error_x: { color: colour("text") } }],
@@ -16,7 +16,7 @@ function plot(element, data, layout) {
       font: { color: colour("text"), family: "system-ui, sans-serif" },
       hoverlabel: { bgcolor: colour("panel"), font: { color: colour("text") }, align: "left" },
       modebar: { bgcolor: colour("back"), color: colour("quiet"), activecolor: colour("text") },
-      margin: { l: 60, r: 10, t: 34, b: 44 },
+      margin: { l: 64, r: 10, t: 34, b: 44 },
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
       showlegend: true,
       xaxis: axis,

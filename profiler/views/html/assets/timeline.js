@@ -1,7 +1,9 @@
 // The timeline is drawn anew at each zoom, with only the spans in view. Times come in nanoseconds.
 
 const GRAIN = 3; // pixels; spans that share one are drawn as one
-const LEAST_LABELLED = 36; // pixels
+const LEAST_LABELLED = 36;
+const ROW = 26;
+const TITLES = 130;
 
 function duration(ns) {
   const [scale, unit] = ns >= 1e9 ? [1e9, "s"] : ns >= 1e6 ? [1e6, "ms"] : [1e3, "µs"];
@@ -24,30 +26,35 @@ function groupsInView(spans, from, to, grain) {
   return groups;
 }
 
+// All the bars of a kind are one thick broken line, which draws far faster than a shape for each.
 function barsInView({ tracks, names }, from, to, pixel, scale) {
+  const labels = { mode: "text", textposition: "middle right", hoverinfo: "skip", showlegend: false, x: [], y: [], text: [] };
   const kinds = new Map();
   for (const [, , kind] of names) {
-    const marker = { color: colour(kind.replace(" ", "-")), line: { width: 0 } };
-    const lists = { base: [], x: [], y: [], text: [], hovertext: [] };
-    const labels = { textposition: "inside", insidetextanchor: "start", textangle: 0, constraintext: "none" };
-    const textfont = { size: 11, color: colour("text") };
-    kinds.set(kind, { type: "bar", orientation: "h", width: 0.86, name: kind, marker, textfont, ...labels, ...lists });
+    const line = { color: colour(kind.replace(" ", "-")), width: ROW - 4, simplify: false };
+    kinds.set(kind, { mode: "lines", name: kind, line, x: [], y: [], hovertext: [] });
   }
   tracks.forEach(([, spans], row) => {
     for (const group of groupsInView(spans, from, to, GRAIN * pixel)) {
       const [label, detail, kind] = names[group.name];
-      const bars = kinds.get(kind);
       const start = Math.max(group.start, from);
-      const width = (Math.min(group.end, to) - start) / pixel;
+      const width = Math.max((Math.min(group.end, to) - start) / pixel - 1, 1); // 1 parts it from the next
       const others = group.count > 1 ? `the longest of ${group.count} here` : "";
-      bars.base.push(start / scale);
-      bars.x.push((Math.max(width - 1, 1) * pixel) / scale); // a pixel parts it from the next
-      bars.y.push(row);
-      bars.text.push(width < LEAST_LABELLED ? "" : shortened(label.replace("aten::", ""), (width - 8) / 6.5));
-      bars.hovertext.push([label, detail, duration(group.length), others].filter(Boolean).join("<br>"));
+      const hover = [label, detail, duration(group.length), others].filter(Boolean).join("<br>");
+      const bars = kinds.get(kind);
+      const pieces = Math.ceil(width / GRAIN); // the pointer finds points, not lines
+      for (let piece = 0; piece <= pieces + 1; piece++) {
+        bars.x.push(piece > pieces ? null : (start + (width * pixel * piece) / pieces) / scale);
+        bars.y.push(row);
+        bars.hovertext.push(hover);
+      }
+      if (width < LEAST_LABELLED) continue;
+      labels.x.push((start + 2 * pixel) / scale);
+      labels.y.push(row);
+      labels.text.push(shortened(label.replace("aten::", ""), (width - 4) / 7));
     }
   });
-  return [...kinds.values()];
+  return [...kinds.values(), labels];
 }
 
 // The text is escaped for Plotly, so an entity is one character.
@@ -63,10 +70,12 @@ async function drawTimeline(element, timeline) {
   const titles = timeline.tracks.map(([title]) => title);
 
   function draw(from, to, dragmode) {
-    const pixel = (to - from) / Math.max(element.clientWidth - 140, 200);
+    const pixel = (to - from) / Math.max(element.clientWidth - TITLES, 200);
     return plot(element, barsInView(timeline, from, to, pixel, scale), {
-      height: 90 + 26 * titles.length,
-      barmode: "overlay",
+      height: 90 + ROW * titles.length,
+      margin: { l: TITLES },
+      hoverdistance: ROW / 2,
+      font: { size: 11 },
       dragmode,
       xaxis: { range: [from / scale, to / scale], title: { text: unit } },
       yaxis: {
