@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -21,3 +22,31 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    no_network = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=[no_network])
+
+
+@pytest.fixture
+def page(browser):
+    """The test fails if its page logs an error, opens a dialog or asks another host."""
+    faults = []
+    with browser.new_context(
+        viewport={"width": 1280, "height": 900}, color_scheme="null"
+    ) as context:
+        page = context.new_page()
+        local = ("file:", "data:", "blob:", "http://127.0.0.1:")
+        page.on("request", lambda it: it.url.startswith(local) or faults.append(it.url))
+        page.on("console", lambda it: it.type != "error" or faults.append(it.text))
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        yield page
+    assert not faults

@@ -1,6 +1,6 @@
 """Starts TensorBoard in this process."""
 
-import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,7 +32,7 @@ def start(folder: Path, port: int | None, warn: Callable[[str], None]) -> str:
         )
     others = [it for it in default.get_plugins() if getattr(it, "plugin_name", "") not in left_out]
     board = program.TensorBoard([*others, FuseprofPlugin])
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    os.environ.setdefault("TORCH_PROFILER_LOG_LEVEL", "ERROR")  # it warns of each synchronisation
     board.configure(logdir=str(folder.resolve()), host="127.0.0.1", port=port, load_fast="false")
     try:
         return f"{board.launch()}#{NAME}"

@@ -63,7 +63,15 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
         for on_gpu in (True, False) if by in ("case", "kernel", "conv") else ():
             group = [case for case in measured if (run.device_of(case) != "cpu") == on_gpu]
             blocks += _details(group, on_gpu, by, detail, name)
-    return blocks + findings_by_cause(measured, name)
+    return blocks + findings_by_cause(measured, name) + _next_step(measured)
+
+
+def _next_step(cases: list[Case]) -> list[Block]:
+    untuned = not any(case.tuning for case in cases)
+    tunable = any(
+        case.findings and case.params.get("pass", "forward") == "forward" for case in cases
+    )
+    return [Line("For inference, --tune searches for a checked fix.")] * (untuned and tunable)
 
 
 def graph_blocks(run: Run) -> list[Block]:

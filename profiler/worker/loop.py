@@ -1,5 +1,6 @@
 """The worker process: reads requests on standard input and replies on standard output."""
 
+import gc
 import os
 import signal
 import threading
@@ -28,8 +29,11 @@ def main() -> None:
         replies.flush()
 
     # Imported this late so that an orphaned worker dies even while torch is loading.
+    gc.disable()  # collections take a fifth of that time, and find next to nothing
     from profiler.worker.startup import start_bench
 
+    gc.freeze()
+    gc.enable()
     job = msgspec.json.decode(inbox.get(), type=Job)
     try:
         bench = start_bench(job)

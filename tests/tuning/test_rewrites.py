@@ -124,7 +124,7 @@ def test_channel_padding(chain, multiple):
     assert_exact(chain, (pad_channels, multiple), (channels_last,))
 
 
-@quick
+@settings(max_examples=12)
 @given(chains(grouped=False, transposed=False, norm=True), st.booleans())
 def test_the_bias_as_a_channel(chain, padded):
     try:

@@ -51,7 +51,7 @@ function barsInView({ tracks, names }, from, to, pixel, scale) {
       if (width < LEAST_LABELLED) continue;
       labels.x.push((start + 2 * pixel) / scale);
       labels.y.push(row);
-      labels.text.push(shortened(label.replace("aten::", ""), (width - 4) / 7));
+      labels.text.push(shortened(label.replace(/^(aten::|autograd::engine::evaluate_function: )/, ""), (width - 4) / 7));
     }
   });
   return [...kinds.values(), labels];

@@ -1,0 +1,190 @@
+"""A real TensorBoard on loopback, with our tab and torch-tb-profiler's."""
+
+import gzip
+import json
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+
+from tests.support import (
+    HOSTILE,
+    SAMPLE,
+    TINY,
+    cli_json,
+    command,
+    environment,
+    event,
+    explained,
+    recorded,
+    refused,
+    save,
+    wait_until,
+)
+
+RUN = json.loads((SAMPLE / "run.json").read_text())
+ODD = "<img src=x onerror=alert(1)> &#?%.json"
+_OPENER = build_opener(ProxyHandler({}))
+
+
+@contextmanager
+def served(*args):
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(args, env=environment(), **output) as server:
+        try:
+            said = ""
+            while not (found := re.search(r"http://127\.0\.0\.1:\d+/\S*", said)):
+                line = server.stdout.readline()
+                assert line, said
+                said += line
+            yield found[0], said
+        finally:
+            server.terminate()
+
+
+def get(address, route, **query):
+    url = f"{address.partition('#')[0]}data/{route}?{urlencode(query)}"
+    try:
+        with _OPENER.open(url, timeout=60) as response:
+            return response.status, response.read().decode()
+    except HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def get_json(address, route, **query):
+    status, text = get(address, route, **query)
+    assert status == 200, text
+    return json.loads(text)
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("board")
+    logs, outside = root / "logs", root / "logs-outside"
+    for folder in (logs / "sample", outside):
+        shutil.copytree(SAMPLE, folder)
+    (logs / "theirs").mkdir()
+    shutil.copy(recorded("conv_transpose1d"), logs / "theirs/worker0.json.gz")
+    save([event("kernel", HOSTILE[0], 0, 1)], logs / ODD)
+    save({"learning_rate": 0.1}, logs / "config.json")
+    (logs / "damaged.json").write_text('{"traceEvents": [')
+
+    secret = save([event("kernel", "secret_kernel", 0, 1)], outside / "secret.json")
+    (logs / "link.json").symlink_to(secret)
+    (logs / "linked").mkdir()
+    (logs / "linked/run.json").symlink_to(outside / "run.json")
+    (logs / "leaky").mkdir()
+    (logs / "leaky/inner.json").symlink_to(secret)
+    traces = ["inner.json", "../../logs-outside/secret.json", str(secret)]
+    cases = [case | {"trace": trace} for case, trace in zip(RUN["cases"], traces, strict=False)]
+    save(RUN | {"cases": cases}, logs / "leaky/run.json")
+    return logs
+
+
+@pytest.fixture(scope="module")
+def board(logs):
+    with served(*command("board", logs, "--port=0")) as (address, _):
+        yield address
+
+
+def test_the_tab_shows_a_runs_kernels_and_anyones_trace(board, page):
+    page.goto(board)
+    tab = page.frame_locator("iframe[src*=fuseprof]")
+    report = tab.frame_locator("iframe")
+    tab.locator("select").select_option(label="sample")
+    report.locator("option", has_text="cudnn_fused").wait_for(state="attached")
+    report.locator("body[aria-busy=false]").wait_for()
+    names = report.locator("[data-panel='0'] .table").first.locator("small").all_text_contents()
+    assert names == [row["name"] for row in RUN["cases"][0]["kernels"]]
+
+    tab.locator("select").select_option(label=ODD)
+    report.get_by_role("cell", name=HOSTILE[0]).wait_for()
+    report.locator("body[aria-busy=false]").wait_for()
+    assert tab.locator("img").count() == report.locator("img").count() == 0
+
+
+def test_nothing_outside_the_log_folder_is_served(board, logs):
+    entries = get_json(board, "plugin/fuseprof/entries")
+    assert {entry["path"]: entry["kind"] for entry in entries} == {
+        **dict.fromkeys(["sample/run.json", "leaky/run.json"], "run"),
+        **dict.fromkeys([ODD, "damaged.json", "theirs/worker0.json.gz"], "trace"),
+    }
+    secret = logs.parent / "logs-outside/secret.json"
+    paths = [secret, "../logs-outside/secret.json", "link.json", "linked/run.json", "config.json"]
+    for path in [*paths, "sample/../../logs-outside/run.json", "", "\0"]:
+        assert get(board, "plugin/fuseprof/report", path=path)[0] == 404
+    status, text = get(board, "plugin/fuseprof/report", path="leaky/run.json")
+    assert (status, text.count("No timeline"), "secret_kernel" in text) == (200, 3, False)
+    status, text = get(board, "plugin/fuseprof/report", path="damaged.json")
+    assert (status, "Export the trace again" in text) == (422, True)
+
+
+def test_torch_tb_profiler_has_our_figures(board):
+    def theirs(route, worker, **query):
+        return get_json(
+            board,
+            f"plugin/pytorch_profiler/{route}",
+            run="sample",
+            worker=worker,
+            span="default",
+            **query,
+        )
+
+    wait_until(lambda: "sample" in get_json(board, "plugin/pytorch_profiler/runs")["runs"])
+    for case in RUN["cases"]:
+        worker, ours = case["trace"].partition(".")[0], explained(SAMPLE / case["trace"], "--by=op")
+        assert [int(row[0]) for row in theirs("overview", worker)["steps"]["rows"]] == ours["steps"]
+
+        kernels = theirs("kernel/table", worker, group_by="Kernel")["data"]["rows"]
+        steps, rows = len(ours["steps"]), {row["name"]: row for row in case["kernels"]}
+        assert {row[0]: row[2] for row in kernels} == {
+            k: v["calls"] * steps for k, v in rows.items()
+        }
+        assert {row[0]: row[3] for row in kernels} == pytest.approx(
+            {name: row["total_us"] * steps for name, row in rows.items()}, abs=0.51
+        )  # it rounds to microseconds
+        ops = theirs("operation/table", worker, group_by="Operation")["data"]
+        times = {op["name"]: op["device_self_duration"] for op in ops if op["device_self_duration"]}
+        assert times == pytest.approx(
+            {
+                row["name"]: row["total_us"]
+                for row in ours["rows"]
+                if row["name"] != "(unattributed)"
+            },
+            abs=0.55,
+        )
+        assert times or case["variant"] == "cuda_graph"
+
+
+@pytest.mark.gpu
+def test_a_new_trace_has_the_names_that_torch_tb_profiler_knows():
+    [case] = cli_json("scenario", "conv_add_relu", *TINY, "--variants=script", "--out=o")["cases"]
+    events = json.loads(gzip.decompress(Path("o", case["trace"]).read_bytes()))["traceEvents"]
+    categories = {each.get("cat") for each in events}
+    assert {"runtime", "kernel"} <= categories
+    assert not categories & {"cuda_runtime", "cuda_driver", "gpu_user_annotation"}
+
+
+def test_plain_tensorboard_has_the_tab(logs):
+    options = [f"--logdir={logs / 'theirs'}", "--host=127.0.0.1", "--port=0", "--load_fast=false"]
+    with served(sys.executable, "-m", "tensorboard.main", *options) as (address, _):
+        assert get_json(address, "plugins_listing")["fuseprof"]["enabled"]
+        assert "dgrad" in get(address, "plugin/fuseprof/report", path="worker0.json.gz")[1]
+
+
+def test_too_many_traces_for_torch_tb_profiler_and_bad_input(board):
+    Path("many").mkdir()
+    assert "no run or trace" in refused("board", "many")
+    for index in range(33):
+        save([event("kernel", "k", 0, 1)], f"many/{index}.pt.trace.json")
+    with served(*command("board", "many", "--port=0")) as (address, said):
+        assert "left out" in said
+        assert "pytorch_profiler" not in get_json(address, "plugins_listing")
+    assert "--port" in refused("board", "many", f"--port={re.search(r':([0-9]+)/', board)[1]}")

@@ -1,0 +1,231 @@
+"""The HTML page, in Chromium with no network."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import (
+    DATA,
+    HOSTILE,
+    SAMPLE,
+    by_variant,
+    cli,
+    event,
+    explained,
+    recorded,
+    recorded_run,
+    refused,
+    save,
+)
+
+RESNET = recorded("resnet50_train_amp_nchw")
+RUN = json.loads((SAMPLE / "run.json").read_text())
+NAMES = [*HOSTILE[:3], '<a href="x">link</a>', "{{7*7}} %{x}"]
+
+
+def visit(page, *args, status=0):
+    cli(*args, "-o", "page.html", status=status)
+    page.goto(Path("page.html").resolve().as_uri())
+    settle(page)
+
+
+def settle(page):
+    page.wait_for_selector("body[aria-busy=false]")
+
+
+def table(page, title):
+    header = page.get_by_role("columnheader", name=title, exact=True)
+    return page.locator(".table:visible", has=header).first
+
+
+def column(table, title):
+    index = [text.strip() for text in table.locator("th").all_text_contents()].index(title)
+    return table.locator(f"tbody tr:not([hidden]) td:nth-child({index + 1})").all_text_contents()
+
+
+def micros(text):
+    figure, unit = text.lstrip("~").split()
+    return float(figure) * {"µs": 1, "ms": 1e3, "s": 1e6}[unit]
+
+
+def span(chart):
+    return chart.evaluate("it => it.layout.xaxis.range[1] - it.layout.xaxis.range[0]")
+
+
+def zoom(page, start, end):
+    """Drags across the timeline, and returns it."""
+    chart = page.locator("[data-kind=timeline]:visible .chart")
+    chart.scroll_into_view_if_needed()
+    whole, box = span(chart), chart.locator(".nsewdrag").bounding_box()
+    page.mouse.move(box["x"] + start * box["width"], box["y"] + 40)
+    page.mouse.down()
+    page.mouse.move(box["x"] + end * box["width"], box["y"] + 40, steps=3)
+    page.mouse.up()
+    until(chart, f"it.layout.xaxis.range[1] < {0.9 * whole}")
+    assert span(chart) == pytest.approx((end - start) * whole, rel=0.1)
+    return chart
+
+
+def until(chart, condition):
+    chart.page.wait_for_function(f"it => {condition}", arg=chart.element_handle())
+
+
+def test_a_gpu_run(page):
+    visit(page, "report", SAMPLE)
+    sections = page.locator("h2").all_text_contents()
+    assert sections == ["Findings", "Variants", "Kernels and timeline", "Roofline", "Fusion"]
+    assert "47% of GPU time" in page.locator(".finding").first.inner_text()
+    assert page.locator("#variants .errorbar").count() == len(RUN["cases"])
+    assert page.locator("#roofline .point").count() == 5
+    assert "3,350 GB/s, 495 TFLOP/s" in page.locator("#roofline .legend").text_content()
+
+    page.get_by_role("cell", name="script_functional").first.click()
+    page.wait_for_selector("[data-panel='4'] .main-svg")
+    kernels, rows = table(page, "kernel"), by_variant(RUN)["script_functional"]["kernels"]
+    assert kernels.locator("td small").all_text_contents() == [
+        row["name"] for row in rows if row["name"] != row["label"]
+    ]
+    totals = [row["total_us"] for row in rows]
+    assert [*map(micros, column(kernels, "total"))] == pytest.approx(totals, rel=0.005)
+
+    chart = page.locator("[data-kind=timeline]:visible .chart")
+    whole = span(chart)
+    assert whole * 1e3 > sum(totals)  # one step, in ms
+    assert whole * 1e3 < 2 * sum(totals)
+    zoom(page, 0.3, 0.5)
+    labels = chart.evaluate("it => it.data.at(-1)")
+    rows = dict(zip(labels["text"], labels["y"], strict=True))
+    assert rows["cudnn_convolution"] == rows["NCHW → NHWC"] - 1
+    chart.locator(".nsewdrag").dblclick(force=True)
+    until(chart, f"it.layout.xaxis.range[1] == {whole} && it.layout.xaxis.range[0] == 0")
+
+    backgrounds = []
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        backgrounds.append(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        until(chart, f"it.querySelector('.main-svg').style.background == '{backgrounds[-1]}'")
+    assert backgrounds[0] != backgrounds[1]
+
+
+def test_a_resnet_trace(page):
+    visit(page, "report", RESNET)
+    assert page.locator("h1").inner_text().strip() == RESNET.name
+    assert str(DATA) not in Path("page.html").read_text()
+    kernels, rows = table(page, "kernel"), explained(RESNET)["rows"]
+    assert column(kernels, "calls") == [f"{row['calls']:,}" for row in rows]
+    for descending in (True, False):
+        kernels.get_by_role("button", name="total").click()
+        totals = [*map(micros, column(kernels, "total"))]
+        assert totals == sorted(totals, reverse=descending)
+        assert max(totals) > 1000 > min(totals)  # so the units had to be read
+    kernels.get_by_role("searchbox").fill("cudnn NCHWTONHWC")
+    assert column(kernels, "calls") == ["312"]
+    convs = table(page, "input ∗ weight")
+    assert page.locator("#roofline .point").count() == len(column(convs, "calls")) == 46
+    convs.get_by_role("searchbox").fill("64x3x7x7")
+    assert len(column(convs, "calls")) == 2
+    assert "ConvolutionBack" in zoom(page, 0.3, 0.312).text_content()
+
+
+def test_a_sweep(page):
+    visit(page, "report", recorded_run("grid"))
+    heat = page.locator(".heat td[style]")
+    assert heat.count() == 90
+    assert page.locator(".heat td[style='--heat:100%']").all_text_contents() == ["!1.01 s"]
+    cases = table(page, "GPU time")
+    cases.scroll_into_view_if_needed()
+    for _ in range(2):
+        cases.get_by_role("button", name="median").click()
+    assert column(cases, "median")[0].lstrip("~") == "3.39 ms"
+    cases.locator("tbody tr").first.click()  # whose panel is still packed
+    page.wait_for_function("document.querySelectorAll('[data-panel]').length == 2")
+    assert page.locator("#case option:checked").inner_text().startswith("size=100 kernel=3")
+    assert "16×" in column(table(page, "input ∗ weight"), "input ∗ weight")[0]
+    assert "its trace is not in the run folder" in page.locator("[data-panel]:visible").inner_text()
+
+
+def test_tuning_and_a_comparison(page):
+    visit(page, "report", recorded_run("tuned"))
+    assert "2.73× as fast" in page.locator("#tuning").inner_text()
+    assert len(column(table(page, "try"), "outcome")) == 48
+
+    runs = [recorded_run(name) for name in ("sample", "deeper")]
+    visit(page, "compare", *runs, "--fail-above=5", status=1)
+    assert "The gate fails" in page.locator("header").inner_text()
+    assert column(table(page, "verdict"), "verdict").count("slower!") == 17
+    assert page.locator("#cases .point").count() == 18
+    assert column(table(page, "B − A"), "kernel")
+
+
+@pytest.mark.parametrize("copies", [1, 7])  # 35 cases are packed
+def test_names_stay_text(page, copies):
+    shutil.copytree(SAMPLE, "run")
+    events = [event("kernel", name, 10 * index, 10) for index, name in enumerate(NAMES)]
+    trace = save(events, "run/odd.json")
+    run = json.loads(json.dumps(RUN)) | {"scenario": NAMES[0], "notes": NAMES}
+    [case] = run["cases"][:1]
+    for row, name in zip(case["kernels"], NAMES, strict=True):
+        row["name"] = row["label"] = name
+    case["findings"][0] |= {"code": NAMES[0], "advice": NAMES[0]}
+    run["cases"] = [
+        case | {"variant": name, "params": {NAMES[0]: f"{NAMES[0]}{n}"}, "trace": trace.name}
+        for name in NAMES
+        for n in range(copies)
+    ]
+    save(run, "run/run.json")
+
+    views = [["report", "run"], ["report", trace], ["compare", "run", "run"]]
+    for args in views[: 3 if copies == 1 else 1]:
+        visit(page, *args)
+        if args == views[0]:
+            page.select_option("#case", "1")
+            page.wait_for_selector("[data-panel='1'] .main-svg")
+            assert NAMES[0] in page.title()
+        if args[0] == "report":
+            assert column(table(page, "kernel"), "kernel") in (NAMES, sorted(NAMES))
+            drawn = page.locator("[data-kind=timeline]:visible .textpoint").all_text_contents()
+            assert set(NAMES[1:]) <= set(drawn)
+            assert drawn[0].startswith("</script><img")
+        assert all(name in page.locator("main").text_content() for name in NAMES)
+        assert page.locator("img, main a[href], svg a").count() == 0
+
+
+def test_a_page_without_its_traces_or_without_cases():
+    shutil.copytree(SAMPLE, "run")
+    Path("run", RUN["cases"][0]["trace"]).write_text("{")
+    cli("report", "run", "--variants=eager", "-o", "made/a.html")
+    assert "No timeline: 001-eager" in Path("made/a.html").read_text()
+    cli("report", save(RUN | {"cases": [], "complete": False}), "-o", "b.html")
+    assert "interrupted after 0" in Path("b.html").read_text()
+
+
+def test_a_long_step_is_cut_and_says_so():
+    ops = [event("cpu_op", f"op{index % 7}", index, 0.5) for index in range(50_000)]
+    cli("report", save(ops), "-o", "a.html")
+    text = Path("a.html").read_text()
+    assert "10,000 later" in text
+    [data] = re.findall('<script type="application/json">(.*?)</script>', text)
+    assert len(json.loads(data)["tracks"][0][1]) == 40_000
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([SAMPLE, "-o", "keep.json"], "ends in .html"),
+        ([SAMPLE, "-o", "keep.json/a.html"], "Cannot write"),
+        (["nowhere", "-o", "keep.html"], "Cannot read"),
+        (["keep.json", "-o", "keep.html"], "not a run or a trace"),
+        ([SAMPLE, "--steps=1", "-o", "keep.html"], "for a trace"),
+        ([RESNET, "--variants=eager", "-o", "keep.html"], "cases of a run"),
+        ([RESNET, "--steps=1", "-o", "keep.html"], "no profiler steps"),
+    ],
+)
+def test_bad_input_costs_no_file(args, message):
+    kept = [Path("keep.html"), Path("keep.json")]
+    for file in kept:
+        file.write_text("mine")
+    assert message in refused("report", *args)
+    assert [file.read_text() for file in sorted(Path().iterdir())] == ["mine", "mine"]
