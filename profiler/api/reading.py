@@ -8,7 +8,8 @@ from typing import get_args
 
 from profiler.api.results import CompareResult, RunResult, TraceResult
 from profiler.errors import InputError, unknown
-from profiler.explain.report import By, Query, Unreadable, explain_files
+from profiler.explain.explanation import By, Query
+from profiler.explain.files import Unreadable, explain_files
 from profiler.runs import folder
 from profiler.runs.comparison import compare_results
 from profiler.runs.results import Results, read_results, run_results, trace_results
@@ -21,10 +22,10 @@ def read_trace(path: Source, *, by: By | None = None) -> TraceResult:
     """Explain a trace from torch.profiler. By default, by kernel; a CPU's trace by op."""
     if by not in (None, *get_args(By)):
         raise unknown("table", str(by), get_args(By))
-    [report] = explain_files([Path(path)], Query(by=by), in_process=True)
-    if isinstance(report, Unreadable):
-        raise InputError(f"{report.path}: {report.message}")
-    return TraceResult(report)
+    [explained] = explain_files([Path(path)], Query(by=by), in_process=True)
+    if isinstance(explained, Unreadable):
+        raise InputError(f"{explained.path}: {explained.message}")
+    return TraceResult(explained)
 
 
 def load_run(path: Source | None = None) -> RunResult:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from profiler.errors import InputError
-from profiler.explain.report import Query, Unreadable, overview_of
+from profiler.explain.explanation import Query
+from profiler.explain.files import Unreadable, overview_of
 from profiler.explain.timeline import MOST_SPANS, Timeline, step_timeline
 from profiler.runs.folder import load_run
 from profiler.runs.records import Case

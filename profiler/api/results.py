@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from rich.console import Console
 
+from profiler.explain.explanation import AnyRow, Explanation
 from profiler.explain.findings import Finding
-from profiler.explain.report import AnyRow, TraceReport
 from profiler.runs.comparison import Comparison, Pair
 from profiler.runs.records import Case, Environment, Run
 from profiler.runs.tuning import Tuning
@@ -79,10 +79,10 @@ class RunResult(_Result):
 class TraceResult(_Result):
     """One table of a trace, and its findings."""
 
-    _record: TraceReport
+    _record: Explanation
 
-    def __init__(self, report: TraceReport) -> None:
-        self._record = report
+    def __init__(self, explained: Explanation) -> None:
+        self._record = explained
 
     @property
     def device_time_us(self) -> float:

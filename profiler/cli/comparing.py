@@ -15,6 +15,7 @@ from profiler.cli.output import (
     print_blocks,
     print_text,
     remark,
+    top_option,
 )
 from profiler.cli.page_file import PageFile, save_page
 from profiler.views.compare_page import compare_page, gate_message
@@ -37,9 +38,7 @@ def compare(
     ] = None,
     values: Values = None,
     variants: Variants = "",
-    top: Annotated[
-        int | None, typer.Option(min=0, help=f"Rows; 0 for all. [default: {_ROWS} in a table]")
-    ] = None,
+    top: Annotated[int | None, top_option(_ROWS)] = None,
     full_names: FullNames = False,
     format: Format = "table",
     out: PageFile = None,

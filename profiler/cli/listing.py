@@ -15,7 +15,7 @@ from profiler.workload.parameters import Axes, Parameter, grid_parts, grid_value
 
 def list_scenarios(
     source: Annotated[
-        str | None, typer.Argument(metavar="[NAME|FILE.py]", help="Just this scenario.")
+        str | None, typer.Argument(metavar="NAME|FILE.py", help="Just this scenario.")
     ] = None,
     format: Format = "table",
 ) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from profiler.cli.output import FormatName, FullNames
+from profiler.cli.output import FormatName, FullNames, top_option
 from profiler.errors import InputError, check_seconds, unknown
 from profiler.measure.placement import Placement
 from profiler.runs.records import Settings
@@ -44,7 +44,8 @@ class Measuring:
         typer.Option(help="TF32 for convolutions and matrix products. [default: torch's]"),
     ] = None
     threads: Annotated[
-        int | None, typer.Option(min=1, max=4096, help="CPU threads. [default: torch's]")
+        int | None,
+        typer.Option(metavar="N", min=1, max=4096, help="CPU threads. [default: torch's]"),
     ] = None
     cold: Annotated[bool, typer.Option("--cold", help="Flush the cache before each call.")] = False
     recompile: Annotated[
@@ -166,9 +167,7 @@ class Showing:
     by: Annotated[
         RunBy, typer.Option(help="A summary of the cases, or one of each case's tables.")
     ] = "case"
-    top: Annotated[
-        int | None, typer.Option(min=0, help=f"Rows per table; 0 for all. [default: {ROWS}]")
-    ] = None
+    top: Annotated[int | None, top_option(ROWS)] = None
     full_names: FullNames = False
     graph: Annotated[bool, typer.Option("--graph", help="Print the graph that the JIT ran.")] = (
         False

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -21,6 +21,11 @@ FullNames = Annotated[
 ]
 
 stderr = Console(stderr=True, highlight=False)
+
+
+def top_option(usual: int) -> Any:
+    help = f"Rows per table; 0 for all. [default: {usual}]"
+    return typer.Option(metavar="N", min=0, help=help, show_default=False)
 
 
 def detail_for(format: FormatName, top: int | None, usual: int, full_names: bool) -> Detail:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from profiler.cli.options import Values, Variants, parse_values, split
-from profiler.cli.output import complain, remark
+from profiler.cli.output import complain, remark, top_option
 from profiler.cli.page_file import PageFile, save_page
 from profiler.cli.trace_options import Reading
 from profiler.runs.folder import RUNS, find_run
@@ -19,16 +19,16 @@ from profiler.views.tables import PAGE_ROWS
 def report(
     path: Annotated[
         Path | None,
-        typer.Argument(metavar="[RUN|TRACE]", readable=False, help="The latest run by default."),
+        typer.Argument(metavar="RUN|TRACE", readable=False, help="The latest run by default."),
     ] = None,
     *,
     out: PageFile,
     values: Values = None,
     variants: Variants = "",
-    top: Annotated[int, typer.Option(min=0, help="Rows per table; 0 for all.")] = PAGE_ROWS,
+    top: Annotated[int, top_option(PAGE_ROWS)] = PAGE_ROWS,
     reading: Reading,
 ) -> None:
-    """Write one HTML page that needs no network, to read or to attach to a bug report."""
+    """Write a run or a trace as one HTML page. It needs no network."""
     from profiler.api.reporting import Wanted, report_of
 
     assert out
@@ -38,14 +38,16 @@ def report(
 
 def board(
     folder: Annotated[
-        Path, typer.Argument(metavar="[DIR]", readable=False, help="Holds runs or traces.")
+        Path, typer.Argument(metavar="DIR", readable=False, help="Holds runs or traces.")
     ] = RUNS,
     port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, help="0 takes any. [default: the first free from 6006]"),
+        typer.Option(
+            metavar="N", min=0, max=65535, help="0 takes any. [default: the first free from 6006]"
+        ),
     ] = None,
 ) -> None:
-    """Start TensorBoard on this machine's loopback, with a tab for the runs and traces."""
+    """Start TensorBoard on the runs and traces. Only this machine can reach it."""
     from profiler.board.server import start
 
     typer.echo(start(folder, port, lambda text: complain("warning", text)))

@@ -18,7 +18,7 @@ from profiler.views.run_remarks import case_warnings
 
 def show(
     path: Annotated[
-        Path | None, typer.Argument(metavar="[RUN]", help="A run folder; the latest by default.")
+        Path | None, typer.Argument(metavar="RUN", help="A run folder; the latest by default.")
     ] = None,
     values: Values = None,
     variants: Variants = "",

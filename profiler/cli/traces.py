@@ -6,9 +6,18 @@ from typing import Annotated
 
 import typer
 
-from profiler.cli.output import Format, FullNames, complain, detail_for, print_blocks, print_text
+from profiler.cli.output import (
+    Format,
+    FullNames,
+    complain,
+    detail_for,
+    print_blocks,
+    print_text,
+    top_option,
+)
 from profiler.cli.trace_options import Reading
-from profiler.explain.report import By, TraceReport, Unreadable, explain_files
+from profiler.explain.explanation import By, Explanation
+from profiler.explain.files import Unreadable, explain_files
 from profiler.trace.files import find_traces
 from profiler.views.machine import to_csv, traces_grid, traces_json
 from profiler.views.trace_page import trace_page
@@ -26,9 +35,7 @@ def trace(
     by: Annotated[
         By | None, typer.Option(help="The table. [default: kernel; op for a CPU trace]")
     ] = None,
-    top: Annotated[
-        int | None, typer.Option(min=0, help=f"Rows; 0 for all. [default: {_ROWS} in a table]")
-    ] = None,
+    top: Annotated[int | None, top_option(_ROWS)] = None,
     name_filter: Annotated[
         str,
         typer.Option(
@@ -47,22 +54,24 @@ def trace(
     table = by if format in ("table", "markdown") else by or "kernel"
     query = replace(reading.query(), by=table, name_filter=name_filter)
     results = explain_files(find_traces(paths), query)
-    reports = [result for result in results if isinstance(result, TraceReport)]
+    traces = [result for result in results if isinstance(result, Explanation)]
     errors = [result for result in results if isinstance(result, Unreadable)]
 
-    if reports and format in ("json", "csv"):
-        for report in reports:
-            report.rows = report.rows[: top or None]
+    if traces and format in ("json", "csv"):
+        for explained in traces:
+            explained.rows = explained.rows[: top or None]
         print_text(
-            traces_json(reports, errors) if format == "json" else to_csv(*traces_grid(reports))
+            traces_json(traces, errors) if format == "json" else to_csv(*traces_grid(traces))
         )
-    elif reports:
+    elif traces:
         detail = detail_for(format, top, _ROWS, full_names)
-        print_blocks([block for report in reports for block in trace_page(report, detail)], format)
-    for report in reports if format == "csv" else []:  # a CSV has no room for these
-        for finding in report.findings:
+        print_blocks(
+            [block for explained in traces for block in trace_page(explained, detail)], format
+        )
+    for explained in traces if format == "csv" else []:  # a CSV has no room for these
+        for finding in explained.findings:
             if finding.code in ("trace_truncated", "kernels_lost"):
-                complain("warning", f"{report.path}: {finding.message}")
+                complain("warning", f"{explained.path}: {finding.message}")
     for error in errors:
         complain("error", f"{error.path}: {error.message}")
     if errors:

@@ -15,6 +15,7 @@ from profiler.explain.kernel_rules import Role
 T = TypeVar("T")
 
 _LONGEST_NAME = 3000  # what is past this is arguments, and would only slow the patterns
+_RETURN_TYPE = re.compile(r"^std::enable_if<.*?>::type ")
 _WRAPPER = re.compile(r"(cutlass|xmma|cask)\w*::(\w+::)*(device_)?[kK]ernel2?$")
 _TILE = re.compile(r"(?:tilesize|_tile|_MT|_bt|_)(\d{2,3}x\d{1,3}(?:x\d{1,3})?)(?:_|$)")
 _DTYPE = re.compile("|".join(f"(?P<{name}>{marks})" for name, marks in rules.DTYPE_MARKS.items()))
@@ -40,6 +41,7 @@ class KernelInfo(msgspec.Struct, frozen=True):
 @lru_cache(maxsize=1 << 14)
 def decode_kernel(name: str) -> KernelInfo:
     name = name[:_LONGEST_NAME].removeprefix("void ").replace("(anonymous namespace)::", "")
+    name = _RETURN_TYPE.sub("", name)
     function = re.split(r"[<(]", name, maxsplit=1)[0].strip()
     subject = name.split("(")[0] if _WRAPPER.search(function) else function
     rule = next((rule for rule in rules.RULES if re.search(rule.pattern, subject)), None)

@@ -147,10 +147,12 @@ RULES = [
         None,
         IMPLICIT_GEMM,
     ),
+    Rule(r"^cudnn_generated_\w*_convFwd", "cuDNN", Role.FORWARD, "generated convolution"),
     Rule(r"_[shi]\d*cudnn_", "cuDNN", Role.CONVOLUTION, None, IMPLICIT_GEMM),
     # Matrix products
     Rule(r"splitKreduce_kernel", "cuBLAS", Role.REDUCTION),
-    Rule(r"^epilogue::impl::", "cuBLAS", Role.ELEMENTWISE),
+    Rule(r"^(cublasLt::)?epilogue::impl::", "cuBLAS", Role.ELEMENTWISE),
+    Rule(r"::gemvx::", "cuBLAS", Role.MATRIX_PRODUCT, "gemv", tensor_cores=False),
     Rule(r"cutlass.*[gG]emm", "CUTLASS", Role.MATRIX_PRODUCT, None, GEMM),
     Rule(
         r"^nvjet_|xmma.*gemm|^[sdhcz]gemm|^gem[mv]\w*(_kernel|SN_)",

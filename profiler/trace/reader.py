@@ -21,7 +21,7 @@ from profiler.trace.source import read_chunks
 
 def read_trace(path: Path, max_bytes: int | None = None, processes: int = 1) -> Trace:
     found = read_shards(path, max_bytes, processes) if processes > 1 else None
-    return _assemble(found or Collector().read(read_chunks(path, max_bytes)))
+    return _assemble(found) if found else parse_trace(read_chunks(path, max_bytes))
 
 
 def parse_trace(chunks: Iterable[bytes]) -> Trace:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -14,13 +14,14 @@ from profiler.tuning.candidates import Steps, candidates, spelled, without_fusio
 from profiler.tuning.layer_check import converted, entered, layer_error
 from profiler.tuning.ledger import Ledger, Wrong
 from profiler.tuning.racing import LEAST_GAIN, layer_seconds
+from profiler.tuning.rewrites.autotune import cudnn_benchmark
 from profiler.tuning.rewrites.bias import bias_as_channel
 from profiler.tuning.rewrites.folding import fold_height
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.rewrites.padding import pad_channels
 from profiler.tuning.rewrites.precision import lower_precision
 from profiler.tuning.runtime.applying import Wrapper
-from profiler.tuning.runtime.layer import rewritten
+from profiler.tuning.runtime.layer import Layer, rewritten
 from profiler.tuning.runtime.matching import Site
 from profiler.tuning.runtime.rewiring import restride
 
@@ -62,19 +63,22 @@ class Distinct:
         if fastest and fastest.outcome != "won":
             fastest.reason = "fastest alone, but not in the whole call"
 
-    def record(self, steps: Steps) -> TunedLayer:
+    def record(self, steps: Steps, benchmarked: bool) -> TunedLayer:
         before, after = (self.results.get(s, Try(layer=None, rewrites=[])) for s in ((), steps))
-        weight = self.sites[0].layer.weight
-        kept_float32 = weight.dtype == torch.float32 and not _uses(steps, {lower_precision})
-        errors = [each.relative_error or 0 for each in (before, after)]
+        layer, error = self.sites[0].layer, after.relative_error
+        kept_float32 = layer.weight.dtype == torch.float32 and not _uses(steps, {lower_precision})
+        could_move = layer.weight.is_cuda and kept_float32
+        could_move &= (before.relative_error or 0) < _TF32_ERROR
+        if could_move and benchmarked:  # which can pick another kernel than the one checked
+            error = layer_error(layer, _benchmarked(rewritten(layer, steps)))
         return TunedLayer(
             layer=self.name,
             count=len(self.sites),
             rewrites=spelled(steps),
             original_us=before.time_us,
             tuned_us=after.time_us,
-            relative_error=after.relative_error,
-            moved_to_tf32=weight.is_cuda and kept_float32 and errors[0] < _TF32_ERROR < errors[1],
+            relative_error=error,
+            moved_to_tf32=could_move and (error or 0) > _TF32_ERROR,
         )
 
 
@@ -163,6 +167,13 @@ def plans(layers: Sequence[Distinct]) -> dict[str, dict[str, Steps]]:
     }
     first = {tuple(plan.items()): name for name, plan in reversed(bets.items())}
     return {name: plan for name, plan in bets.items() if plan and name in first.values()}
+
+
+def _benchmarked(layer: Layer) -> Layer:
+    def compute(_: Layer, x: torch.Tensor, z: torch.Tensor | None) -> torch.Tensor:
+        return cudnn_benchmark(lambda x: [layer(x, z)], [x])(x)[0]
+
+    return replace(layer, compute=compute)
 
 
 def _uses(steps: Steps, rewrites: Collection[object]) -> bool:

@@ -203,7 +203,8 @@ class _Search:
             return None
         plan = self.plans[choice[0]]
         record.kept_original, record.rewrites = False, self.results[choice].rewrites[1:]
-        record.layers = [layer.record(plan.get(layer.name, ())) for layer in self.layers]
+        benchmarked = cudnn_benchmark in choice[1]
+        record.layers = [it.record(plan.get(it.name, ()), benchmarked) for it in self.layers]
         record.relative_error, record.reference = error, self.check.reference
         record.tuned_memory_bytes = (self._peak_memory(tuned) or 0) + held
         self.results[choice].outcome = "won"

@@ -9,9 +9,10 @@ import msgspec
 
 from profiler.errors import unknown
 from profiler.explain.conv_table import ConvRow
+from profiler.explain.explanation import Explanation
+from profiler.explain.files import Unreadable
 from profiler.explain.fusion_report import FusionReport
 from profiler.explain.modules import ModuleRow
-from profiler.explain.report import TraceReport, Unreadable
 from profiler.explain.tables import KernelRow, OpRow, Row
 from profiler.runs.comparison import Comparison, Pair, Unmatched
 from profiler.runs.records import Case, Run
@@ -39,17 +40,17 @@ def to_json(document: object) -> str:
     return msgspec.json.format(msgspec.json.encode(document), indent=2).decode() + "\n"
 
 
-def traces_json(reports: Sequence[TraceReport], errors: Sequence[Unreadable]) -> str:
-    return to_json({"format_version": FORMAT_VERSION, "traces": reports, "errors": errors})
+def traces_json(traces: Sequence[Explanation], errors: Sequence[Unreadable]) -> str:
+    return to_json({"format_version": FORMAT_VERSION, "traces": traces, "errors": errors})
 
 
-def traces_grid(reports: Sequence[TraceReport]) -> Grid:
-    """For one or more reports with the same table."""
-    keys = _ROW_TYPES[reports[0].by].__struct_encode_fields__
+def traces_grid(traces: Sequence[Explanation]) -> Grid:
+    """For one or more traces with the same table."""
+    keys = _ROW_TYPES[traces[0].by].__struct_encode_fields__
     rows = [
-        [report.path, report.clock, *msgspec.structs.astuple(row)]
-        for report in reports
-        for row in report.rows
+        [trace.path, trace.clock, *msgspec.structs.astuple(row)]
+        for trace in traces
+        for row in trace.rows
     ]
     return Grid(["path", "clock", *keys], rows)
 

@@ -1,6 +1,6 @@
 """The page for one explained trace."""
 
-from profiler.explain.report import DeviceUse, TraceReport
+from profiler.explain.explanation import DeviceUse, Explanation
 from profiler.views import units
 from profiler.views.blocks import Block, Heading, Line
 from profiler.views.tables import Detail, alert, rows_table
@@ -8,32 +8,32 @@ from profiler.views.tables import Detail, alert, rows_table
 _FINDINGS_SHOWN = 3
 
 
-def trace_heading(report: TraceReport) -> list[Block]:
+def trace_heading(explained: Explanation) -> list[Block]:
     facts = [
-        f"rank {report.rank}" if report.rank is not None else "",
-        _steps(report.steps),
-        f"GPU time {units.duration(report.device_time_us)}" if report.devices else "",
-        "CPU only: these are CPU times" if report.clock == "cpu" else "",
-        f"fused: {_some(list(map(str, report.fused)))}" if report.fused else "",
+        f"rank {explained.rank}" if explained.rank is not None else "",
+        _steps(explained.steps),
+        f"GPU time {units.duration(explained.device_time_us)}" if explained.devices else "",
+        "CPU only: these are CPU times" if explained.clock == "cpu" else "",
+        f"fused: {_some(list(map(str, explained.fused)))}" if explained.fused else "",
     ]
-    blocks: list[Block] = [Heading(report.path)]
+    blocks: list[Block] = [Heading(explained.path)]
     blocks += [Line(text, "plain") for text in [" · ".join(filter(None, facts))] if text]
-    return blocks + [Line(_device(device)) for device in report.devices]
+    return blocks + [Line(_device(device)) for device in explained.devices]
 
 
-def trace_page(report: TraceReport, detail: Detail) -> list[Block]:
-    blocks = trace_heading(report)
-    if report.rows:
-        own = " (own CPU time)" if report.clock == "cpu" else ""
-        blocks += rows_table(report.rows, report.by + own, detail)
+def trace_page(explained: Explanation, detail: Detail) -> list[Block]:
+    blocks = trace_heading(explained)
+    if explained.rows:
+        own = " (own CPU time)" if explained.clock == "cpu" else ""
+        blocks += rows_table(explained.rows, explained.by + own, detail)
     else:
-        hint = " Try --by op." if report.clock == "cpu" and report.by != "op" else ""
-        blocks.append(Line(f"No {report.by} rows to show.{hint}", "plain"))
-    blocks += map(Line, report.notes)
+        hint = " Try --by op." if explained.clock == "cpu" and explained.by != "op" else ""
+        blocks.append(Line(f"No {explained.by} rows to show.{hint}", "plain"))
+    blocks += map(Line, explained.notes)
 
-    costed = [finding for finding in report.findings if finding.cost_us is not None]
+    costed = [finding for finding in explained.findings if finding.cost_us is not None]
     lesser = costed[_FINDINGS_SHOWN:] if detail.top else []
-    blocks += [alert(finding) for finding in report.findings if finding not in lesser]
+    blocks += [alert(finding) for finding in explained.findings if finding not in lesser]
     if lesser:
         blocks.append(Line(f"Also: {', '.join(f.code for f in lesser)}. --top 0 shows them."))
     return blocks

@@ -51,7 +51,8 @@ def gains_table(cases: Sequence[Case], name: Callable[[Case], str], detail: Deta
     ]
     more = f"{len(tuned) - len(shown)} more. " * (len(shown) < len(tuned))
     caption = "Tuned against the original, for inference only"
-    return [Table(columns, caption), Line(f"{more}--by tuning lists the tries.")] if tuned else []
+    tries = "Pick a case for its tries." if detail.in_browser else "--by tuning lists the tries."
+    return [Table(columns, caption), Line(more + tries)] if tuned else []
 
 
 def _costliest_first(tries: list[Try]) -> list[Try]:

@@ -33,6 +33,10 @@ NAMES = {
         ("MIOpen", "weight gradient", "implicit GEMM", "bfloat16", "64x64x16", True),
     "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevComm*)":
         ("NCCL", "communication", None, "float32", None, None),
+    "cudnn_generated_fort_native_sm80_convFwd_pointwise_pointwise_knob_21_128x128x16_4_0":
+        ("cuDNN", "forward", None, None, "128x128x16", None),
+    "std::enable_if<!(false), void>::type internal::gemvx::kernel<int, float, float>(Params)":
+        ("cuBLAS", "matrix product", None, "float32", None, False),
     "fused_add_relu": ("NNC", "elementwise", None, None, None, None),
     "triton_poi_fused_convolution_relu_0": ("Triton", "elementwise", None, None, None, None),
     "void nvfuser_pointwise_f0_c1_r0_g0(Tensor<float>)":

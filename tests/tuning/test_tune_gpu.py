@@ -1,3 +1,4 @@
+import runpy
 from pathlib import Path
 
 import pytest
@@ -5,7 +6,9 @@ import torch
 from torch import nn
 
 import profiler
+from profiler.runs.tuning import Try
 from profiler.tuning.candidates import candidates
+from profiler.tuning.layer_search import distinct_layers
 from profiler.tuning.rewrites.autotune import cudnn_benchmark
 from profiler.tuning.rewrites.cuda_graph import cuda_graph
 from profiler.tuning.rewrites.fused import cudnn_fused
@@ -48,6 +51,33 @@ def test_a_narrow_chain_is_folded_within_the_flags(tf32):
     assert layer["moved_to_tf32"] == (tf32 == "on") >= on_tf32
     assert tuned["relative_error"] < (5e-3 if tf32 == "on" else 1e-5)
     assert "cuDNN 9" in " ".join(Path("o/tuned.py").read_text().split())
+
+
+@torch.no_grad()
+def test_the_emitted_file_applies_to_other_weights():
+    text, shape = "Conv2d(7, 7, 7, padding=3), ReLU()", (16, 7, 244, 244)
+    options = [f"--input={list(shape)}", "--layout=channels_last", "--variants=eager", "--tune"]
+    cli_json("layer", text, *options, "--out=o")
+    net = nn.Sequential(nn.Conv2d(7, 7, 7, padding=3), nn.ReLU()).cuda().eval()
+    x, other = (torch.randn(shape, device="cuda") for _ in "ab")
+    fast = runpy.run_path("o/tuned.py")["apply"](net, x)
+    torch.testing.assert_close(fast(other), net(other), atol=5e-3, rtol=0, check_stride=True)
+
+
+@torch.no_grad()
+def test_a_move_onto_tf32_by_cudnn_benchmark_alone_is_told():
+    net = nn.Conv2d(7, 7, 7, padding=3, bias=False).cuda().to(memory_format=torch.channels_last)
+    x = torch.randn(16, 7, 243, 243, device="cuda").to(memory_format=torch.channels_last)
+    [layer] = distinct_layers(find_sites(capture(net, [x]).graph))
+    exact = torch.conv2d(x.double(), net.weight.double(), padding=3)
+    before, after = (
+        float((y - exact).norm() / exact.norm())
+        for y in (net(x), *cudnn_benchmark(lambda x: [net(x)], [x])(x))
+    )
+    if not before < 5e-5 < after:
+        pytest.skip("cuDNN's autotuner makes no such move here")
+    layer.results[()] = Try(layer=layer.name, rewrites=[], relative_error=before)
+    assert [layer.record((), each).moved_to_tf32 for each in (False, True)] == [False, True]
 
 
 @torch.no_grad()

@@ -65,7 +65,7 @@ def spread_chart(cases: Sequence[Case], name: Namer) -> list[Chart]:
 def roofline_chart(rows: Iterable[tuple[str, str, ConvRow]]) -> list[Chart]:
     """Each row comes with the name of its series, and that of its case."""
     rated = sorted(
-        (it for it in rows if it[2].tflops and it[2].gbps), key=lambda it: -it[2].total_us
+        (it for it in rows if _are_rates(it[2].tflops, it[2].gbps)), key=lambda it: -it[2].total_us
     )
     if not (shown := rated[:_MOST_POINTS]):
         return []
@@ -79,9 +79,10 @@ def roofline_chart(rows: Iterable[tuple[str, str, ConvRow]]) -> list[Chart]:
             f"{units.percent(row.roofline_share)} of the roofline",
             f"{units.duration(row.total_us)} in all",
         )
-        size = 7 + 11 * (row.total_us / (shown[0][2].total_us or 1)) ** 0.5
+        size = 7 + 11 * abs(row.total_us / (shown[0][2].total_us or 1)) ** 0.5
         series[group].append((1e3 * row.tflops / row.gbps, row.tflops, round(size), text))
-    roofs = {(r.peak_gbps, r.peak_tflops) for *_, r in shown if r.peak_gbps and r.peak_tflops}
+    peaks = {(row.peak_gbps or 0, row.peak_tflops or 0) for *_, row in shown}
+    roofs = [pair for pair in peaks if _are_rates(*pair)]
     xs = [point[0] for points in series.values() for point in points]
     xs += [1e3 * tflops / gbps for gbps, tflops in roofs]
     left, right = log10(min(xs)) - _ROOM, log10(max(xs)) + _ROOM
@@ -154,6 +155,11 @@ def timeline_chart(timeline: Timeline, caption: str = "") -> list[Chart]:
         * bool(timeline.left_out),
     ]
     return [Chart("timeline", data, caption, " ".join(notes))]
+
+
+def _are_rates(*values: float | None) -> bool:
+    """Whether a logarithmic axis has a place for them."""
+    return all(value and 1e-30 < value < 1e30 for value in values)
 
 
 def _axis(title: str, **more: object) -> dict[str, object]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import chain
 
 from profiler.explain.conv_table import ConvRow
+from profiler.explain.explanation import AnyRow, Overview
 from profiler.explain.modules import ModuleRow
-from profiler.explain.report import AnyRow, Overview
 from profiler.explain.tables import UNATTRIBUTED
 from profiler.explain.timeline import Timeline
 from profiler.runs.comparison import Comparison

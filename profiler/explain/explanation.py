@@ -1,17 +1,11 @@
-"""Explains trace files: one table and the findings for each."""
+"""What is said of one trace: a table of it, and its findings."""
 
-import gc
-import os
 from collections.abc import Callable, Sequence
-from concurrent import futures
-from dataclasses import dataclass, field, replace
-from itertools import repeat
-from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from profiler.errors import InputError
 from profiler.explain.conv_table import ConvRow
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import Finding, find_causes
@@ -22,13 +16,9 @@ from profiler.explain.peaks import Peaks
 from profiler.explain.tables import KernelRow, Row, category_rows, op_rows
 from profiler.explain.timeline import Timeline, step_timeline
 from profiler.trace.events import Trace
-from profiler.trace.reader import read_trace
-from profiler.trace.shards import process_pool
-from profiler.trace.steps import select_steps
 
 By = Literal["kernel", "op", "conv", "module", "category"]
 AnyRow = Row | ConvRow | ModuleRow
-_T = TypeVar("_T")
 
 _TABLES: dict[By, Callable[[Evidence], Sequence[AnyRow]]] = {
     "kernel": lambda evidence: evidence.kernels,
@@ -37,8 +27,6 @@ _TABLES: dict[By, Callable[[Evidence], Sequence[AnyRow]]] = {
     "module": module_rows,
     "category": lambda evidence: category_rows(evidence.trace),
 }
-_WORTH_A_PROCESS = 500_000  # bytes on disk
-_MOST_PROCESSES = 8
 
 
 @dataclass(frozen=True)
@@ -59,7 +47,7 @@ class DeviceUse(msgspec.Struct):
     idle_us: float
 
 
-class TraceReport(msgspec.Struct, kw_only=True):
+class Explanation(msgspec.Struct, kw_only=True):
     path: str
     by: By
     clock: Literal["gpu", "cpu"]  # what the rows' times were measured on
@@ -76,79 +64,21 @@ class TraceReport(msgspec.Struct, kw_only=True):
 class Overview(NamedTuple):
     """All that a trace has to show, from one reading."""
 
-    trace: TraceReport  # its rows and notes are the conv table's
+    trace: Explanation  # its rows and notes are the conv table's
     tables: dict[By, Sequence[AnyRow]]
     timeline: Timeline
 
 
-class Unreadable(msgspec.Struct):
-    path: str
-    message: str
-
-
-def explain_files(
-    paths: Sequence[Path], query: Query, in_process: bool = False
-) -> list[TraceReport | Unreadable]:
-    """In the order given. A bad file is one `Unreadable` among the reports."""
-    cores = _cores(in_process)
-    large = sum(_size(path) > _WORTH_A_PROCESS for path in paths)
-    if min(large, cores) < 2:
-        return [_try_file(_explain, path, query, cores) for path in paths]
-    with process_pool(min(large, cores)) as pool:
-        try:
-            return list(pool.map(_try_file, repeat(_explain), paths, repeat(query)))
-        except futures.BrokenExecutor:
-            raise InputError(
-                "A reading process was killed, probably for want of memory. Give fewer files."
-            ) from None
-
-
-def overview_of(path: Path, query: Query, in_process: bool = False) -> Overview | Unreadable:
-    return _try_file(_overview, path, replace(query, by="conv"), _cores(in_process))
-
-
-def _cores(in_process: bool) -> int:
-    """In a caller's process one, since others could run its main module again."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return 1 if in_process else min(cores or 1, _MOST_PROCESSES)
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:  # reading it will say why
-        return 0
-
-
-def _try_file(
-    explain: Callable[[Evidence, str, Query], _T], path: Path, query: Query, processes: int = 1
-) -> _T | Unreadable:
-    shown = os.fsencode(path).decode(errors="replace")
-    collecting = gc.isenabled()
-    gc.disable()  # reading makes no cycles, and each collection would walk all that it has read
-    try:
-        trace = read_trace(path, query.max_bytes, processes)
-        trace = select_steps(trace, query.steps) if query.steps else trace
-        return explain(Evidence(trace, query.peaks), shown, query)
-    except InputError as error:
-        return Unreadable(shown, str(error))
-    except MemoryError:
-        return Unreadable(shown, "its events do not fit in memory. Record fewer steps.")
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _overview(evidence: Evidence, shown: str, query: Query) -> Overview:
+def overview(evidence: Evidence, shown: str, query: Query) -> Overview:
     tables = {by: rows(evidence) for by, rows in _TABLES.items()}
-    return Overview(_explain(evidence, shown, query), tables, step_timeline(evidence.trace))
+    return Overview(explain(evidence, shown, query), tables, step_timeline(evidence.trace))
 
 
-def _explain(evidence: Evidence, shown: str, query: Query) -> TraceReport:
+def explain(evidence: Evidence, shown: str, query: Query) -> Explanation:
     trace = evidence.trace
     by = query.by or ("kernel" if trace.uses_device else "op")
     wanted = query.name_filter.casefold()
-    return TraceReport(
+    return Explanation(
         path=shown,
         by=by,
         clock="gpu" if trace.uses_device else "cpu",

@@ -1,0 +1,81 @@
+"""Reads and explains trace files, the large ones side by side."""
+
+import gc
+import os
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from dataclasses import replace
+from itertools import repeat
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from profiler.errors import InputError
+from profiler.explain.evidence import Evidence
+from profiler.explain.explanation import Explanation, Overview, Query, explain, overview
+from profiler.trace.reader import read_trace
+from profiler.trace.shards import process_pool
+from profiler.trace.steps import select_steps
+
+_T = TypeVar("_T")
+_WORTH_A_PROCESS = 500_000  # bytes on disk
+_MOST_PROCESSES = 8
+
+
+class Unreadable(msgspec.Struct):
+    path: str
+    message: str
+
+
+def explain_files(
+    paths: Sequence[Path], query: Query, in_process: bool = False
+) -> list[Explanation | Unreadable]:
+    """In the order given. A bad file is one `Unreadable` among the rest."""
+    cores = _cores(in_process)
+    large = sum(_size(path) > _WORTH_A_PROCESS for path in paths)
+    if min(large, cores) < 2:
+        return [_try_file(explain, path, query, cores) for path in paths]
+    with process_pool(min(large, cores)) as pool:
+        try:
+            return list(pool.map(_try_file, repeat(explain), paths, repeat(query)))
+        except futures.BrokenExecutor:
+            raise InputError(
+                "A reading process was killed, probably for want of memory. Give fewer files."
+            ) from None
+
+
+def overview_of(path: Path, query: Query, in_process: bool = False) -> Overview | Unreadable:
+    return _try_file(overview, path, replace(query, by="conv"), _cores(in_process))
+
+
+def _cores(in_process: bool) -> int:
+    """In a caller's process one, since others could run its main module again."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return 1 if in_process else min(cores or 1, _MOST_PROCESSES)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # reading it will say why
+        return 0
+
+
+def _try_file(
+    how: Callable[[Evidence, str, Query], _T], path: Path, query: Query, processes: int = 1
+) -> _T | Unreadable:
+    shown = os.fsencode(path).decode(errors="replace")
+    collecting = gc.isenabled()
+    gc.disable()  # reading makes no cycles, and each collection would walk all that it has read
+    try:
+        trace = read_trace(path, query.max_bytes, processes)
+        trace = select_steps(trace, query.steps) if query.steps else trace
+        return how(Evidence(trace, query.peaks), shown, query)
+    except InputError as error:
+        return Unreadable(shown, str(error))
+    except MemoryError:
+        return Unreadable(shown, "its events do not fit in memory. Record fewer steps.")
+    finally:
+        if collecting:
+            gc.enable()
