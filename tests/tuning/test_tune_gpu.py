@@ -109,6 +109,12 @@ def test_the_graphs_of_other_tries_and_of_the_caller_are_not_its_memory():
     assert cases["tuned"]["peak_memory_bytes"] == cases["eager"]["peak_memory_bytes"]
 
 
+def test_float64_gets_candidates_that_run():
+    net = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.ReLU()).cuda().double()
+    report = profiler.tune(net, torch.randn(2, 2, 16, 16, device="cuda").double()).report
+    assert {each["outcome"] for each in report.to_dict()["tries"]} <= {"won", "slower"}
+
+
 def test_a_widening_layer_takes_its_bias_as_a_channel():
     options = ["--input=10x3x256x256", "--layout=channels_last", "--variants=eager", "--tune"]
     tuned = by_variant(cli_json("layer", "Conv2d(3, 128, 3, 1, 1)", *options))["tuned"]

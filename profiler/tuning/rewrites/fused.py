@@ -19,6 +19,7 @@ def cudnn_fused(layer: Layer) -> Layer:
     """Run the convolution, the bias, the add and the relu as one cuDNN call."""
     cudnn = torch.backends.cudnn
     require(layer.weight.is_cuda and torch.version.cuda and cudnn.enabled, "cuDNN")
+    require(layer.weight.dtype != torch.float64, "at most 32 bits")
     deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
     require(not deterministic, "the deterministic flag off, since the op ignores it")
     require(len(layer.stride) > 1 and not (layer.transposed or layer.norm), "a plain convolution")
