@@ -20,6 +20,7 @@ from profiler.cli.output import (
 from profiler.cli.page_file import PageFile, save_page
 from profiler.views.compare_page import compare_page, gate_message
 from profiler.views.machine import comparison_grid, to_csv, to_json
+from profiler.views.tables import PAGE_ROWS
 
 _ROWS = 12
 
@@ -50,7 +51,7 @@ def compare(
     if out:
         from profiler.views.html.reports import compare_report
 
-        save_page(compare_report(result, top or None), out)
+        save_page(compare_report(result, PAGE_ROWS if top is None else top or None), out)
     if format == "json":
         print_text(to_json(result))
     elif format == "csv":

@@ -37,7 +37,9 @@ class Timeline(NamedTuple):
     tracks: list[Track]
     names: list[Name]
     step: int | None  # None in a trace that marks no steps, which is then shown from its start
-    left_out: int  # ops and device events of the step
+    end: int  # of what is shown
+    cut_short: bool  # the step goes on after that
+    left_out: int  # the ops and device events before it that have no track
 
 
 def step_timeline(trace: Trace, most: int = MOST_SPANS) -> Timeline:
@@ -45,8 +47,7 @@ def step_timeline(trace: Trace, most: int = MOST_SPANS) -> Timeline:
     step = _typical_step(trace)
     if step:
         trace = select_steps(trace, [range(step.number, step.number + 1)])
-    whole = len(trace.ops) + len(trace.events)
-    trace = _beginning(trace, most)
+    trace, cut = _beginning(trace, most)
     calls, names = conv_calls(trace), dict[Name, int]()
     origin = min(
         [op.start for op in trace.ops[:1]] + [e.start for e in trace.events[:1]], default=0
@@ -74,7 +75,11 @@ def step_timeline(trace: Trace, most: int = MOST_SPANS) -> Timeline:
         tracks += [Track("launched by", above)] * bool(above)
         tracks.append(Track(f"GPU {events[0].device}, stream {events[0].stream}", kernels))
         shown += len(kernels)
-    return Timeline(tracks, [*names], step.number if step else None, whole - shown)
+    end = max((start + length for track in tracks for start, length, _ in track.spans), default=0)
+    if cut is not None:  # an op that was under way goes on beyond it
+        end = max([cut, *map(_end, trace.events)]) - origin
+    left_out = len(trace.ops) + len(trace.events) - shown
+    return Timeline(tracks, [*names], step.number if step else None, end, cut is not None, left_out)
 
 
 def _typical_step(trace: Trace) -> Step | None:
@@ -83,15 +88,15 @@ def _typical_step(trace: Trace) -> Step | None:
     return by_length[len(by_length) // 2] if by_length else None
 
 
-def _beginning(trace: Trace, most: int) -> Trace:
-    """What the host began first. A device event also gives a span to the op above it."""
+def _beginning(trace: Trace, most: int) -> tuple[Trace, int | None]:
+    """What the host began first, and until when. A device event also makes a span for its op."""
     begun = [(event.launch or event).start for event in trace.events]
     starts = sorted([*(op.start for op in trace.ops), *begun, *begun])
     if len(starts) <= most:
-        return trace
+        return trace, None
     events = [e for e, start in zip(trace.events, begun, strict=True) if start <= starts[most]]
     ops = [op for op in trace.ops if op.start <= starts[most]]
-    return replace(trace, ops=ops[:most], events=events[:most], launches=[])
+    return replace(trace, ops=ops[:most], events=events[:most], launches=[]), starts[most]
 
 
 def _busiest(keyed: Iterable[tuple[Hashable, _T]], most: int) -> list[list[_T]]:

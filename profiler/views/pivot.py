@@ -22,7 +22,7 @@ class Screen(NamedTuple):
     wide: bool  # whether titles of several lines are worth fewer rows
 
 
-TERMINAL, BROWSER = Screen(18, 6, 81, wide=False), Screen(48, 20, 200, wide=True)
+TERMINAL, BROWSER = Screen(18, 6, 81, wide=False), Screen(48, 20, 250, wide=True)
 _MOST_AXES = 8
 _FIGURE_WIDTH = 7
 _NEVER_AVERAGED = {"variant", "pass"}

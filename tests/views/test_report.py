@@ -206,7 +206,7 @@ def test_a_long_step_is_cut_and_says_so():
     ops = [event("cpu_op", f"op{index % 7}", index, 0.5) for index in range(50_000)]
     cli("report", save(ops), "-o", "a.html")
     text = Path("a.html").read_text()
-    assert "10,000 later" in text
+    assert "Only the first 40.0 ms" in text
     [data] = re.findall('<script type="application/json">(.*?)</script>', text)
     assert len(json.loads(data)["tracks"][0][1]) == 40_000
 

@@ -141,6 +141,7 @@ def timeline_chart(timeline: Timeline, caption: str = "") -> list[Chart]:
     if not timeline.tracks:
         return []
     data = {
+        "end": max(timeline.end, 1),
         "tracks": [(_plain(track.title, _LONGEST_LABEL), track.spans) for track in timeline.tracks],
         "names": [
             (_plain(name.label, _LONGEST_DETAIL), _plain(name.detail, _LONGEST_DETAIL), name.kind)
@@ -151,7 +152,9 @@ def timeline_chart(timeline: Timeline, caption: str = "") -> list[Chart]:
         "This trace marks no steps." if timeline.step is None else f"Step {timeline.step}.",
         "Drag to zoom, and double-click to see it all. The profiler slows the host, so gaps are "
         "wider here than without it.",
-        f"{timeline.left_out:,} later, deeper or minor events are left out; Perfetto shows them."
+        f"Only the first {units.duration(timeline.end / 1e3)} fit in this page."
+        * timeline.cut_short,
+        f"{timeline.left_out:,} events of further levels, threads or streams are left out."
         * bool(timeline.left_out),
     ]
     return [Chart("timeline", data, caption, " ".join(notes))]

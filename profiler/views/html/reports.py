@@ -21,6 +21,7 @@ from profiler.views.html import charts
 from profiler.views.html.parts import CaseList, Panels, Part, Report
 from profiler.views.pivot import BROWSER, pivot
 from profiler.views.run_remarks import (
+    Namer,
     case_namer,
     case_warnings,
     findings_by_cause,
@@ -90,11 +91,7 @@ def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -
             *([costs_table(measured)] if measured and not axes else []),
         ],
         "Kernels and timeline": [Panels([*map(name, cases)], contents, first)],
-        "Roofline": charts.roofline_chart(
-            (case.variant + f", {row.pass_}" * (row.pass_ != "forward"), name(case), row)
-            for case in measured
-            for row in case.convs
-        ),
+        "Roofline": _roofline(measured, name),
         "Fusion": fusion_blocks(measured, name, detail, summary=False) if fusing else [],
         "Tuning": gains_table(cases, name, detail) if axes else [*chain(*map(tuning, cases))],
     }
@@ -133,6 +130,17 @@ def compare_report(result: Comparison, top: int | None) -> Report:
 
 def _table(rows: Sequence[AnyRow], title: str, detail: Detail, caption: str = "") -> list[Block]:
     return rows_table(rows, title, detail, caption) if rows else []
+
+
+def _roofline(cases: Sequence[Case], name: Namer) -> list[Part]:
+    chart = charts.roofline_chart(
+        (case.variant + f", {row.pass_}" * (row.pass_ != "forward"), name(case), row)
+        for case in cases
+        for row in case.convs
+    )
+    tuned = any(case.convs and case.tuning and case.tuning.layers for case in cases)
+    note = Line("A tuned case's arithmetic includes the zeros that its rewrites added.")
+    return [*chart, *[note] * bool(chart and tuned)]
 
 
 def _heat_maps(cases: Sequence[Case]) -> list[Block]:

@@ -64,8 +64,7 @@ function shortened(text, most) {
 }
 
 async function drawTimeline(element, timeline) {
-  const ends = timeline.tracks.flatMap(([, spans]) => spans.map(([start, length]) => start + length));
-  const whole = ends.reduce((a, b) => Math.max(a, b), 1);
+  const whole = timeline.end;
   const [scale, unit] = whole >= 1e6 ? [1e6, "ms"] : [1e3, "µs"];
   const titles = timeline.tracks.map(([title]) => title);
 
