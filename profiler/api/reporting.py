@@ -32,7 +32,10 @@ def report_of(path: Path, wanted: Wanted, served_from: Path | None = None) -> Re
     """A server gives the folder that no trace may lie outside, and starts no process."""
     kind, file = identify(path)
     if kind == "table":
-        raise InputError(f"{path} is not a run or a trace. For a classic table, use `compare -o`.")
+        raise InputError(
+            f"{path} is not a run or a trace: it is empty, or not JSON. "
+            "For a classic table, use `compare -o`."
+        )
     if kind == "trace":
         if wanted.values or wanted.variants:
             raise InputError("--set and --variants pick cases of a run. Leave them out.")
