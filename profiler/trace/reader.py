@@ -66,7 +66,7 @@ def _value(text: str, key: str) -> Any:
 
 def _cards(properties: Any) -> dict[int | str | None, Card]:
     try:
-        return {card.id: card for card in msgspec.convert(properties, list[Card], strict=False)}
+        return {card.id: card for card in msgspec.convert(properties, list[Card])}
     except msgspec.ValidationError:
         return {}
 
