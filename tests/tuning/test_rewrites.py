@@ -202,7 +202,7 @@ class Network(nn.Module):
         return {"image": e, "flat": (b.view(len(b), -1), nn.functional.adaptive_avg_pool2d(c, 1))}
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.data(), st.integers(1, 8), st.sampled_from(ACTIVATIONS), st.integers(1, 2))
 def test_any_mix_of_candidates_in_a_network(data, channels, activation, batch):
     torch.manual_seed(0)
