@@ -14,6 +14,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from profiler.runs.folder import trace_name
 from tests.support import (
     HOSTILE,
     SAMPLE,
@@ -188,3 +189,10 @@ def test_too_many_traces_for_torch_tb_profiler_and_bad_input(board):
         assert "left out" in said
         assert "pytorch_profiler" not in get_json(address, "plugins_listing")
     assert "--port" in refused("board", "many", f"--port={re.search(r':([0-9]+)/', board)[1]}")
+
+
+def test_a_large_run_keeps_its_traces_from_torch_tb_profiler():
+    from torch_tb_profiler.utils import is_chrome_trace_file
+
+    listed = [is_chrome_trace_file(trace_name(0, HOSTILE[0], cases)) for cases in (32, 33)]
+    assert [*map(bool, listed)] == [True, False]
