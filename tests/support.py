@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import json
 import os
 import signal
@@ -9,7 +10,12 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+
+import pytest
+
+from profiler.cli.app import main
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests/data"
@@ -18,6 +24,7 @@ SAMPLE = ROOT / "traces/samples/conv_add_relu"
 # Other people's traces, which are not ours to commit.
 PUBLIC = Path(os.environ.get("FUSEPROF_PUBLIC_TRACES", ROOT.parent / "shared/traces/public"))
 
+READING = ("trace", "show", "compare", "report")
 TINY = ["--set=batch=2", "--set=size=12", "--set=depth=2", "--max-time=0.1"]
 HOSTILE = ["</script><img src=x onerror=alert(1)>", "[/bold]", "=1+1", "a|b", "\x1b[2Jx"]
 
@@ -31,14 +38,29 @@ def environment(**extra):
     return os.environ | {"PYTHONPATH": path, "COLUMNS": "120"} | extra
 
 
-def cli(*args, status=0, python=(), **env):
-    done = subprocess.run(
-        command(*args, python=python),
-        env=environment(**env),
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+def _in_this_process(args, columns):
+    out, err = [io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in "oe"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLUMNS", columns)
+        patch.setattr(sys, "argv", ["fuseprof", *map(str, args)])
+        with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ended:
+            main()
+    texts = [stream.buffer.getvalue().decode() for stream in (out, err)]
+    return subprocess.CompletedProcess(args, ended.value.code, *texts)
+
+
+def cli(*args, status=0, python=(), apart=False, **env):
+    """Reading is quicker than starting Python, so it gets a process only where that matters."""
+    if args[0] in READING and not (apart or python or env.keys() - {"COLUMNS"}):
+        done = _in_this_process(args, environment(**env)["COLUMNS"])
+    else:
+        done = subprocess.run(
+            command(*args, python=python),
+            env=environment(**env),
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done

@@ -34,7 +34,9 @@ def test_the_commands_run(page):
         if "# needs" in line or args[0] == "board":
             assert "Usage" in cli(*args, "--help").stdout
             continue
-        done = cli(*args, *["--max-time=0.05"] * (args[0] in ("scenario", "layer", "model")))
+        done = cli(
+            *args, *["--max-time=0.05"] * (args[0] in ("scenario", "layer", "model")), apart=True
+        )
         assert done.stdout or Path(args[-1]).stat().st_size
 
 

@@ -1,4 +1,4 @@
-"""Each way to install, into an empty environment outside the checkout."""
+"""Each way to install, into an environment outside the checkout that has only torch."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import venv
 import zipfile
-from importlib.metadata import version
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
@@ -22,6 +22,13 @@ def run(*args, cwd=None):
     done = subprocess.run(args, cwd=cwd, env=env, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def lend_torch(environment):
+    """As the README says, torch comes first. Linking its files is quicker than unpacking them."""
+    [packages], torch = environment.glob("lib/*/site-packages"), distribution("torch")
+    for top in {file.parts[0] for file in torch.files} - {".."}:
+        (packages / top).symlink_to(torch.locate_file(top))
 
 
 def wheel(source):
@@ -47,9 +54,9 @@ def test_it_runs_from_a_folder_with_scenarios_of_its_own(package, program, tmp_p
     source, bin, elsewhere = tmp_path / "source", tmp_path / "env/bin", tmp_path / "elsewhere"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "traces", "__pycache__"))
     venv.create(bin.parent, symlinks=True)
-    torch = f"torch=={version('torch').partition('+')[0]}"
+    lend_torch(bin.parent)
     pip = [sys.executable, "-m", "pip", "--python", bin / "python"]
-    run(*pip, "install", "--no-compile", torch, package(source))
+    run(*pip, "install", "--no-compile", package(source))
     shutil.rmtree(source)
     (elsewhere / "scenarios").mkdir(parents=True)
     for name in ("__init__", "conv_add_relu"):
