@@ -41,9 +41,9 @@ class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return {path: Request.application(route) for path, route in routes.items()}
 
     def _entries(self) -> dict[str, tuple[str, Path]]:
-        folder = self._folder
-        found = find_entries(folder) if folder else ()
-        return {entry_name(file, folder): (kind, file) for kind, file in found if folder}
+        if not (folder := self._folder):
+            return {}
+        return {entry_name(file, folder): (kind, file) for kind, file in find_entries(folder)}
 
     def _script(self, request: Request) -> Response:
         return _respond((files(__package__) / "index.js").read_bytes(), "text/javascript")

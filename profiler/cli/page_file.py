@@ -9,6 +9,7 @@ import typer
 
 from profiler.cli.output import remark
 from profiler.errors import InputError
+from profiler.runs.folder import write_whole
 from profiler.views import units
 from profiler.views.html.parts import Report
 
@@ -40,8 +41,7 @@ def save_page(report: Report, file: Path) -> None:
     partial = file.with_name(f".fuseprof-{os.getpid()}.partial")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        partial.replace(file)
+        write_whole(file, content, partial)
     except OSError as error:
         with suppress(OSError):
             partial.unlink()

@@ -37,6 +37,10 @@ class ModuleRow(msgspec.Struct, kw_only=True):
     findings: list[str]
 
 
+def any_attributed(rows: list[ModuleRow]) -> bool:
+    return any(row.name != UNATTRIBUTED for row in rows)
+
+
 def module_rows(evidence: Evidence, graph: Executed | None = None) -> list[ModuleRow]:
     """They count every device event once. In a CPU trace, every op's own time."""
     trace = evidence.trace

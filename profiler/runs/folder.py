@@ -83,14 +83,18 @@ def save_run(folder: Path, run: Run) -> None:
     save_file(folder, RUN_FILE, msgspec.json.format(msgspec.json.encode(run), indent=1) + b"\n")
 
 
-def save_file(folder: Path, name: str, content: bytes) -> None:
+def write_whole(file: Path, content: bytes, partial: Path) -> None:
     """Replace the file in one step, so that a reader or a crash never meets half of it."""
+    with partial.open("wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(file)
+
+
+def save_file(folder: Path, name: str, content: bytes) -> None:
     try:
-        with (folder / _PARTIAL).open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        (folder / _PARTIAL).replace(folder / name)
+        write_whole(folder / name, content, folder / _PARTIAL)
     except OSError as error:
         raise InputError(
             f"Cannot write to {folder}: {error.strerror}. Free some space, then use --resume."

@@ -1,6 +1,6 @@
 """Which combinations of rewrites are worth a try on a layer, the likeliest first."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import product
 from math import prod, sqrt
 
@@ -63,8 +63,12 @@ def without_fusion(steps: Steps) -> Steps:
     return tuple(step for step in steps if step[0] is not cudnn_fused)
 
 
+def uses(steps: Steps, rewrites: Collection[object]) -> bool:
+    return any(step[0] in rewrites for step in steps)
+
+
 def convolves(steps: Steps) -> bool:
-    return not any(step[0] in (fft, matmul) for step in steps)
+    return not uses(steps, {fft, matmul})
 
 
 def spelled(steps: Iterable[Step]) -> list[str]:

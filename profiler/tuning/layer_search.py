@@ -1,7 +1,7 @@
 """Tries the candidates of each distinct layer once, and turns the results into a few plans."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from profiler.measure.check import tolerance_of
 from profiler.runs.tuning import Try, TunedLayer
-from profiler.tuning.candidates import Steps, candidates, spelled, without_fusion
+from profiler.tuning.candidates import Steps, candidates, spelled, uses, without_fusion
 from profiler.tuning.layer_check import converted, entered, layer_error
 from profiler.tuning.ledger import Ledger, Wrong
 from profiler.tuning.racing import LEAST_GAIN, layer_seconds
@@ -66,7 +66,7 @@ class Distinct:
     def record(self, steps: Steps, benchmarked: bool) -> TunedLayer:
         before, after = (self.results.get(s, Try(layer=None, rewrites=[])) for s in ((), steps))
         layer, error = self.sites[0].layer, after.relative_error
-        kept_float32 = layer.weight.dtype == torch.float32 and not _uses(steps, {lower_precision})
+        kept_float32 = layer.weight.dtype == torch.float32 and not uses(steps, {lower_precision})
         could_move = layer.weight.is_cuda and kept_float32
         could_move &= (before.relative_error or 0) < _TF32_ERROR
         if could_move and benchmarked:  # which can pick another kernel than the one checked
@@ -151,7 +151,7 @@ def plans(layers: Sequence[Distinct]) -> dict[str, dict[str, Steps]]:
     def plan(only_last: bool, converting: Callable[[Steps], bool]) -> dict[str, Steps]:
         chosen = {}
         for layer in layers:
-            pool = [s for s in layer.hopeful if _uses(s, {channels_last})] if only_last else []
+            pool = [s for s in layer.hopeful if uses(s, {channels_last})] if only_last else []
             costs = {
                 steps: layer.cost(steps, converting(steps)) * (LEAST_GAIN if steps else 1)
                 for steps in pool or layer.results
@@ -162,7 +162,7 @@ def plans(layers: Sequence[Distinct]) -> dict[str, dict[str, Steps]]:
 
     bets = {
         "each layer at its best": plan(False, lambda steps: True),
-        "channels last throughout": plan(True, lambda steps: _uses(steps, _COPYING)),
+        "channels last throughout": plan(True, lambda steps: uses(steps, _COPYING)),
         "the fastest forms throughout": plan(True, lambda steps: False),
     }
     first = {tuple(plan.items()): name for name, plan in reversed(bets.items())}
@@ -174,10 +174,6 @@ def _benchmarked(layer: Layer) -> Layer:
         return cudnn_benchmark(lambda x: [layer(x, z)], [x])(x)[0]
 
     return replace(layer, compute=compute)
-
-
-def _uses(steps: Steps, rewrites: Collection[object]) -> bool:
-    return any(step[0] in rewrites for step in steps)
 
 
 def _is_contiguous(site: Site) -> bool:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Literal
 
-from profiler.explain.tables import UNATTRIBUTED
+from profiler.explain.modules import any_attributed
 from profiler.runs.records import Case, Run
 from profiler.runs.selection import varying
 from profiler.views import units
@@ -89,7 +89,7 @@ def graph_blocks(run: Run) -> list[Block]:
 
 def _modules(cases: list[Case], name: Namer, detail: Detail, summary: bool) -> list[Block]:
     """A summary has the first case's alone."""
-    known = [case for case in cases if any(row.name != UNATTRIBUTED for row in case.modules)]
+    known = [case for case in cases if any_attributed(case.modules)]
     blocks: list[Block] = []
     for case in known[: 1 if summary else None]:
         blocks += rows_table(case.modules, "", detail, name(case))

@@ -27,13 +27,14 @@ def is_grid(run: Run) -> bool:
 
 def sweep_summary(cases: Sequence[Case], top: int | None) -> list[Block]:
     most = top and min(top, _ROWS)
-    marked = {step.end.key for step in worst_cases(cases)[:most]}
-    return [*pivot(cases, marked, TERMINAL), *neighbour_tables(cases, most)]
+    worst = worst_cases(cases)
+    marked = {step.end.key for step in worst[:most]}
+    return [*pivot(cases, marked, TERMINAL), *neighbour_tables(cases, worst, most)]
 
 
-def neighbour_tables(cases: Sequence[Case], most: int | None) -> list[Block]:
+def neighbour_tables(cases: Sequence[Case], worst: list[Step], most: int | None) -> list[Block]:
     blocks: list[Block] = []
-    if worst := worst_cases(cases):
+    if worst:
         axes = varying([case.params | {"variant": case.variant} for case in cases])
         blocks.append(_worst(worst[:most], axes, len(worst)))
     if changes := kernel_changes(cases):

@@ -55,7 +55,9 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies["json.dumps_function"] = lambda value, **_: _json(value).decode()
+    environment.policies["json.dumps_function"] = lambda value, **_: msgspec.json.encode(
+        value
+    ).decode()
     environment.filters |= {"kind": lambda part: type(part).__name__, "packed": _packed}
     return environment
 
@@ -63,10 +65,5 @@ def _environment() -> jinja2.Environment:
 def _packed(panels: Sequence[Sequence[Part]]) -> str:
     """A sweep's panels repeat each other, and shrink to a twentieth."""
     draw = vars(_environment().get_template("parts.html").module)["parts"]
-    return b64encode(
-        gzip.compress(_json([str(draw(panel)) for panel in panels]), 6, mtime=0)
-    ).decode()
-
-
-def _json(value: object) -> bytes:
-    return msgspec.json.encode(value)
+    drawn = msgspec.json.encode([str(draw(panel)) for panel in panels])
+    return b64encode(gzip.compress(drawn, 6, mtime=0)).decode()

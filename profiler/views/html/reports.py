@@ -6,11 +6,10 @@ from itertools import chain
 
 from profiler.explain.conv_table import ConvRow
 from profiler.explain.explanation import AnyRow, Overview
-from profiler.explain.modules import ModuleRow
-from profiler.explain.tables import UNATTRIBUTED
+from profiler.explain.modules import ModuleRow, any_attributed
 from profiler.explain.timeline import Timeline
 from profiler.runs.comparison import Comparison
-from profiler.runs.neighbours import worst_cases
+from profiler.runs.neighbours import Step, worst_cases
 from profiler.runs.records import Case, Run
 from profiler.runs.selection import varying
 from profiler.views.blocks import Block, Line, Table
@@ -57,7 +56,7 @@ def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -
         if case.status != "ok":
             return [*unmeasured([case], name, detail)]
         kind = "kernel" if run.device_of(case) != "cpu" else "op (own CPU time)"
-        modules = case.modules if any(row.name != UNATTRIBUTED for row in case.modules) else []
+        modules = case.modules if any_attributed(case.modules) else []
         return [
             *map(alert, case.findings if axes else []),
             *_table(case.kernels, kind, detail, "Kernels" if kind == "kernel" else "Ops"),
@@ -72,8 +71,8 @@ def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -
             *(tuning(case) if axes else []),
         ]
 
-    worst = [step.end for step in worst_cases(cases)[:1]] if grid else []
-    first = cases.index([*worst, *measured, *cases][0])
+    worst = worst_cases(cases) if grid else []
+    first = cases.index(worst[0].end if worst else (measured or cases)[0])
     contents = list(map(panel, cases, timelines))
     fusing = any(case.fusion for case in measured)
     sections: dict[str, Sequence[Part]] = {
@@ -83,7 +82,7 @@ def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -
             *unmeasured(cases, name, Detail(_MOST_NEIGHBOURS)),
             *(Line(f"Warning: {text}", "plain") for text in case_warnings(run)),
         ],
-        "Heat maps": _heat_maps(cases) if grid else [],
+        "Heat maps": _heat_maps(cases, worst) if grid else [],
         "Cases" if axes else "Variants": [
             *(charts.spread_chart(cases, name) if len(cases) <= _MOST_BARS else []),
             CaseList(summary_table(run, axes)),
@@ -101,7 +100,7 @@ def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -
 def trace_report(overview: Overview, top: int | None) -> Report:
     trace, tables, detail = overview.trace, overview.tables, Detail(top, in_browser=True)
     own = " (own CPU time)" * (trace.clock == "cpu")
-    marked = any(row.name != UNATTRIBUTED for row in tables["module"] if isinstance(row, ModuleRow))
+    modules = [row for row in tables["module"] if isinstance(row, ModuleRow)]
     convs = [row for row in tables["conv"] if isinstance(row, ConvRow)]
     sections: dict[str, Sequence[Part]] = {
         "Findings": [*map(alert, trace.findings)] or [_NO_FINDING],
@@ -110,7 +109,7 @@ def trace_report(overview: Overview, top: int | None) -> Report:
         "Roofline": charts.roofline_chart((row.pass_, "", row) for row in convs),
         "Timeline": charts.timeline_chart(overview.timeline),
         "Ops": _table(tables["op"], f"op{own}", detail),
-        "Modules": _table(tables["module"], "", detail) if marked else [],
+        "Modules": _table(modules, "", detail) if any_attributed(modules) else [],
         "Categories": _table(tables["category"], "category", detail),
     }
     return Report(trace.path, trace_heading(trace), sections)
@@ -143,12 +142,12 @@ def _roofline(cases: Sequence[Case], name: Namer) -> list[Part]:
     return [*chart, *[note] * bool(chart and tuned)]
 
 
-def _heat_maps(cases: Sequence[Case]) -> list[Block]:
+def _heat_maps(cases: Sequence[Case], worst: list[Step]) -> list[Block]:
     """One for each variant and pass, which leaves room for the other parameters."""
-    marked = {step.end.key for step in worst_cases(cases)[:_MOST_NEIGHBOURS]}
+    marked = {step.end.key for step in worst[:_MOST_NEIGHBOURS]}
     facets = defaultdict(list)
     for case in cases:
         facets[f"{case.variant} {case.params.get('pass', '')}".strip()].append(case)
     maps = (pivot(group, marked, BROWSER, title) for title, group in facets.items())
     scales = [Line("Each map has its own scale of colours.")] * (len(facets) > 1)
-    return [*scales, *chain(*maps), *neighbour_tables(cases, _MOST_NEIGHBOURS)]
+    return [*scales, *chain(*maps), *neighbour_tables(cases, worst, _MOST_NEIGHBOURS)]
