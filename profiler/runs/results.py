@@ -39,6 +39,8 @@ def identify(path: Path) -> tuple[Kind, Path]:
         if len(traces := find_traces([path])) != 1 or traces == [path]:
             raise InputError(f"{path} holds no run and no single trace. Name a run or a file.")
         path = traces[0]
+    if _is_stream(path):
+        raise InputError(f"{path} is a pipe or a device, and is read twice. Save it to a file.")
     head = _read(path, _HEAD)
     text = decode_text(head, errors="replace").lstrip()
     is_json = re.match(r'\{\s*"|\[\s*\{', text) and path.suffix.lower() not in _TABLE_SUFFIXES
@@ -48,6 +50,8 @@ def identify(path: Path) -> tuple[Kind, Path]:
 
 
 def read_results(path: Path) -> Results:
+    if _is_stream(path):
+        return _table(path)  # which, unlike the others, is read once
     kind, file = identify(path)
     if kind == "run":
         results = run_results(load_run(file), file.parent, "")
@@ -93,10 +97,15 @@ def as_trace(results: Results) -> Results:
     return trace_results(results.folder / Path(traces[0]).name)
 
 
+def _is_stream(path: Path) -> bool:
+    try:
+        return path.is_fifo() or path.is_char_device()
+    except OSError:  # reading it will say why
+        return False
+
+
 def _read(path: Path, most: int) -> bytes:
     try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is a pipe or a device, and is read twice. Save it to a file.")
         with path.open("rb") as file:
             return file.read(most)
     except OSError as error:

@@ -1,11 +1,22 @@
 import copy
 import csv
 import json
+import os
 from pathlib import Path
 
 import pytest
 
-from tests.support import DATA, HOSTILE, SAMPLE, cli, cli_json, recorded, refused, save
+from tests.support import (
+    DATA,
+    HOSTILE,
+    SAMPLE,
+    cli,
+    cli_json,
+    recorded,
+    recorded_run,
+    refused,
+    save,
+)
 
 RUN = json.loads((SAMPLE / "run.json").read_text())
 
@@ -122,3 +133,13 @@ def test_what_cannot_be_compared():
     assert "holds no run" in refused("compare", SAMPLE, DATA)
     assert "missing" in refused("compare", *[DATA / "awkward/two_kernels_lost.json"] * 2)
     assert "percentage" in refused("compare", SAMPLE, SAMPLE, "--fail-above=nan")
+
+
+def test_a_table_may_come_through_a_pipe():
+    table = cli("show", recorded_run("grid"), "--format=classic").stdout
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "w") as stream:
+        stream.write(table)
+    with os.fdopen(reading):
+        assert "Save it to a file" in refused("report", f"/dev/fd/{reading}", "-o", "a.html")
+        assert len(cli_json("compare", f"/dev/fd/{reading}", recorded_run("grid"))["rows"]) == 90
