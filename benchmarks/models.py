@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import profiler
-from profiler.explain.convolution import Convolution
+from profiler.explain.ops.convolution import Convolution
 
 TRACE = (
     Path(__file__).parents[1] / "tests/data/recorded/h100_resnet50_train_amp_nchw.pt.trace.json.gz"

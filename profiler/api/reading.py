@@ -11,8 +11,8 @@ from profiler.errors import InputError, unknown
 from profiler.explain.explanation import By, Query
 from profiler.explain.files import Unreadable, explain_files
 from profiler.runs import folder
-from profiler.runs.comparison import compare_results
-from profiler.runs.results import Results, read_results, run_results, trace_results
+from profiler.runs.compare.inputs import Results, read_results, run_results, trace_results
+from profiler.runs.compare.matching import compare_results
 from profiler.runs.selection import pick_cases
 
 Source = str | PathLike[str]

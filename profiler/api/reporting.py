@@ -8,9 +8,9 @@ from profiler.errors import InputError
 from profiler.explain.explanation import Query
 from profiler.explain.files import Unreadable, overview_of
 from profiler.explain.timeline import MOST_SPANS, Timeline, step_timeline
+from profiler.runs.compare.inputs import identify
 from profiler.runs.folder import load_run
 from profiler.runs.records import Case
-from profiler.runs.results import identify
 from profiler.runs.selection import pick_cases
 from profiler.trace.reader import read_trace
 from profiler.views.html.parts import Report

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from profiler.api.reporting import is_file_inside
 from profiler.errors import InputError
+from profiler.runs.compare.inputs import Kind, identify
 from profiler.runs.folder import RUN_FILE
-from profiler.runs.results import Kind, identify
 from profiler.trace.files import find_json
 from profiler.trace.source import read_chunks
 

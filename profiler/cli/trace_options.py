@@ -8,7 +8,7 @@ import typer
 
 from profiler.errors import InputError
 from profiler.explain.explanation import Query
-from profiler.explain.peaks import Peaks
+from profiler.explain.ops.peaks import Peaks
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from profiler.explain.conv_arguments import read_flag
-from profiler.explain.conv_calls import ConvCall, conv_calls
-from profiler.explain.conv_table import ConvRow, conv_rows
-from profiler.explain.onednn import Primitive
-from profiler.explain.peaks import Peaks
+from profiler.explain.attribution.conv_calls import ConvCall, conv_calls
+from profiler.explain.ops.conv_arguments import read_flag
+from profiler.explain.ops.conv_table import ConvRow, conv_rows
+from profiler.explain.ops.onednn import Primitive
+from profiler.explain.ops.peaks import Peaks
 from profiler.explain.tables import KernelRow, kernel_rows
 from profiler.trace.activity import Activity, device_activity
 from profiler.trace.events import Op, Trace

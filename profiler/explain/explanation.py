@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from profiler.explain.conv_table import ConvRow
+from profiler.explain.attribution.modules import ModuleRow, module_rows
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import Finding, find_causes
-from profiler.explain.fusion import Fused, fused_groups
-from profiler.explain.kernel_rules import CONV_ROLES
-from profiler.explain.modules import ModuleRow, module_rows
-from profiler.explain.peaks import Peaks
+from profiler.explain.fusion.groups import Fused, fused_groups
+from profiler.explain.kernels.rules import CONV_ROLES
+from profiler.explain.ops.conv_table import ConvRow
+from profiler.explain.ops.peaks import Peaks
 from profiler.explain.tables import KernelRow, Row, category_rows, op_rows
 from profiler.explain.timeline import Timeline, step_timeline
 from profiler.trace.events import Trace

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from profiler.explain.kernel_names import decode_kernel, distinct_labels
+from profiler.explain.kernels.names import decode_kernel, distinct_labels
 from profiler.trace.activity import own_times
 from profiler.trace.events import Op, Trace
 

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from profiler.explain.conv_calls import conv_calls
-from profiler.explain.kernel_names import decode_kernel
-from profiler.explain.kernel_rules import MATHS_ROLES, Role
+from profiler.explain.attribution.conv_calls import conv_calls
+from profiler.explain.kernels.names import decode_kernel
+from profiler.explain.kernels.rules import MATHS_ROLES, Role
 from profiler.trace.events import DeviceEvent, Op, Step, Trace
 from profiler.trace.steps import select_steps
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile, schedule
 
-from profiler.explain.onednn import Primitive, read_primitives
+from profiler.explain.ops.onednn import Primitive, read_primitives
 from profiler.measure.environment import synchronise
 from profiler.trace.categories import for_tensorboard
 from profiler.trace.events import Trace

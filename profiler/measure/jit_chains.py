@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from profiler.explain.executed import GraphChain, Node
-from profiler.explain.fusion import ACTIVATIONS
-from profiler.explain.modules import ROOT, hierarchy_module
+from profiler.explain.attribution.executed_graph import GraphChain, Node
+from profiler.explain.attribution.modules import ROOT, hierarchy_module
+from profiler.explain.fusion.groups import ACTIVATIONS
 from profiler.measure.jit_path import CASTS, GROUPS, GraphPath, group_ops
 
 _ONEDNN = "prim::mkldnn_convolution"

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from profiler.explain.executed import Executed, Node
-from profiler.explain.fusion import Fused, generated_group
-from profiler.explain.modules import hierarchy_module
+from profiler.explain.attribution.executed_graph import Executed, Node
+from profiler.explain.attribution.modules import hierarchy_module
+from profiler.explain.fusion.groups import Fused, generated_group
 from profiler.measure.jit_chains import CONVOLUTIONS, find_chains
 from profiler.measure.jit_path import GROUPS, GraphPath, group_nodes, group_ops
 from profiler.workload.building import autocasting

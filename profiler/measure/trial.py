@@ -11,11 +11,11 @@ from time import perf_counter
 import torch
 
 from profiler.errors import summarise
+from profiler.explain.attribution.modules import module_rows
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import find_causes
-from profiler.explain.fusion import fused_groups
-from profiler.explain.fusion_report import fusion_report
-from profiler.explain.modules import module_rows
+from profiler.explain.fusion.groups import fused_groups
+from profiler.explain.fusion.report import fusion_report
 from profiler.explain.tables import cpu_op_rows
 from profiler.measure import cache, capture, environment, timing
 from profiler.measure.gpu_health import GpuHealth

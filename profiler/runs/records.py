@@ -9,13 +9,13 @@ from typing import Literal
 
 import msgspec
 
-from profiler.explain.conv_table import ConvRow
+from profiler.explain.attribution.modules import ModuleRow
 from profiler.explain.findings import Finding
-from profiler.explain.fusion import Fused
-from profiler.explain.fusion_report import FusionReport
-from profiler.explain.kernel_rules import MATHS_ROLES, Role
-from profiler.explain.modules import ModuleRow
-from profiler.explain.onednn import Primitive
+from profiler.explain.fusion.groups import Fused
+from profiler.explain.fusion.report import FusionReport
+from profiler.explain.kernels.rules import MATHS_ROLES, Role
+from profiler.explain.ops.conv_table import ConvRow
+from profiler.explain.ops.onednn import Primitive
 from profiler.explain.tables import KernelRow
 from profiler.runs.tuning import Tuning
 from profiler.version import FORMAT_VERSION

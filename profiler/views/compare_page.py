@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from math import log
 
-from profiler.explain.kernel_names import decode_kernel
-from profiler.runs.comparison import Comparison, Pair, Unmatched
+from profiler.explain.kernels.names import decode_kernel
+from profiler.runs.compare.matching import Comparison, Pair, Unmatched
 from profiler.runs.records import Params
 from profiler.runs.selection import varying
 from profiler.views import units

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from profiler.explain.fusion_report import FusionReport, Group, Unfused
+from profiler.explain.fusion.report import FusionReport, Group, Unfused
 from profiler.runs.records import Case
 from profiler.views import units
 from profiler.views.blocks import Block, Column, Line, Table

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from profiler.errors import unknown
-from profiler.explain.conv_table import ConvRow
+from profiler.explain.attribution.modules import ModuleRow
 from profiler.explain.explanation import Explanation
 from profiler.explain.files import Unreadable
-from profiler.explain.fusion_report import FusionReport
-from profiler.explain.modules import ModuleRow
+from profiler.explain.fusion.report import FusionReport
+from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.tables import KernelRow, OpRow, Row
-from profiler.runs.comparison import Comparison, Pair, Unmatched
+from profiler.runs.compare.matching import Comparison, Pair, Unmatched
 from profiler.runs.records import Case, Run
 from profiler.runs.tuning import Try, Tuning
 from profiler.version import FORMAT_VERSION

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Literal
 
-from profiler.explain.modules import any_attributed
+from profiler.explain.attribution.modules import any_attributed
 from profiler.runs.records import Case, Run
 from profiler.runs.selection import varying
 from profiler.views import units

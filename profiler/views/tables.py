@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from profiler.explain.conv_table import ConvRow
+from profiler.explain.attribution.modules import ModuleRow
 from profiler.explain.explanation import AnyRow
 from profiler.explain.findings import Finding
-from profiler.explain.kernel_names import decode_kernel
-from profiler.explain.modules import ModuleRow
-from profiler.explain.onednn import Primitive
+from profiler.explain.kernels.names import decode_kernel
+from profiler.explain.ops.conv_table import ConvRow
+from profiler.explain.ops.onednn import Primitive
 from profiler.explain.tables import KernelRow, OpRow, Row
 from profiler.views import units
 from profiler.views.blocks import Alert, Block, Code, Column, Line, Table

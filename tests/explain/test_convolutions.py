@@ -4,7 +4,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from profiler.explain.convolution import Convolution
+from profiler.explain.ops.convolution import Convolution
 from tests.data.record import ZOO, record_zoo
 from tests.support import DATA, PUBLIC, explained, load, recorded, save
 

@@ -1,6 +1,6 @@
 import pytest
 
-from profiler.explain.onednn import read_primitives
+from profiler.explain.ops.onednn import read_primitives
 from tests.support import PUBLIC, codes, explained, fused, load, recorded, save
 
 # Exact sets: a false alarm fails as surely as a miss.

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler.explain.kernel_names import decode_kernel, distinct_labels
+from profiler.explain.kernels.names import decode_kernel, distinct_labels
 from tests.support import DATA, cli_json
 
 # name: library, role, algorithm, dtype, tile, tensor cores

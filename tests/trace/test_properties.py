@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from profiler.errors import InputError
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import find_causes
-from profiler.explain.fusion import fused_groups
+from profiler.explain.fusion.groups import fused_groups
 from profiler.trace.reader import parse_trace
 from tests.support import event, load, recorded
 

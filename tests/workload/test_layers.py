@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from profiler import InputError
-from profiler.explain.convolution import Convolution
-from profiler.explain.layer_command import layer_command
+from profiler.explain.ops.convolution import Convolution
+from profiler.explain.ops.layer_command import layer_command
 from profiler.workload.input_text import parse_inputs
 from profiler.workload.layers import layer_subject
 from tests.support import by_variant, cli, cli_json, explained, recorded, refused

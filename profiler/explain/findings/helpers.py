@@ -4,8 +4,8 @@ from collections import Counter
 
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings.finding import Finding, matters, share
-from profiler.explain.fusion import unfused_chains
-from profiler.explain.kernel_rules import Role
+from profiler.explain.fusion.groups import unfused_chains
+from profiler.explain.kernels.rules import Role
 
 _NARROW_CHANNELS = 32
 

@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from profiler.explain.conv_calls import ConvCall
-from profiler.explain.conv_table import ConvRow
-from profiler.explain.convolution import Convolution
+from profiler.explain.attribution.conv_calls import ConvCall
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings.finding import Finding, matters, share
-from profiler.explain.kernel_names import decode_kernel
-from profiler.explain.kernel_rules import CONV_ROLES, DEPTHWISE, DIRECT, Role
-from profiler.explain.peaks import has_tensor_cores
+from profiler.explain.kernels.names import decode_kernel
+from profiler.explain.kernels.rules import CONV_ROLES, DEPTHWISE, DIRECT, Role
+from profiler.explain.ops.conv_table import ConvRow
+from profiler.explain.ops.convolution import Convolution
+from profiler.explain.ops.peaks import has_tensor_cores
 from profiler.trace.events import DeviceEvent
 
 _FAR = 0.15

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from math import log10
 from typing import Any
 
-from profiler.explain.conv_table import ConvRow
+from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.timeline import Timeline
-from profiler.runs.comparison import Pair
+from profiler.runs.compare.matching import Pair
 from profiler.runs.records import Case
 from profiler.views import units
 from profiler.views.html.parts import Chart

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
-from profiler.explain.conv_table import ConvRow
+from profiler.explain.attribution.modules import ModuleRow, any_attributed
 from profiler.explain.explanation import AnyRow, Overview
-from profiler.explain.modules import ModuleRow, any_attributed
+from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.timeline import Timeline
-from profiler.runs.comparison import Comparison
+from profiler.runs.compare.matching import Comparison
 from profiler.runs.neighbours import Step, worst_cases
 from profiler.runs.records import Case, Run
 from profiler.runs.selection import varying

@@ -9,8 +9,15 @@ from operator import attrgetter
 import msgspec
 from msgspec.structs import replace
 
+from profiler.explain.attribution.executed_graph import (
+    BACKWARD,
+    Executed,
+    Module,
+    by_event,
+    called_ops,
+    in_backward,
+)
 from profiler.explain.evidence import Evidence
-from profiler.explain.executed import BACKWARD, Executed, Module, by_event, called_ops, in_backward
 from profiler.explain.findings import find_causes
 from profiler.explain.tables import UNATTRIBUTED, per_call
 from profiler.trace.activity import own_times

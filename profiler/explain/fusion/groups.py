@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from profiler.explain.conv_calls import ConvCall
+from profiler.explain.attribution.conv_calls import ConvCall
 from profiler.explain.evidence import Evidence
-from profiler.explain.kernel_names import decode_kernel
-from profiler.explain.kernel_rules import CONV_ROLES, Role
+from profiler.explain.kernels.names import decode_kernel
+from profiler.explain.kernels.rules import CONV_ROLES, Role
 from profiler.trace.events import DeviceEvent, Op
 
 ACTIVATIONS = re.compile(

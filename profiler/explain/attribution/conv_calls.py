@@ -6,10 +6,10 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from profiler.explain.conv_arguments import read_convolution, signatures
-from profiler.explain.convolution import Convolution, Shape
-from profiler.explain.kernel_names import decode_kernel
-from profiler.explain.kernel_rules import Role
+from profiler.explain.kernels.names import decode_kernel
+from profiler.explain.kernels.rules import Role
+from profiler.explain.ops.conv_arguments import read_convolution, signatures
+from profiler.explain.ops.convolution import Convolution, Shape
 from profiler.trace.events import DeviceEvent, Op, Trace
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from msgspec.structs import asdict
 
-from profiler.explain.conv_calls import ConvCall
-from profiler.explain.convolution import Convolution
-from profiler.explain.kernel_names import decode_kernel
-from profiler.explain.kernel_rules import FFT, GEMM, MATHS_ROLES, WINOGRAD, Role
-from profiler.explain.layer_command import Flags, layer_command
-from profiler.explain.peaks import Peaks, card_peaks
+from profiler.explain.attribution.conv_calls import ConvCall
+from profiler.explain.kernels.names import decode_kernel
+from profiler.explain.kernels.rules import FFT, GEMM, MATHS_ROLES, WINOGRAD, Role
+from profiler.explain.ops.convolution import Convolution
+from profiler.explain.ops.layer_command import Flags, layer_command
+from profiler.explain.ops.peaks import Peaks, card_peaks
 from profiler.explain.tables import per_call
 from profiler.trace.events import Card, Trace
 

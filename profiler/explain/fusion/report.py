@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from profiler.explain.evidence import Evidence
-from profiler.explain.executed import (
+from profiler.explain.attribution.executed_graph import (
     REASONS,
     Executed,
     GraphChain,
@@ -16,7 +15,8 @@ from profiler.explain.executed import (
     called_ops,
     in_backward,
 )
-from profiler.explain.fusion import ACTIVATIONS, generated_group, library_groups
+from profiler.explain.evidence import Evidence
+from profiler.explain.fusion.groups import ACTIVATIONS, generated_group, library_groups
 from profiler.explain.tables import per_call
 from profiler.trace.events import Op
 

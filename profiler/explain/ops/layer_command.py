@@ -1,6 +1,6 @@
 """The `layer` command that reproduces a convolution."""
 
-from profiler.explain.convolution import Convolution, Shape
+from profiler.explain.ops.convolution import Convolution, Shape
 
 Flags = dict[str, bool | None]  # cuDNN's
 

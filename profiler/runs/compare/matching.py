@@ -6,11 +6,11 @@ from typing import Literal
 import msgspec
 
 from profiler.errors import InputError
+from profiler.runs.compare.inputs import Results, as_trace
+from profiler.runs.compare.trace_cases import WHOLE_STEP
 from profiler.runs.neighbours import kernel_swap
 from profiler.runs.records import Case, Params, Value
 from profiler.runs.relations import unequal
-from profiler.runs.results import Results, as_trace
-from profiler.runs.trace_cases import WHOLE_STEP
 from profiler.version import FORMAT_VERSION
 
 # The least change that earns a verdict. A spread within one process says nothing of the next one.

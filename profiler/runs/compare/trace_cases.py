@@ -6,9 +6,9 @@ from statistics import fmean, median, quantiles
 from msgspec.structs import replace
 
 from profiler.errors import InputError
-from profiler.explain.conv_calls import ConvCall
-from profiler.explain.convolution import Convolution
+from profiler.explain.attribution.conv_calls import ConvCall
 from profiler.explain.evidence import Evidence
+from profiler.explain.ops.convolution import Convolution
 from profiler.explain.tables import kernel_rows
 from profiler.runs.records import Case, Params
 from profiler.trace.activity import own_times

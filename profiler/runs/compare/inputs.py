@@ -8,9 +8,9 @@ from typing import Literal
 
 from profiler.errors import InputError
 from profiler.runs.classic_reader import read_table
+from profiler.runs.compare.trace_cases import trace_cases
 from profiler.runs.folder import RUN_FILE, decode_text, find_run, load_run
 from profiler.runs.records import Case, Run, Value
-from profiler.runs.trace_cases import trace_cases
 from profiler.trace.files import find_traces
 from profiler.trace.reader import read_trace
 

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from profiler.explain.convolution import Convolution, Shape
+from profiler.explain.ops.convolution import Convolution, Shape
 from profiler.trace.events import Argument, Inputs
 
 _GENERIC = "input weight bias stride padding dilation transposed output_padding groups"

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import msgspec
 
-from profiler.explain import kernel_rules as rules
-from profiler.explain.kernel_rules import Role
+from profiler.explain.kernels import rules
+from profiler.explain.kernels.rules import Role
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""Reports which ops were fused, and why the others were not."""

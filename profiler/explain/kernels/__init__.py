@@ -1,0 +1,1 @@
+"""Decodes kernel names into a library, a role, an algorithm and a dtype."""

@@ -1,0 +1,1 @@
+"""Reads the arguments of convolution ops, and compares their arithmetic with the card's peaks."""
