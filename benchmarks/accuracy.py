@@ -24,6 +24,7 @@ ORDERS = [["eager", *BETWEEN, "script"], ["script", *BETWEEN, "eager"]]
 
 
 def run_json(*arguments: str) -> Any:
+    """Runs Python with these arguments, and parses what it prints."""
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
@@ -31,6 +32,7 @@ def run_json(*arguments: str) -> Any:
 
 
 def check_medians(scratch: Path) -> bool:
+    """Prints fuseprof's medians beside the plain script's, and returns whether they agree."""
     plain: dict[tuple[str, str], list[float]] = {}
     ours: dict[tuple[str, str, str], float] = {}
     jobs = [(name, order) for name in CASES for order in ORDERS]
@@ -72,28 +74,30 @@ def check_medians(scratch: Path) -> bool:
 
 
 def check_kernels(scratch: Path) -> bool:
+    """Returns whether each kernel's total is that of key_averages() on the same trace."""
     import torch
 
+    from profiler.backends import all_backends, variants_of
+    from profiler.backends.interface import Target
     from profiler.explain.tables import kernel_rows
-    from profiler.measure.capture import STEPS, capture
+    from profiler.measure.collectors.trace import TRACED_STEPS, record_trace
     from profiler.trace.reader import read_trace
     from profiler.workload.building import build_workload
-    from profiler.workload.loading import find_scenario, load_scenario
-    from profiler.workload.variants import prepare
+    from profiler.workload.sources.scenario_file import find_scenario, load_scenario
 
     loaded, device = load_scenario(find_scenario("conv_add_relu")), torch.device("cuda", 0)
     file, errors = scratch / "capture.json.gz", []
     torch.set_grad_enabled(False)
     warnings.filterwarnings("ignore", ".*Profiler clears events")
     for params in CASES.values():
-        for variant in map(loaded.variants.__getitem__, ORDERS[0]):
+        for variant in map(variants_of(loaded.scenario).__getitem__, ORDERS[0]):
             workload = build_workload(loaded.scenario, variant, params, device)
-            call = prepare(variant.run_as, workload, device).call
+            call = all_backends()[variant.run_as].prepare(workload, Target(device)).call
             for _ in range(5):
                 call()
             theirs = {
                 row.key: row.self_device_time_total
-                for row in capture(call, device, file, STEPS, call).key_averages()
+                for row in record_trace(call, device, file, TRACED_STEPS, call).key_averages()
                 if row.device_type == torch.autograd.DeviceType.CUDA and not row.is_user_annotation
             }
             ours = {row.name: row.total_us for row in kernel_rows(read_trace(file))}

@@ -27,7 +27,7 @@ WAYS = {
     "compile": ["--variants=compile"],
     "training": ["--variants=eager", "--backward"],
 }
-# Layers that people reported as slow, and the findings of which each must get one
+# People reported these layers as slow. Each must get one of its findings.
 REPORTED = {
     "'Conv3d(3, 1152, (2,16,16), (2,16,16))' --input 4096x3x2x16x16 --dtype bfloat16": {
         "no_tensor_cores"
@@ -43,6 +43,7 @@ REPORTED = {
 
 
 def measure(out: Path, *arguments: str) -> list[dict[str, Any]]:
+    """Runs a fuseprof command on the GPU, and returns its cases."""
     options = ["--device=cuda", "--max-time=0.3", "--format=json", f"--out={out}"]
     command = [sys.executable, "-m", "profiler", *arguments, *options]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -85,6 +86,7 @@ def check_model(name: str, way: str, runs: Path) -> bool:
 
 
 def check_layers(runs: Path) -> bool:
+    """Returns whether each reported layer gets one of the findings that it should."""
     met = True
     for index, (arguments, wanted) in enumerate(REPORTED.items()):
         [case] = measure(

@@ -16,6 +16,7 @@ from torch.utils.benchmark import Timer
 
 
 def chain(x: torch.Tensor, weight: torch.Tensor, padding: int) -> torch.Tensor:
+    """Applies 100 layers of conv, add and relu."""
     for _ in range(100):
         x = F.conv2d(x, weight, padding=padding).add_(x).relu_()
     return x

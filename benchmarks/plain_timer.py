@@ -13,6 +13,8 @@ from torch.utils.benchmark import Timer
 
 
 def median_us(variant: str, case: dict[str, Any]) -> float:
+    """Times one chain of depth 10, after 20 warm-up calls."""
+
     def chain(x: torch.Tensor, weight: torch.Tensor, padding: int, depth: int) -> torch.Tensor:
         for _ in range(depth):
             x = F.conv2d(x, weight, padding=padding).add_(x).relu_()

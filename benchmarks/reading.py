@@ -38,6 +38,8 @@ analysis.get_gpu_kernel_breakdown(visualize=False)
 
 
 class Cost(NamedTuple):
+    """What one reader took, and what it printed."""
+
     seconds: float
     megabytes: float
     output: bytes
@@ -54,7 +56,7 @@ def grow(file: Path, megabytes: int) -> int:
         out.write(head + key)
         for copy in range(copies):
             parts[2::3] = [b"%d" % (number + copy * 10**7) for number in numbers]
-            out.write(b"," * bool(copy) + b"".join(parts))
+            out.write((b"," if copy else b"") + b"".join(parts))
         out.write(end + tail)
     return copies
 
@@ -82,16 +84,19 @@ def memory(pid: int) -> int:
         own = re.findall(r"^Pss:\s+(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.M)
         tasks = Path(f"/proc/{pid}/task").glob("*/children")
         children = [int(child) for task in tasks for child in task.read_text().split()]
-    except OSError:  # it has just ended
+    except OSError:  # The process has just ended.
         return 0
     return 1024 * sum(map(int, own)) + sum(map(memory, children))
 
 
 def ours(file: Path, by: str, form: str = "json") -> list[str]:
+    """Returns the fuseprof command that prints one table of the file."""
     return [sys.executable, "-m", "profiler", "trace", str(file), "--by", by, "--format", form]
 
 
 def measure(folder: Path, hta_python: str, large: int, runs: int) -> dict[str, bool]:
+    """Prints each reader's time and memory, and returns whether each target is met."""
+
     def row(name: str, command: list[str], times: int = runs) -> Cost:
         result = cost(command, folder, times)
         print(f"| {name} | {result.seconds:.2f} s | {result.megabytes:,.0f} MB |", flush=True)

@@ -28,7 +28,7 @@ from profiler.runs.folder import load_run, save_run, trace_name
 from profiler.runs.records import Case
 from profiler.trace.reader import read_trace
 from profiler.workload.grids import parameter_sets
-from profiler.workload.loading import find_scenario, load_scenario
+from profiler.workload.sources.scenario_file import find_scenario, load_scenario
 
 SAMPLE = Path(__file__).parents[1] / "traces/samples/conv_add_relu/run.json"
 LARGEST_PAGE, SLOWEST_OPENING = 10e6, 3
@@ -68,6 +68,7 @@ def opening(browser: Browser, file: Path) -> float:
 
 
 def main() -> bool:
+    """Writes and opens each page, and returns whether the targets are met."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sweep", type=Path, help="a run to use in place of the stand-in")
     given, met = parser.parse_args().sweep, True

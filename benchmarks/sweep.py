@@ -22,7 +22,7 @@ Sets = list[dict[str, Any]]
 SCENARIOS = Path(__file__).parents[1] / "scenarios"
 SIZES, KERNELS, CHANNELS = (100, 244, 512), (3, 5, 7, 9, 11), (3, 7, 8)
 LAYOUTS = ("channels_last", "contiguous")
-GPU_BOUND = 0.9  # the share of the median in which kernels run
+GPU_BOUND = 0.9  # Kernels run for at least this share of a GPU-bound median.
 DEEPER = """
 _build = scenario.build
 def deeper(p, device):
@@ -59,6 +59,7 @@ def depthwise_shapes(count: int) -> Sets:
 
 
 def timed(*arguments: str, allowed: tuple[int, ...] = (0,)) -> tuple[float, int, Any]:
+    """Runs Python with these arguments, and returns its time, its exit status and its JSON."""
     with tempfile.TemporaryDirectory() as cache:
         start = perf_counter()
         done = subprocess.run(
@@ -88,6 +89,7 @@ def ours(name: str, sets: Sets, out: Path, extra: str = "") -> tuple[float, list
 
 
 def race(name: str, sets: Sets, out: Path, allowed: float, passes: dict[str, Any]) -> bool:
+    """Returns whether fuseprof's sweep takes at most `allowed` times as long as the original's."""
     script = str(Path(__file__).with_name("original_methods.py"))
     their_seconds, _, times = timed(script, name, json.dumps(sets))
     seconds, cases = ours(name, [params | passes for params in sets], out)

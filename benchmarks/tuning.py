@@ -28,12 +28,13 @@ SAMPLE = [
     ["--set=kernel=7", "--set=channels=7", "--set=layout=channels_last"],
     ["--set=kernel=11", "--set=channels=3", "--set=layout=channels_last"],
 ]
-LEAST_GAINS = dict(zip(REPORTED, [15, 7], strict=False))  # the patch layer and the 31×31
+# These are for the patch layer and the 31×31 layer.
+LEAST_GAINS = dict(zip(REPORTED, [15, 7], strict=False))
 MODELS = [
     *((name, batch, 224, 224) for name in ("resnet50", "mobilenet_v2") for batch in (1, 32)),
     (f"{Path(__file__).parent / 'upscaler.py'}:Upscaler", 1, 1080, 1920),
 ]
-MAX_AUTOTUNE = {  # what torch.compile's mode of that name sets
+MAX_AUTOTUNE = {  # torch.compile's mode of that name sets these.
     f"TORCHINDUCTOR_{flag}": "1"
     for flag in ("MAX_AUTOTUNE", "CUDAGRAPHS", "COORDINATE_DESCENT_TUNING")
 }
@@ -42,6 +43,8 @@ LEAST_MEAN, LONGEST_LAYER_SEARCH = 6, 30
 
 @dataclass
 class Runs:
+    """Makes runs in one folder, and reuses or resumes those that are already there."""
+
     folder: Path
     rehearse: bool
 
@@ -63,10 +66,12 @@ class Runs:
         return profiler.load_run(out).cases
 
     def chain(self, size: str = "244") -> list[str]:
+        """Returns the arguments for a chain of depth 100, or for a tiny one in a rehearsal."""
         small = ["--set=batch=2", "--set=size=24", "--set=depth=3"]
         return CHAIN + (small if self.rehearse else [f"--set=size={size}", "--set=depth=100"])
 
     def shape(self, *sizes: int) -> str:
+        """Formats an input's shape, which a rehearsal makes small."""
         return "x".join(
             map(
                 str,
@@ -86,6 +91,7 @@ def slower(base: Case, case: Case) -> bool:
 
 
 def tuned_text(base: Case, case: Case) -> str:
+    """Describes a tuned case beside its baseline."""
     if not case.tuning:
         return f"{case.status}: {case.reason}"
     floors = [row.total_us * (row.roofline_share or 0) for row in base.convs]
@@ -98,6 +104,7 @@ def tuned_text(base: Case, case: Case) -> str:
 
 
 def grid(runs: Runs, name: str = "grid", sizes: str = "244") -> bool:
+    """Tunes conv_add_relu's grid, and returns whether the mean gain meets its target."""
     cases = runs.measure(name, *runs.chain(sizes), "--sweep", "--variants=script", "--tune")
     scripts = [case for case in cases if case.variant == "script"]
     pairs = list(zip(scripts, [case for case in cases if case.variant == "tuned"], strict=True))
@@ -111,6 +118,7 @@ def grid(runs: Runs, name: str = "grid", sizes: str = "244") -> bool:
 
 
 def others(runs: Runs) -> bool:
+    """Prints the gains of what a user would try first, beside those of tuning."""
     ways: dict[str, tuple[list[str], dict[str, str]]] = {
         "": (["--variants=script,frozen,compile", "--tune", "--allow=float16"], {}),
         "cudnn.benchmark ": (["--variants=script", "--cudnn-benchmark"], {}),
@@ -134,6 +142,7 @@ def others(runs: Runs) -> bool:
 
 
 def layers(runs: Runs) -> bool:
+    """Tunes the reported layers, and returns whether each meets its target."""
     met = True
     for index, arguments in enumerate(REPORTED):
         text, _, shape, *flags = shlex.split(arguments)
@@ -154,6 +163,7 @@ def layers(runs: Runs) -> bool:
 
 
 def models(runs: Runs) -> bool:
+    """Tunes whole models, and returns whether none got slower."""
     met = True
     for index, (source, batch, *sides) in enumerate(MODELS):
         shape = runs.shape(batch, 3, *sides)

@@ -4,6 +4,8 @@ from torch import nn
 
 
 class Upscaler(nn.Sequential):
+    """Four narrow convolutions and a pixel shuffle."""
+
     def __init__(self, width: int = 16) -> None:
         super().__init__(
             nn.Conv2d(3, width, 5, padding=2),

@@ -7,7 +7,7 @@ from profiler.errors import InputError
 from profiler.version import __version__
 from profiler.workload.scenario import Scenario, Skip, Variant, Workload
 
-_ON_FIRST_USE = {  # so that a command or a worker loads only what it needs
+_ON_FIRST_USE = {  # These are imported on first use, so that a command loads only what it needs.
     "profile": "profiling",
     **dict.fromkeys(["tune", "Tuned"], "tuning"),
     **dict.fromkeys(["compare", "load_run", "read_trace"], "reading"),

@@ -1,4 +1,4 @@
-"""The error that users see, and helpers to word it."""
+"""The error that users see, and helpers that word its message."""
 
 import difflib
 import math
@@ -11,22 +11,28 @@ class InputError(Exception):
     """Bad input. The message names the cause and the way out."""
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`, with the nearest one suggested."""
-    choices = list(known)
-    nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
+def unknown_with_hint(kind: str, name: str, known: Iterable[str]) -> str:
+    """Says that a name is not among `known`, and suggests the nearest one."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"Unknown {kind} {name!r}.{hint}"
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """Returns the error for a name that is not among `known`, which it lists."""
+    choices = list(known)
     listing = f" Choose from: {', '.join(choices)}." if choices else " There are none."
-    return InputError(f"Unknown {kind} {name!r}.{hint}{listing}")
+    return InputError(unknown_with_hint(kind, name, choices) + listing)
 
 
 def check_seconds(name: str, seconds: float | None) -> None:
+    """Raises InputError unless `seconds` is None or a finite number above 0."""
     if seconds is not None and not 0 < seconds < math.inf:
         raise InputError(f"{name} must be a number of seconds above 0, not {seconds:g}.")
 
 
 def summarise(error: BaseException, file: Path | None = None) -> str:
-    """An exception on one line, with the last line of `file` that it passed through."""
+    """Describes an exception in one line, with the last line of `file` that it passed through."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     # TorchScript's interpreter puts a traceback first and the cause last.
     text = lines[-1 if "TorchScript interpreter" in lines[0] else 0] if lines else ""

@@ -13,6 +13,8 @@ from profiler import Scenario, Variant, Workload
 
 @dataclass
 class Params:
+    """The input is square, and the chain has `depth` layers."""
+
     batch: int = 16
     size: int = 244
     kernel: int = 3
@@ -33,6 +35,8 @@ class Params:
 
 
 class Chain(torch.nn.Module):
+    """The chain with its add and relu in place."""
+
     def __init__(self, weight: torch.Tensor, depth: int) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(weight, requires_grad=False)
@@ -40,20 +44,27 @@ class Chain(torch.nn.Module):
         self.depth = depth
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Applies every layer."""
         for _ in range(self.depth):
             x = F.conv2d(x, self.weight, padding=self.padding).add_(x).relu_()
         return x
 
 
 class OutOfPlace(Chain):
+    """The chain written out of place, which TorchScript's fuser accepts."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Applies every layer."""
         for _ in range(self.depth):
             x = torch.relu(F.conv2d(x, self.weight, padding=self.padding) + x)
         return x
 
 
 class CudnnFused(Chain):
+    """The chain with each layer as one call of cuDNN's fused op."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Applies every layer."""
         ones, padding = [1, 1], [self.padding, self.padding]
         for _ in range(self.depth):
             x = torch.cudnn_convolution_add_relu(x, self.weight, x, 1, None, ones, padding, ones, 1)
@@ -61,6 +72,7 @@ class CudnnFused(Chain):
 
 
 def build(p: Params, device: torch.device, chain: type[Chain] = Chain) -> Workload:
+    """Makes one of the chains, with a random input and weight."""
     x = torch.rand(p.batch, p.channels, p.size, p.size, device=device)
     weight = torch.randn(p.channels, p.channels, p.kernel, p.kernel, device=device)
     # At any depth, the layers together change the input by a large fraction of itself: little

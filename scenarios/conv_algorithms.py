@@ -14,6 +14,8 @@ torch.backends.cudnn.benchmark = True
 
 @dataclass
 class Params:
+    """Any 2-d convolution, and which of its three passes to compute."""
+
     batch: int = 29
     in_channels: int = 14
     out_channels: int = 13
@@ -40,17 +42,19 @@ class Params:
             raise ValueError("the kernel is larger than the padded input")
 
     def geometry(self) -> Geometry:
+        """Returns the stride, the padding, the dilation and the groups."""
         stride, padding = (self.stride_h, self.stride_w), (self.pad_h, self.pad_w)
         return Geometry(stride, padding, (self.dilation_h, self.dilation_w), self.groups)
 
     def output_size(self) -> list[int]:
+        """Returns the output's height and width."""
         sizes, kernel = (self.height, self.width), (self.kernel_h, self.kernel_w)
         axes = zip(sizes, kernel, *self.geometry()[:3], strict=True)
         return [(n + 2 * pad - d * (k - 1) - 1) // s + 1 for n, k, s, pad, d in axes]
 
 
 def tensors(p: Params, device: torch.device) -> list[torch.Tensor]:
-    """The input, the filter, and the output's gradient."""
+    """Returns a random input, filter and output gradient."""
     shapes = [
         (p.batch, p.in_channels, p.height, p.width),
         (p.out_channels, p.in_channels // p.groups, p.kernel_h, p.kernel_w),
@@ -60,6 +64,7 @@ def tensors(p: Params, device: torch.device) -> list[torch.Tensor]:
 
 
 def autotuned(p: Params, device: torch.device) -> Workload:
+    """Builds the pass with PyTorch's own op, so that its autotuner picks the algorithm."""
     stride, padding, dilation, groups = p.geometry()
     wanted = [p.pass_ == "data_gradient", p.pass_ == "filter_gradient", False]
 
@@ -75,6 +80,7 @@ def autotuned(p: Params, device: torch.device) -> Workload:
 
 
 def forced(algorithm: str, p: Params, device: torch.device) -> Workload:
+    """Builds the pass as a direct call of cuDNN with this algorithm."""
     inputs = tensors(p, device)
     convolve = Forced(p.pass_, algorithm, p.geometry(), inputs)
     return Workload(convolve, inputs, workspace_bytes=convolve.workspace_bytes)

@@ -15,6 +15,8 @@ MOST_ELEMENTS_ON_CPU = 1 << 25
 
 @dataclass
 class Params:
+    """The input is square, and the padding keeps its size at stride 1."""
+
     batch: int = 32
     channels: int = 256
     size: int = 28
@@ -30,6 +32,7 @@ class Params:
 
 
 def build(p: Params, device: torch.device) -> Workload:
+    """Makes the layer, and an input that needs a gradient."""
     if device.type == "cpu" and p.batch * p.channels * p.size**2 > MOST_ELEMENTS_ON_CPU:
         raise Skip(f"an input of over {MOST_ELEMENTS_ON_CPU:,} elements is left to a GPU")
     c, dtype = p.channels, getattr(torch, p.dtype)

@@ -13,6 +13,8 @@ torch.backends.cudnn.benchmark = True
 
 @dataclass
 class Params:
+    """`call` chooses between nn.Conv2d and F.conv2d."""
+
     batch: int = 16
     channels: int = 64
     size: int = 1024
@@ -31,10 +33,12 @@ class Params:
 def function(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, stride: int
 ) -> torch.Tensor:
+    """Computes the layer with F.conv2d."""
     return F.conv2d(x, weight, bias, stride, groups=weight.size(0))
 
 
 def build(p: Params, device: torch.device) -> Workload:
+    """Makes the layer and its input, in the chosen dtype and layout."""
     layout = torch.channels_last if p.layout == "channels_last" else torch.contiguous_format
     dtype = getattr(torch, p.dtype)
     layer = torch.nn.Conv2d(p.channels, p.channels, 3, p.stride, groups=p.channels, bias=p.bias)

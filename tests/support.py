@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from pathlib import Path
 import pytest
 
 from profiler.cli.app import main
+from profiler.jobs import worker_process
+from tests.fork_server import ForkedWorker
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests/data"
@@ -24,9 +27,10 @@ SAMPLE = ROOT / "traces/samples/conv_add_relu"
 # Other people's traces, which are not ours to commit.
 PUBLIC = Path(os.environ.get("FUSEPROF_PUBLIC_TRACES", ROOT.parent / "shared/traces/public"))
 
-READING = ("trace", "show", "compare", "report")
+READING, MEASURING = ("trace", "show", "compare", "report"), ("scenario", "layer", "model")
 TINY = ["--set=batch=2", "--set=size=12", "--set=depth=2", "--max-time=0.1"]
 HOSTILE = ["</script><img src=x onerror=alert(1)>", "[/bold]", "=1+1", "a|b", "\x1b[2Jx"]
+_HAS_GPU = bool(shutil.which("nvidia-smi"))
 
 
 def command(*args, python=()):
@@ -38,21 +42,27 @@ def environment(**extra):
     return os.environ | {"PYTHONPATH": path, "COLUMNS": "120"} | extra
 
 
-def _in_this_process(args, columns):
+def _in_this_process(args, env):
+    handler = signal.getsignal(signal.SIGTERM)
     out, err = [io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in "oe"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("COLUMNS", columns)
+        for name, value in ({"COLUMNS": "120"} | env).items():
+            patch.setenv(name, value)
+        patch.setattr(worker_process, "spawn", ForkedWorker)
         patch.setattr(sys, "argv", ["fuseprof", *map(str, args)])
         with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ended:
             main()
+    signal.signal(signal.SIGTERM, handler)
     texts = [stream.buffer.getvalue().decode() for stream in (out, err)]
     return subprocess.CompletedProcess(args, ended.value.code, *texts)
 
 
 def cli(*args, status=0, python=(), apart=False, **env):
-    """Reading is quicker than starting Python, so it gets a process only where that matters."""
-    if args[0] in READING and not (apart or python or env.keys() - {"COLUMNS"}):
-        done = _in_this_process(args, environment(**env)["COLUMNS"])
+    """Runs a command. It gets a Python process of its own only if the test needs one."""
+    # A forked process cannot use CUDA, so on a GPU's machine each worker starts afresh.
+    quick = args[0] in READING or "--help" in args or (args[0] in MEASURING and not _HAS_GPU)
+    if quick and not (apart or python or env.keys() - {"COLUMNS", "CUDA_VISIBLE_DEVICES"}):
+        done = _in_this_process(args, env)
     else:
         done = subprocess.run(
             command(*args, python=python),
@@ -99,6 +109,15 @@ def refused(*args, **env):
 def explained(path, *args):
     [report] = cli_json("trace", path, *args)["traces"]
     return report
+
+
+def holds(new, old):
+    """Whether a document has all of an older one, whatever keys it has gained."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
 
 
 def by_variant(run):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import profiler
-from profiler.measure.check import compare_outputs, second_opinion
+from profiler.measure.accuracy import compare_outputs, recheck_against_float64
 from tests.support import HOSTILE, SAMPLE, cli_json, environment, explained, recorded
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -60,7 +60,9 @@ def test_the_caller_finds_everything_as_it_was(device, backward, wrap):
     result = profiler.profile(wrap(net), x, backward=backward, max_time=0.02)
     assert state(net, x) == before
     assert "failed" not in {case.status for case in result.cases}, result
-    assert {conv.pass_ for conv in result.cases[0].convs} == {"forward", *["backward"] * backward}
+    assert {conv.pass_ for conv in result.cases[0].convs} == (
+        {"forward", "backward"} if backward else {"forward"}
+    )
     assert list(Path().iterdir()) == []
 
 
@@ -77,9 +79,9 @@ def test_rounding_that_a_model_magnifies_passes_and_a_wrong_result_does_not():
     exact = [torch.linspace(1, 2, 100, dtype=torch.float64)]
     eager, near, wrong = ([(exact[0] * factor).float()] for factor in (1.01, 0.99, 1.1))
     for outputs, passes in ((near, True), (wrong, False)):
-        verdict = compare_outputs(outputs, eager, set(), tf32=False, widened=False)
-        assert verdict.problem
-        assert (second_opinion(verdict, outputs, eager, exact).problem is None) == passes
+        verdict = compare_outputs(outputs, eager, set(), tf32=False, reference_in_float64=False)
+        assert verdict.failure
+        assert (recheck_against_float64(verdict, outputs, eager, exact).failure is None) == passes
 
 
 def test_a_flag_that_the_function_changes_is_put_back():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, cli
+from tests.support import MEASURING, ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -34,9 +34,7 @@ def test_the_commands_run(page):
         if "# needs" in line or args[0] == "board":
             assert "Usage" in cli(*args, "--help").stdout
             continue
-        done = cli(
-            *args, *["--max-time=0.05"] * (args[0] in ("scenario", "layer", "model")), apart=True
-        )
+        done = cli(*args, "--max-time=0.05") if args[0] in MEASURING else cli(*args)
         assert done.stdout or Path(args[-1]).stat().st_size
 
 

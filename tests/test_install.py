@@ -1,10 +1,11 @@
-"""Each way to install, into an environment outside the checkout that has only torch."""
+"""Each way to install, into an environment outside the checkout."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
 from importlib.metadata import distribution
@@ -24,11 +25,22 @@ def run(*args, cwd=None):
     return done.stdout
 
 
-def lend_torch(environment):
-    """As the README says, torch comes first. Linking its files is quicker than unpacking them."""
-    [packages], torch = environment.glob("lib/*/site-packages"), distribution("torch")
+@pytest.fixture(scope="module")
+def bin(tmp_path_factory):
+    """An environment with the user's own torch, and only the dependencies that are declared."""
+    folder, lent = tmp_path_factory.mktemp("env"), tmp_path_factory.mktemp("lent")
+    venv.create(folder, symlinks=True)
+    torch = distribution("torch")
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    others = [each for each in declared if not each.startswith("torch>")]
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--python", folder / "bin/python"]
+    run(*uv, *others, *torch.requires)
+    # Linking torch is quicker than unpacking it. Outside the environment, pip cannot remove it.
     for top in {file.parts[0] for file in torch.files} - {".."}:
-        (packages / top).symlink_to(torch.locate_file(top))
+        (lent / top).symlink_to(torch.locate_file(top))
+    [packages] = folder.glob("lib/*/site-packages")
+    (packages / "lent.pth").write_text(str(lent))
+    return folder / "bin"
 
 
 def wheel(source):
@@ -50,13 +62,13 @@ def git_url(source):
 @pytest.mark.parametrize(
     ("package", "program"), [(wheel, ["fuseprof"]), (git_url, ["python", "-m", "profiler"])]
 )
-def test_it_runs_from_a_folder_with_scenarios_of_its_own(package, program, tmp_path):
-    source, bin, elsewhere = tmp_path / "source", tmp_path / "env/bin", tmp_path / "elsewhere"
+def test_it_runs_from_a_folder_with_scenarios_of_its_own(package, program, bin, tmp_path):
+    source, elsewhere = tmp_path / "source", tmp_path / "elsewhere"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "traces", "__pycache__"))
-    venv.create(bin.parent, symlinks=True)
-    lend_torch(bin.parent)
     pip = [sys.executable, "-m", "pip", "--python", bin / "python"]
+    run(*pip, "uninstall", "--yes", "fuseprof")
     run(*pip, "install", "--no-compile", package(source))
+    assert list(bin.parent.glob("lib/*/site-packages/torch")) == []  # pip kept the user's own.
     shutil.rmtree(source)
     (elsewhere / "scenarios").mkdir(parents=True)
     for name in ("__init__", "conv_add_relu"):

@@ -1,4 +1,4 @@
-"""Profiling in the caller's process, on copies."""
+"""Profiles copies of the caller's module and inputs, in the caller's process."""
 
 from collections.abc import Callable, Sequence
 from os import PathLike
@@ -9,9 +9,10 @@ import torch
 
 from profiler.api.results import RunResult
 from profiler.errors import check_seconds
-from profiler.measure.in_process import measure_here
+from profiler.jobs.in_process import measure_in_process
 from profiler.runs.records import Job, Settings
-from profiler.workload.input_text import dtype_name
+from profiler.workload.sources.input_text import dtype_name
+from profiler.workload.sources.live_object import load_live_object
 
 
 def profile(
@@ -32,13 +33,15 @@ def profile(
     """
     check_seconds("max_time", max_time)
     values = {"pass": ["forward_backward" if backward else "forward"]}
-    values |= {"autocast": [dtype_name(str(autocast))]} if autocast else {}
+    if autocast:
+        values["autocast"] = [dtype_name(str(autocast))]
     job = Job(
         kind="model",
-        source="",  # it has none, so it cannot be resumed
+        source="",  # An object in memory has no source, so its run cannot be resumed.
         values=values,
         variants=[variants] if isinstance(variants, str) else list(variants),
         settings=Settings(cold=cold, graph=graph, max_time=max_time),
     )
     folder = None if out is None else Path(out)
-    return RunResult(measure_here(job, fn_or_module, inputs, folder), folder)
+    model, device = load_live_object(fn_or_module, inputs)
+    return RunResult(measure_in_process(job, model, device, folder), folder)

@@ -42,7 +42,7 @@ def compare(
     variants: Sequence[str] = (),
     values: Mapping[str, Sequence[object]] | None = None,
 ) -> CompareResult:
-    """B ÷ A, for runs, traces or classic tables. `variants` and `values` pick cases."""
+    """Compare runs, traces or classic tables, as B ÷ A. `variants` and `values` pick cases."""
     if fail_above is not None and not 0 <= fail_above < math.inf:
         raise InputError(f"The threshold must be a percentage of 0 or more, not {fail_above:g}.")
     sides = [_results(a, "A"), _results(b, "B")]

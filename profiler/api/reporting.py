@@ -7,7 +7,7 @@ from pathlib import Path
 from profiler.errors import InputError
 from profiler.explain.explanation import Query
 from profiler.explain.files import Unreadable, overview_of
-from profiler.explain.timeline import MOST_SPANS, Timeline, step_timeline
+from profiler.explain.timeline import MAX_SPANS, Timeline, step_timeline
 from profiler.runs.compare.inputs import identify
 from profiler.runs.folder import load_run
 from profiler.runs.records import Case
@@ -17,11 +17,13 @@ from profiler.views.html.parts import Report
 from profiler.views.html.reports import run_report, trace_report
 from profiler.views.tables import PAGE_ROWS
 
-_SPANS_IN_A_PAGE, _LEAST_SPANS = 120_000, 60
+_SPANS_IN_A_PAGE, _MIN_SPANS = 120_000, 60
 
 
 @dataclass(frozen=True)
 class Wanted:
+    """The part of a run or a trace that a report is to show."""
+
     top: int | None = PAGE_ROWS
     values: Mapping[str, Sequence[str]] = field(default_factory=dict)
     variants: Sequence[str] = ()
@@ -29,7 +31,7 @@ class Wanted:
 
 
 def report_of(path: Path, wanted: Wanted, served_from: Path | None = None) -> Report:
-    """A server gives the folder that no trace may lie outside, and starts no process."""
+    """Builds the report. With `served_from`, it starts no process and reads no trace outside it."""
     kind, file = identify(path)
     if kind == "table":
         raise InputError(
@@ -42,14 +44,15 @@ def report_of(path: Path, wanted: Wanted, served_from: Path | None = None) -> Re
         overview = overview_of(file, wanted.query, in_process=bool(served_from))
         if isinstance(overview, Unreadable):
             raise InputError(f"{overview.path}: {overview.message}")
-        overview.trace.path = Path(overview.trace.path).name  # the page is made to be passed on
+        # People pass the page on, so it must not show their folders.
+        overview.trace.path = Path(overview.trace.path).name
         return trace_report(overview, wanted.top)
     if wanted.query != Query():
         raise InputError("--steps, --max-size and the peaks are for a trace. Leave them out.")
     run = load_run(file)
     run.cases = pick_cases(run.cases, wanted.values, wanted.variants)
     share = _SPANS_IN_A_PAGE // (sum(bool(case.trace) for case in run.cases) or 1)
-    most = min(max(share, _LEAST_SPANS), MOST_SPANS)
+    most = min(max(share, _MIN_SPANS), MAX_SPANS)
     timelines = [_timeline(case, file.parent, most, served_from) for case in run.cases]
     return run_report(run, timelines, wanted.top)
 
@@ -65,7 +68,7 @@ def _timeline(case: Case, folder: Path, most: int, inside: Path | None) -> Timel
 
 
 def is_file_inside(path: Path, folder: Path | None) -> bool:
-    """After following links."""
+    """Returns whether the path is a file that lies inside the folder, after following links."""
     try:
         return path.is_file() and (not folder or path.resolve().is_relative_to(folder.resolve()))
     except (OSError, ValueError):

@@ -37,7 +37,7 @@ class _Result(ABC):
     def _page(self) -> list[Block]: ...
 
     def to_dict(self) -> dict[str, Any]:
-        """With the keys of `--format json`."""
+        """Returns the result as a dict with the keys of `--format json`."""
         document: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._record))
         return document
 
@@ -62,13 +62,16 @@ class RunResult(_Result):
 
     @property
     def cases(self) -> Sequence[Case]:
+        """The measured, skipped and failed cases, in the order in which they were planned."""
         return self._record.cases
 
     @property
     def environment(self) -> Environment:
+        """The device, the flags and the versions of the run."""
         return self._record.environment
 
     def to_dataframe(self, by: RunBy = "case") -> "pandas.DataFrame":
+        """Returns one row for each case, or for each row of one of the cases' tables."""
         return _frame(run_grid(self._record, by))
 
     def _page(self) -> list[Block]:
@@ -86,17 +89,21 @@ class TraceResult(_Result):
 
     @property
     def device_time_us(self) -> float:
+        """The sum over all kernels, copies and memsets."""
         return self._record.device_time_us
 
     @property
     def rows(self) -> Sequence[AnyRow]:
+        """The rows of the chosen table, the costliest first."""
         return self._record.rows
 
     @property
     def findings(self) -> Sequence[Finding]:
+        """The causes of lost time that the trace shows."""
         return self._record.findings
 
     def to_dataframe(self) -> "pandas.DataFrame":
+        """Returns the rows of the chosen table."""
         return _frame(traces_grid([self._record]))
 
     def _page(self) -> list[Block]:
@@ -104,7 +111,7 @@ class TraceResult(_Result):
 
 
 class CompareResult(_Result):
-    """B against A, case by case."""
+    """The times of B divided by those of A, case by case."""
 
     _record: Comparison
 
@@ -113,17 +120,21 @@ class CompareResult(_Result):
 
     @property
     def geomean_ratio(self) -> float:
+        """The geometric mean of B ÷ A over the matched cases."""
         return self._record.geomean_ratio
 
     @property
     def failed(self) -> bool:
+        """Whether the gate that `fail_above` sets has failed."""
         return self._record.failed
 
     @property
     def rows(self) -> Sequence[Pair]:
+        """The cases that both sides measured."""
         return self._record.rows
 
     def to_dataframe(self) -> "pandas.DataFrame":
+        """Returns the matched cases, followed by the unmatched ones."""
         return _frame(comparison_grid(self._record))
 
     def _page(self) -> list[Block]:
@@ -139,6 +150,7 @@ class TuningResult(_Result):
         self._record, self._environment = record, environment
 
     def to_dataframe(self) -> "pandas.DataFrame":
+        """Returns one row for each try."""
         return _frame(tries_grid(self._record))
 
     def _page(self) -> list[Block]:

@@ -1,4 +1,4 @@
-"""Tuning in the caller's process, on a copy."""
+"""Tunes a copy of the caller's module, in the caller's process."""
 
 from collections.abc import Callable
 from os import PathLike
@@ -9,30 +9,31 @@ import torch
 
 from profiler.api.results import TuningResult
 from profiler.errors import InputError, check_seconds
+from profiler.jobs.caller_state import preserve_process_state, preserve_tensors
 from profiler.measure.environment import describe_environment
-from profiler.measure.in_process import callers_subject, process_kept, tensors_kept
 from profiler.runs.records import Environment
-from profiler.tuning.ledger import Ledger
-from profiler.tuning.search import Winner, tune_workload
+from profiler.tuning.search import TuningOutcome, tune_workload
+from profiler.tuning.search_log import SearchLog
 from profiler.workload.building import set_mode
-from profiler.workload.misfit import misfit
+from profiler.workload.copying import copy_inputs
+from profiler.workload.input_errors import find_eager_failure
 from profiler.workload.scenario import Skip, Workload
-from profiler.workload.subject import copied
+from profiler.workload.sources.live_object import load_live_object
 
-_LOWER = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_ALLOWED_DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
 class Tuned(torch.nn.Module):
     """Stands in for the original, in inference. `report` prints what was tried and what won."""
 
-    def __init__(self, winner: Winner, environment: Environment) -> None:
+    def __init__(self, outcome: TuningOutcome, environment: Environment) -> None:
         super().__init__()
-        fn, fix = winner
-        self.best, self._source, self.training = fn, fix.source, False
-        self.report = TuningResult(fix.record, environment)
-        self.gain = None if fix.record.kept_original else fix.record.gain
+        self.best, self._source, self.training = outcome.fn, outcome.source, False
+        self.report = TuningResult(outcome.record, environment)
+        self.gain = None if outcome.record.kept_original else outcome.record.gain
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        """Computes what the original module does."""
         return self.best(*inputs, **keywords)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -56,26 +57,26 @@ def tune(
 
     A module is copied, and put in eval mode. `allow` and `budget` are those of `--tune`.
     """
-    if allow is not None and allow not in _LOWER:
+    if allow is not None and allow not in _ALLOWED_DTYPES:
         raise InputError(f"allow takes torch.float16 or torch.bfloat16, not {allow!r}.")
     check_seconds("budget", budget)
-    subject, device = callers_subject(module_or_fn, inputs)
+    model, device = load_live_object(module_or_fn, inputs)
     casting = torch.is_autocast_enabled(device.type)
     autocast = torch.get_autocast_dtype(device.type) if casting else None
     with (
-        process_kept(device),
+        preserve_process_state(device),
         torch.no_grad(),
-        tensors_kept(subject.outside),
+        preserve_tensors(model.captured_tensors),
         torch.autocast(device.type, enabled=False),
     ):
-        workload = Workload(subject.make(device), copied(inputs), autocast=autocast)
+        workload = Workload(model.copy_to(device), copy_inputs(inputs), autocast=autocast)
         set_mode(workload)
-        if found := misfit(workload, None):
-            raise InputError(f"Cannot run {subject.name}: {found[1]}.")
+        if failure := find_eager_failure(workload, None):
+            raise InputError(f"Cannot run {model.name}: {failure.message}.")
         environment = describe_environment(device, None, cold=False)
         try:
-            ledger, lower = Ledger(lambda stage: None), _LOWER[allow] if allow else None
-            winner = tune_workload(workload, device, environment, ledger, lower, budget)
+            dtype = _ALLOWED_DTYPES[allow] if allow else None
+            outcome = tune_workload(workload, device, environment, SearchLog(), dtype, budget)
         except Skip as skip:
-            raise InputError(f"{subject.name}: {skip}. Tune the parts around that.") from None
-    return Tuned(winner, environment)
+            raise InputError(f"{model.name}: {skip}. Tune the parts around that.") from None
+    return Tuned(outcome, environment)

@@ -1,41 +1,34 @@
 """The runs and the traces under a log folder. The tab serves these and nothing else."""
 
 import os
-import re
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 
 from profiler.api.reporting import is_file_inside
 from profiler.errors import InputError
-from profiler.runs.compare.inputs import Kind, identify
+from profiler.files import FileKind, kind_of_file
+from profiler.runs.compare.inputs import Kind
 from profiler.runs.folder import RUN_FILE
 from profiler.trace.files import find_json
-from profiler.trace.source import read_chunks
-
-_TRACE_MARK = re.compile(rb'"(traceEvents|deviceProperties|ph)"\s*:')
 
 
 def find_entries(folder: Path) -> Iterator[tuple[Kind, Path]]:
-    """A run stands for the traces in its folder."""
+    """Yields each run and each trace under the folder. A run stands for its own traces."""
     files = [file for file in find_json(folder) if is_file_inside(file, folder)]
-    runs = [file for file in files if file.name == RUN_FILE and _kind(file) == "run"]
+    runs = [file for file in files if file.name == RUN_FILE and _kind(file) == FileKind.RUN]
     yield from (("run", file) for file in runs)
     taken = {file.parent for file in runs}
-    yield from (("trace", f) for f in files if f.parent not in taken and _kind(f) == "trace")
+    yield from (("trace", f) for f in files if f.parent not in taken and _kind(f) == FileKind.TRACE)
 
 
 def entry_name(file: Path, folder: Path) -> str:
+    """Returns the name under which the tab lists a file."""
     path = file.relative_to(folder)
     return os.fsencode(path.as_posix()).decode(errors="backslashreplace")
 
 
-def _kind(file: Path) -> Kind | None:
-    """A log folder holds other JSON as well."""
+def _kind(file: Path) -> FileKind | None:
     try:
-        if identify(file)[0] == "run":
-            return "run"
-        with closing(read_chunks(file)) as chunks:
-            return "trace" if _TRACE_MARK.search(next(chunks, b"")) else None
-    except InputError:
+        return kind_of_file(file)
+    except InputError:  # The file is unreadable, or has been deleted since it was listed.
         return None

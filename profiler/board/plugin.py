@@ -21,22 +21,28 @@ NAME = "fuseprof"
 
 
 class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
+    """Serves the list of runs and traces under the log folder, and a report for each."""
+
     plugin_name = NAME
 
     def __init__(self, context: base_plugin.TBContext) -> None:
         # --logdir_spec leaves it empty, which must not come to mean the working folder.
         self._folder = Path(context.logdir).expanduser().resolve() if context.logdir else None
-        self._rendering = threading.Lock()  # a large trace takes much memory
+        # Pages are made one at a time, since a large trace takes much memory.
+        self._rendering = threading.Lock()
 
     def is_active(self) -> bool:
+        """Tells TensorBoard to show the tab if there is anything to show."""
         return bool(self._folder and any(find_entries(self._folder)))
 
     def frontend_metadata(self) -> base_plugin.FrontendMetadata:
+        """Tells TensorBoard which script draws the tab."""
         return base_plugin.FrontendMetadata(
             es_module_path="/index.js", tab_name=NAME, disable_reload=True
         )
 
     def get_plugin_apps(self) -> dict[str, Callable[..., Any]]:
+        """Returns the tab's routes."""
         routes = {"/index.js": self._script, "/entries": self._listing, "/report": self._report}
         return {path: Request.application(route) for path, route in routes.items()}
 
@@ -56,7 +62,7 @@ class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return _respond(msgspec.json.encode(entries), "application/json")
 
     def _report(self, request: Request) -> Response:
-        """The path is only ever looked up in the listing."""
+        """The requested path is looked up in the listing, and never opened directly."""
         if not (entry := self._entries().get(request.args.get("path", ""))):
             return _respond("There is no such run or trace in the log folder.", status=404)
         try:

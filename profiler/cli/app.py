@@ -47,8 +47,9 @@ def _root(
 
 
 def main() -> None:
+    """Runs the command line."""
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a console may lack µ or ×
+        if isinstance(stream, io.TextIOWrapper):  # A console's encoding may lack µ or ×.
             stream.reconfigure(errors="replace")
     try:
         app(prog_name="fuseprof")

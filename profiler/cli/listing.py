@@ -9,8 +9,9 @@ import typer
 from profiler.cli.output import Format, print_blocks, print_text
 from profiler.runs.records import Value
 from profiler.views.scenario_list import scenarios_csv, scenarios_json, scenarios_page
-from profiler.workload.loading import Loaded, built_in_scenarios, find_scenario, load_scenario
+from profiler.workload.loaded_scenario import LoadedScenario
 from profiler.workload.parameters import Axes, Parameter, grid_parts, grid_values
+from profiler.workload.sources.scenario_file import built_in_scenarios, find_scenario, load_scenario
 
 
 def list_scenarios(
@@ -21,7 +22,7 @@ def list_scenarios(
 ) -> None:
     """List the scenarios, with their parameters and variants."""
     paths = [find_scenario(source)] if source else built_in_scenarios().values()
-    with redirect_stdout(sys.stderr):  # a scenario file may print
+    with redirect_stdout(sys.stderr):  # A scenario file may print.
         entries = [_describe(path.stem, load_scenario(path)) for path in paths]
     if format == "json":
         print_text(scenarios_json(entries))
@@ -32,12 +33,14 @@ def list_scenarios(
 
 
 def _values(parts: list[Axes], parameter: Parameter) -> list[Value]:
-    """If any part of the grid sets it. A part that does not has the default."""
+    """Returns a parameter's values in a grid. A part that does not set it has the default."""
     filled = [{parameter.name: [parameter.default]} | part for part in parts]
     return grid_values(filled, parameter.name) if grid_values(parts, parameter.name) else []
 
 
-def _describe(title: str, loaded: Loaded) -> dict[str, Any]:
+def _describe(title: str, loaded: LoadedScenario) -> dict[str, Any]:
+    from profiler.backends import variants_of  # This imports torch, which other commands avoid.
+
     scenario = loaded.scenario
     grid, usual = (grid_parts(g, loaded.parameters) for g in (scenario.grid, scenario.default_grid))
     return {
@@ -56,6 +59,6 @@ def _describe(title: str, loaded: Loaded) -> dict[str, Any]:
         ],
         "variants": [
             {"name": name, "default": variant.default, "needs_cuda": variant.needs_cuda}
-            for name, variant in loaded.variants.items()
+            for name, variant in variants_of(scenario).items()
         ],
     }

@@ -17,10 +17,10 @@ from profiler.runs.classic import layout_for
 from profiler.runs.folder import RUN_FILE, find_run, load_run
 from profiler.runs.records import Job, Params, Settings
 from profiler.views.progress import progress
-from profiler.workload.input_text import parse_inputs
-from profiler.workload.layer_text import parse_layers
-from profiler.workload.loading import portable_source
-from profiler.workload.model_source import portable_model
+from profiler.workload.sources.input_text import parse_inputs
+from profiler.workload.sources.layer_text import parse_layers
+from profiler.workload.sources.model_name import absolute_model_source
+from profiler.workload.sources.scenario_file import absolute_scenario_source
 
 Inputs = Annotated[
     list[str] | None,
@@ -49,7 +49,7 @@ def scenario(
     if not (source or resume):
         raise InputError("Name a scenario (see `fuseprof list`), or a run with --resume.")
     job = Job(
-        source=portable_source(source) if source else "",
+        source=absolute_scenario_source(source) if source else "",
         values=parse_values(values),
         sweep=sweep,
         variants=split(variants),
@@ -71,9 +71,9 @@ def layer(
     showing: Showing,
 ) -> None:
     """Measure a layer or a chain of them, as print(model) writes it."""
-    parse_layers(text)  # a mistake need not wait for torch to load
+    parse_layers(text)  # This reports a mistake without waiting for torch to load.
     job = Job(kind="layer", source=text, inputs=_inputs(inputs, more), variants=split(variants))
-    _measure_own(job, running, measuring, showing)
+    _measure_user_model(job, running, measuring, showing)
 
 
 def model(
@@ -93,13 +93,13 @@ def model(
     showing: Showing,
 ) -> None:
     """Measure a model, module by module. Loading it runs its code."""
-    source = portable_model(source)
+    source = absolute_model_source(source)
     job = Job(kind="model", source=source, inputs=_inputs(inputs, more), variants=split(variants))
-    _measure_own(job, running, measuring, showing)
+    _measure_user_model(job, running, measuring, showing)
 
 
 def _inputs(flagged: list[str] | None, more: list[str] | None) -> str:
-    """`--input A B` leaves B among the arguments."""
+    """Joins the inputs. In `--input A B`, the parser leaves B among the plain arguments."""
     if more and len(flagged or ()) != 1:
         raise InputError(
             f"{more[0][:80]!r} stands alone. Put --input before each shape, and a layer in quotes."
@@ -107,7 +107,7 @@ def _inputs(flagged: list[str] | None, more: list[str] | None) -> str:
     return " ".join(map(str, parse_inputs(" ".join([*(flagged or ()), *(more or ())]))))
 
 
-def _measure_own(job: Job, running: Running, measuring: Measuring, showing: Showing) -> None:
+def _measure_user_model(job: Job, running: Running, measuring: Measuring, showing: Showing) -> None:
     if measuring.tune and running.backward:
         raise InputError("Tuning is for inference only. Leave out --tune or --backward.")
     job = replace(job, values=running.values(), settings=measuring.settings(showing.graph))
@@ -115,33 +115,33 @@ def _measure_own(job: Job, running: Running, measuring: Measuring, showing: Show
 
 
 def _measure(job: Job, resume: Path | None, measuring: Measuring, showing: Showing) -> None:
-    from profiler.measure import manager  # the commands that only read start sooner without it
+    from profiler.jobs import manager  # The commands that only read start sooner without it.
 
     if os.name != "posix":
         raise InputError("Measuring needs Linux or macOS. On Windows, run it under WSL.")
     placement = measuring.placement()
 
-    def approve(sets: list[Params]) -> None:
+    def check_parameters(sets: list[Params]) -> None:
         if showing.format == "classic":
             layout_for(sets[0])
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with progress(stderr) as on_progress:
-        watcher = manager.Watcher(on_progress, lambda text: complain("warning", text), approve)
+        callbacks = manager.Callbacks(
+            on_progress, lambda text: complain("warning", text), check_parameters
+        )
         if resume:
-            folder, job = _to_resume(resume, job, measuring.out)
-            measured = manager.resume(folder, job, placement, watcher)
+            folder, job = _job_to_resume(resume, job, measuring.out)
+            stored = manager.resume(folder, job, placement, callbacks)
         else:
-            measured = manager.measure(job, measuring.out, placement, watcher)
-    run = measured.run
+            stored = manager.measure(job, measuring.out, placement, callbacks)
+    run = stored.run
     try:
         print_run(run, showing)
     finally:
-        remark(f"Saved in {measured.folder}")
+        remark(f"Saved in {stored.folder}")
     if not run.complete or any(case.worker_lost for case in run.cases):
-        remark(
-            f"To measure the rest: fuseprof scenario --resume {shlex.quote(str(measured.folder))}"
-        )
+        remark(f"To measure the rest: fuseprof scenario --resume {shlex.quote(str(stored.folder))}")
     if not run.complete:
         raise typer.Exit(130)
     if failed := [case for case in run.cases if case.status == "failed"]:
@@ -150,8 +150,8 @@ def _measure(job: Job, resume: Path | None, measuring: Measuring, showing: Showi
         raise typer.Exit(1)
 
 
-def _to_resume(path: Path, given: Job, out: Path | None) -> tuple[Path, Job]:
-    """A run goes on as it began. Options may be repeated, so the same command line will do."""
+def _job_to_resume(path: Path, given: Job, out: Path | None) -> tuple[Path, Job]:
+    """Returns a run's folder and job. Its options may be repeated, but not changed."""
     file = find_run(path)
     job = load_run(file).job
     if job is None or file.name != RUN_FILE:

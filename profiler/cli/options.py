@@ -13,11 +13,11 @@ import typer
 
 from profiler.cli.output import FormatName, FullNames, top_option
 from profiler.errors import InputError, check_seconds, unknown
-from profiler.measure.placement import Placement
+from profiler.jobs.placement import Placement
 from profiler.runs.records import Settings
 from profiler.views.run_page import RunBy
 from profiler.views.units import printable
-from profiler.workload.input_text import dtype_name
+from profiler.workload.sources.input_text import dtype_name
 
 ROWS = 6
 
@@ -32,6 +32,8 @@ Variants = Annotated[
 
 @dataclass
 class Measuring:
+    """The options of every command that measures."""
+
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="Where to run.")] = "auto"
     cudnn_benchmark: Annotated[
         bool, typer.Option("--cudnn-benchmark", help="Let cuDNN time its kernels and choose.")
@@ -75,7 +77,7 @@ class Measuring:
     ] = None
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="Give up on a case after this long.")
-    ] = Placement.timeout
+    ] = Placement.timeout_s
     gpus: Annotated[
         str, typer.Option(metavar="0,1,…", help="One worker on each card.", show_default=False)
     ] = ""
@@ -90,6 +92,7 @@ class Measuring:
     ] = None
 
     def settings(self, graph: bool) -> Settings:
+        """Checks the options that a run records, and returns them."""
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise unknown("device", self.device, ["auto", "cpu", "cuda", "cuda:N"])
         if (self.allow or self.budget is not None) and not self.tune:
@@ -113,6 +116,7 @@ class Measuring:
         )
 
     def placement(self) -> Placement:
+        """Checks the options that say where the cases run, and returns them."""
         words = split(self.gpus)
         gpus = [int(word) for word in words if re.fullmatch("[0-9]{1,4}", word)]
         if len(set(gpus)) < len(words) or (self.gpus and not gpus):
@@ -151,19 +155,22 @@ class Running:
     ] = False
 
     def values(self) -> dict[str, list[str]]:
+        """Returns these options as values of the parameters of a layer or a model."""
         values = {
             "dtype": [dtype_name(word) for word in split(self.dtype)],
             "autocast": [
                 word if word == "off" else dtype_name(word) for word in split(self.autocast)
             ],
             "layout": split(self.layout),
-            "pass": ["forward_backward"] * self.backward,
+            "pass": ["forward_backward"] if self.backward else [],
         }
         return {name: given for name, given in values.items() if given}
 
 
 @dataclass
 class Showing:
+    """The options that say how a run is printed."""
+
     by: Annotated[
         RunBy, typer.Option(help="A summary of the cases, or one of each case's tables.")
     ] = "case"
@@ -202,6 +209,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def parse_values(assignments: list[str] | None) -> dict[str, list[str]]:
+    """Parses each `--set KEY=A,B` into a list of values for that key."""
     values: dict[str, list[str]] = {}
     for assignment in assignments or []:
         name, _, given = assignment.partition("=")
@@ -212,4 +220,5 @@ def parse_values(assignments: list[str] | None) -> dict[str, list[str]]:
 
 
 def split(text: str) -> list[str]:
+    """Splits a comma-separated option into its words."""
     return [printable(word.strip()) for word in text.split(",") if word.strip()]

@@ -24,18 +24,20 @@ stderr = Console(stderr=True, highlight=False)
 
 
 def top_option(usual: int) -> Any:
+    """Returns the --top option for a command that shows this many rows by default."""
     help = f"Rows per table; 0 for all. [default: {usual}]"
     return typer.Option(metavar="N", min=0, help=help, show_default=False)
 
 
 def detail_for(format: FormatName, top: int | None, usual: int, full_names: bool) -> Detail:
-    """Only the terminal leaves out rows, or shortens names, without being asked."""
+    """Decides how much to show. Only the terminal leaves anything out by default."""
     if format == "table":
         return Detail(usual if top is None else top or None, full_names)
     return Detail(top or None, full_names=True)
 
 
 def print_blocks(blocks: Sequence[Block], format: FormatName) -> None:
+    """Prints a page for the terminal, or as Markdown."""
     if format == "markdown":
         print_text(to_markdown(blocks))
     else:
@@ -43,15 +45,17 @@ def print_blocks(blocks: Sequence[Block], format: FormatName) -> None:
 
 
 def print_text(text: str) -> None:
-    """Files are UTF-8, whatever the console's encoding."""
+    """Prints text as UTF-8, whatever the console's encoding, since it is meant for a file."""
     sys.stdout.buffer.write(text.encode())
     sys.stdout.buffer.flush()
 
 
 def remark(message: str) -> None:
+    """Prints a quiet line to standard error."""
     stderr.print(Text(printable(message), "dim"), soft_wrap=True)
 
 
 def complain(kind: Literal["error", "warning"], message: str) -> None:
+    """Prints an error or a warning to standard error."""
     style = "bold red" if kind == "error" else "yellow"
     stderr.print(Text.assemble((f"{kind}: ", style), printable(message)), soft_wrap=True)

@@ -15,7 +15,7 @@ from profiler.views.html.parts import Report
 
 
 def _checked(file: Path | None) -> Path | None:
-    """Before any work. The suffix keeps a slip from replacing a trace or a run."""
+    """Checks the name before any work is done, so that a slip cannot replace a trace or a run."""
     if file and file.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"-o takes a file name that ends in .html, not {str(file)!r}.")
     return file
@@ -35,7 +35,9 @@ PageFile = Annotated[
 
 
 def save_page(report: Report, file: Path) -> None:
-    from profiler.views.html.rendering import render  # the other commands start sooner without it
+    """Writes the report to the file, replacing it in one step."""
+    # The other commands start sooner without this.
+    from profiler.views.html.rendering import render
 
     content = render(report).html.encode()
     partial = file.with_name(f".fuseprof-{os.getpid()}.partial")

@@ -34,6 +34,7 @@ def show(
 
 
 def print_run(run: Run, showing: Showing) -> None:
+    """Prints a run in the chosen format, and its warnings to standard error."""
     format, warnings = showing.format, case_warnings(run)
     if format == "json":
         print_text(to_json(run))

@@ -15,6 +15,8 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 
 @dataclass
 class Reading:
+    """The options that say which part of a trace to read, and what to compare it with."""
+
     steps: Annotated[
         str, typer.Option(metavar="N[-M],…", help="Only these profiler steps.", show_default=False)
     ] = ""
@@ -33,6 +35,7 @@ class Reading:
     ] = None
 
     def query(self) -> Query:
+        """Checks the options, and returns them as a query."""
         for flag, peak in (("--peak-tflops", self.peak_tflops), ("--peak-gbps", self.peak_gbps)):
             if peak is not None and not 1e-6 < peak < 1e12:
                 raise InputError(f"{flag} must be a rate above 0, not {peak:g}.")

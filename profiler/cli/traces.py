@@ -68,7 +68,8 @@ def trace(
         print_blocks(
             [block for explained in traces for block in trace_page(explained, detail)], format
         )
-    for explained in traces if format == "csv" else []:  # a CSV has no room for these
+    # A CSV has no place for findings, so the serious ones become warnings.
+    for explained in traces if format == "csv" else []:
         for finding in explained.findings:
             if finding.code in ("trace_truncated", "kernels_lost"):
                 complain("warning", f"{explained.path}: {finding.message}")

@@ -1,4 +1,4 @@
-"""A trace together with all that is known about it, which tables and findings draw on."""
+"""A trace, and the tables that are worked out from it on first use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,21 +16,26 @@ from profiler.trace.events import Op, Trace
 
 @dataclass
 class Evidence:
-    """Figures in microseconds are for one of the trace's `repeats` calls of the workload."""
+    """What tables and findings are made from.
+
+    The trace holds `repeats` calls of the workload, and figures in microseconds are for one of
+    them.
+    """
 
     trace: Trace
     peaks: Peaks = field(default_factory=Peaks)
-    # What only a live run knows
+    # Only a live run knows the remaining fields.
     repeats: int = 1
     median_us: float | None = None
     flags: dict[str, bool] = field(default_factory=dict)
     primitives: Sequence[Primitive] = ()
 
     def micros(self, nanoseconds: int) -> float:
+        """Converts nanoseconds of the whole trace to microseconds of one call."""
         return nanoseconds / 1e3 / self.repeats
 
     def flag(self, name: str) -> bool | None:
-        """One of cuDNN's flags: as the run set it, or as every convolution recorded it."""
+        """Returns one of cuDNN's flags, as the run set it or as every convolution recorded it."""
         if name in self.flags:
             return self.flags[name]
         values = {read_flag(name, op.name, op.inputs) for op in self._flagged_ops}
@@ -42,30 +47,36 @@ class Evidence:
 
     @cached_property
     def device_time_us(self) -> float:
+        """The sum over one call's kernels, copies and memsets."""
         return self.micros(sum(event.duration for event in self.trace.events))
 
     @cached_property
     def lost_launches(self) -> int:
-        """None are counted in a cut-off file, where the kernels may lie beyond the cut."""
+        """The launches with no kernel. A cut-off file has none, as theirs may follow the cut."""
         return 0 if self.trace.truncated else sum(launch.lost for launch in self.trace.launches)
 
     @cached_property
     def activity(self) -> list[Activity]:
+        """The busy and idle time of each device."""
         return device_activity(self.trace)
 
     @cached_property
     def kernels(self) -> list[KernelRow]:
+        """The kernel table."""
         return kernel_rows(self.trace, self.repeats)
 
     @cached_property
     def owners(self) -> dict[Op | None, ConvCall]:
+        """The convolution call that each op is part of."""
         return conv_calls(self.trace)
 
     @cached_property
     def calls(self) -> list[ConvCall]:
+        """Every call of a convolution."""
         return [call for op, call in self.owners.items() if op is call.op]
 
     @cached_property
     def convs(self) -> list[ConvRow]:
+        """The conv table."""
         flags = {name: self.flag(name) for name in ("benchmark", "deterministic", "tf32")}
         return conv_rows(self.trace, self.calls, self.peaks, flags, self.repeats)

@@ -1,4 +1,4 @@
-"""What is said of one trace: a table of it, and its findings."""
+"""Explains one trace with one of its tables, and its findings."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,6 @@ from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.ops.peaks import Peaks
 from profiler.explain.tables import KernelRow, Row, category_rows, op_rows
 from profiler.explain.timeline import Timeline, step_timeline
-from profiler.trace.events import Trace
 
 By = Literal["kernel", "op", "conv", "module", "category"]
 AnyRow = Row | ConvRow | ModuleRow
@@ -31,7 +30,9 @@ _TABLES: dict[By, Callable[[Evidence], Sequence[AnyRow]]] = {
 
 @dataclass(frozen=True)
 class Query:
-    by: By | None = None  # None: kernels, or ops for a trace of the CPU alone
+    """Which part of a trace to explain, and with which table."""
+
+    by: By | None = None  # The default is kernels, or ops for a trace of the CPU alone.
     name_filter: str = ""
     steps: Sequence[range] = ()
     peaks: Peaks = field(default_factory=Peaks)
@@ -39,6 +40,8 @@ class Query:
 
 
 class DeviceUse(msgspec.Struct):
+    """How busy one device was."""
+
     device: int | str | None
     name: str | None
     events: int
@@ -48,9 +51,11 @@ class DeviceUse(msgspec.Struct):
 
 
 class Explanation(msgspec.Struct, kw_only=True):
+    """One trace in the JSON document of `fuseprof trace`."""
+
     path: str
     by: By
-    clock: Literal["gpu", "cpu"]  # what the rows' times were measured on
+    clock: Literal["gpu", "cpu"]  # The rows' times were measured on this.
     rank: int | None
     steps: list[int]
     device_time_us: float
@@ -64,17 +69,19 @@ class Explanation(msgspec.Struct, kw_only=True):
 class Overview(NamedTuple):
     """All that a trace has to show, from one reading."""
 
-    trace: Explanation  # its rows and notes are the conv table's
+    trace: Explanation  # Its rows and notes are those of the conv table.
     tables: dict[By, Sequence[AnyRow]]
     timeline: Timeline
 
 
 def overview(evidence: Evidence, shown: str, query: Query) -> Overview:
+    """Works out every table and the timeline, for a report."""
     tables = {by: rows(evidence) for by, rows in _TABLES.items()}
     return Overview(explain(evidence, shown, query), tables, step_timeline(evidence.trace))
 
 
 def explain(evidence: Evidence, shown: str, query: Query) -> Explanation:
+    """Works out the table that the query asks for. `shown` is the path to display."""
     trace = evidence.trace
     by = query.by or ("kernel" if trace.uses_device else "op")
     wanted = query.name_filter.casefold()
@@ -100,7 +107,7 @@ def explain(evidence: Evidence, shown: str, query: Query) -> Explanation:
         fused=fused_groups(evidence) if trace.uses_device else fused_groups(evidence) or None,
         rows=[row for row in _TABLES[by](evidence) if wanted in _searchable(row).casefold()],
         findings=find_causes(evidence),
-        notes=_conv_notes(evidence) if by == "conv" else _module_notes(trace) * (by == "module"),
+        notes=_NOTES[by](evidence) if by in _NOTES else [],
     )
 
 
@@ -111,14 +118,15 @@ def _searchable(row: AnyRow) -> str:
     return f"{row.name} {row.label} {row.library or ''}" if isinstance(row, KernelRow) else row.name
 
 
-def _module_notes(trace: Trace) -> list[str]:
+def _module_notes(evidence: Evidence) -> list[str]:
+    trace = evidence.trace
     marked = trace.scopes or any(op.hierarchy for op in trace.ops)
     note = "This trace marks no modules. Record with `fuseprof model`, or TorchScript with_modules."
     return [] if marked else [note]
 
 
 def _conv_notes(evidence: Evidence) -> list[str]:
-    """Why the conv table has the gaps that it has."""
+    """Says why rows or figures are missing from the conv table."""
     notes, rows = [], evidence.convs
     names = {row.name for row in evidence.kernels if row.role in CONV_ROLES}
     loose = sum(e.name in names and e.op not in evidence.owners for e in evidence.trace.events)
@@ -143,3 +151,6 @@ def _conv_notes(evidence: Evidence) -> list[str]:
             "--peak-tflops and --peak-gbps."
         )
     return notes
+
+
+_NOTES = {"conv": _conv_notes, "module": _module_notes}

@@ -1,4 +1,4 @@
-"""Reads and explains trace files, the large ones side by side."""
+"""Reads and explains trace files. Large ones are read in parallel."""
 
 import gc
 import os
@@ -19,11 +19,13 @@ from profiler.trace.shards import process_pool
 from profiler.trace.steps import select_steps
 
 _T = TypeVar("_T")
-_WORTH_A_PROCESS = 500_000  # bytes on disk
-_MOST_PROCESSES = 8
+_WORTH_A_PROCESS = 500_000  # A file with more bytes on disk gets its own process.
+_MAX_PROCESSES = 8
 
 
 class Unreadable(msgspec.Struct):
+    """A file that could not be read, and the reason."""
+
     path: str
     message: str
 
@@ -31,7 +33,7 @@ class Unreadable(msgspec.Struct):
 def explain_files(
     paths: Sequence[Path], query: Query, in_process: bool = False
 ) -> list[Explanation | Unreadable]:
-    """In the order given. A bad file is one `Unreadable` among the rest."""
+    """Returns a result for each file, in the order given, even if some are unreadable."""
     cores = _cores(in_process)
     large = sum(_size(path) > _WORTH_A_PROCESS for path in paths)
     if min(large, cores) < 2:
@@ -46,19 +48,20 @@ def explain_files(
 
 
 def overview_of(path: Path, query: Query, in_process: bool = False) -> Overview | Unreadable:
+    """Reads one file, and works out everything that a report shows."""
     return _try_file(overview, path, replace(query, by="conv"), _cores(in_process))
 
 
 def _cores(in_process: bool) -> int:
-    """In a caller's process one, since others could run its main module again."""
+    """The API uses one, since a new process could run the caller's main module again."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return 1 if in_process else min(cores or 1, _MOST_PROCESSES)
+    return 1 if in_process else min(cores or 1, _MAX_PROCESSES)
 
 
 def _size(path: Path) -> int:
     try:
         return path.stat().st_size
-    except OSError:  # reading it will say why
+    except OSError:  # Reading the file will report the error.
         return 0
 
 
@@ -67,7 +70,7 @@ def _try_file(
 ) -> _T | Unreadable:
     shown = os.fsencode(path).decode(errors="replace")
     collecting = gc.isenabled()
-    gc.disable()  # reading makes no cycles, and each collection would walk all that it has read
+    gc.disable()  # Reading makes no cycles, and each collection would walk everything read so far.
     try:
         trace = read_trace(path, query.max_bytes, processes)
         trace = select_steps(trace, query.steps) if query.steps else trace

@@ -15,6 +15,8 @@ UNKNOWN = "(unknown)"
 
 
 class Row(msgspec.Struct, kw_only=True):
+    """The time of everything that has one name."""
+
     name: str
     calls: int | float
     total_us: float
@@ -23,6 +25,8 @@ class Row(msgspec.Struct, kw_only=True):
 
 
 class KernelRow(Row, kw_only=True):
+    """One row of the kernel table, with what the kernel's name says about it."""
+
     label: str
     library: str | None = None
     role: str | None = None
@@ -33,15 +37,18 @@ class KernelRow(Row, kw_only=True):
 
 
 class OpRow(Row, kw_only=True):
+    """One row of the op table."""
+
     device_events: int | float
 
 
 def per_call(count: int, repeats: int) -> int | float:
-    """A count over `repeats` calls of a workload, for one of them."""
+    """Divides a count by the number of calls, and keeps it an integer if it divides evenly."""
     return count / repeats if count % repeats else count // repeats
 
 
 def kernel_rows(trace: Trace, repeats: int = 1) -> list[KernelRow]:
+    """Sums the device events by name, the costliest first."""
     durations = defaultdict(list)
     for event in trace.events:
         durations[event.name].append(event.duration)
@@ -56,6 +63,7 @@ def kernel_rows(trace: Trace, repeats: int = 1) -> list[KernelRow]:
 
 
 def category_rows(trace: Trace) -> list[Row]:
+    """Sums the device events by their kernels' roles."""
     durations = defaultdict(list)
     for event in trace.events:
         durations[str(decode_kernel(event.name).role or UNKNOWN)].append(event.duration)
@@ -63,7 +71,7 @@ def category_rows(trace: Trace) -> list[Row]:
 
 
 def op_rows(trace: Trace, repeats: int = 1) -> list[OpRow]:
-    """Device time by the innermost op that launched it. In a CPU trace, each op's own time."""
+    """Sums device time by the op that launched it, or in a CPU trace each op's own time."""
     durations, counts = defaultdict(list), defaultdict[str, int](int)
     times: dict[Op, int] = defaultdict(int) if trace.uses_device else own_times(trace)
     for event in trace.events:

@@ -17,33 +17,39 @@ Kind = Literal["op", "maths", "moves data", "other kernel"]
 
 _T = TypeVar("_T")
 
-MOST_SPANS = 40_000
-_DEEPEST, _MOST_THREADS, _MOST_STREAMS = 5, 3, 6
+MAX_SPANS = 40_000
+_DEEPEST, _MAX_THREADS, _MAX_STREAMS = 5, 3, 6
 _MOVING = {Role.LAYOUT_CHANGE, Role.PADDING, Role.SETUP, Role.COPY, Role.FILL}
 
 
 class Name(NamedTuple):
+    """What a span is labelled with."""
+
     label: str
     detail: str
     kind: Kind
 
 
 class Track(NamedTuple):
+    """One row of the timeline."""
+
     title: str
-    spans: list[tuple[int, int, int]]  # the start and the duration in nanoseconds, and the name
+    spans: list[tuple[int, int, int]]  # Each is a start, a duration and an index into the names.
 
 
 class Timeline(NamedTuple):
+    """The tracks of one step. Times are nanoseconds from its start."""
+
     tracks: list[Track]
     names: list[Name]
-    step: int | None  # None in a trace that marks no steps, which is then shown from its start
-    end: int  # of what is shown
-    cut_short: bool  # the step goes on after that
-    left_out: int  # the ops and device events before it that have no track
+    step: int | None  # A trace that marks no steps has None, and is shown from its start.
+    end: int  # What is shown ends this many nanoseconds after it begins.
+    cut_short: bool  # The step goes on after `end`.
+    left_out: int  # This many ops and device events before `end` have no track.
 
 
-def step_timeline(trace: Trace, most: int = MOST_SPANS) -> Timeline:
-    """The step of median length, since the first is often the profiler's own warm-up."""
+def step_timeline(trace: Trace, most: int = MAX_SPANS) -> Timeline:
+    """Lays out the step of median length, since the first often holds the profiler's warm-up."""
     step = _typical_step(trace)
     if step:
         trace = select_steps(trace, [range(step.number, step.number + 1)])
@@ -60,36 +66,37 @@ def step_timeline(trace: Trace, most: int = MOST_SPANS) -> Timeline:
         return Name(op.name, (calls[op].conv.shapes or "") if op in calls else "", "op")
 
     tracks, shown = [], 0
-    for number, ops in enumerate(_busiest(((op.thread, op) for op in trace.ops), _MOST_THREADS), 1):
+    for number, ops in enumerate(_busiest(((op.thread, op) for op in trace.ops), _MAX_THREADS), 1):
         levels = defaultdict(list)
         for op in ops:
             if (depth := len([*islice(op.lineage(), _DEEPEST + 1)])) <= _DEEPEST:
                 levels[depth].append(span(named(op), op.start, op.end))
         for index, depth in enumerate(sorted(levels)):
-            tracks.append(Track(f"CPU thread {number}" * (index == 0), levels[depth]))
+            tracks.append(Track(f"CPU thread {number}" if index == 0 else "", levels[depth]))
             shown += len(levels[depth])
-    for events in _busiest((((e.device, e.stream), e) for e in trace.events), _MOST_STREAMS):
+    for events in _busiest((((e.device, e.stream), e) for e in trace.events), _MAX_STREAMS):
         launched = [(op, [*group]) for op, group in groupby(events, lambda event: event.op)]
         above = [span(named(op), own[0].start, _end(own[-1])) for op, own in launched if op]
         kernels = [span(_kernel(event.name), event.start, _end(event)) for event in events]
-        tracks += [Track("launched by", above)] * bool(above)
+        if above:
+            tracks.append(Track("launched by", above))
         tracks.append(Track(f"GPU {events[0].device}, stream {events[0].stream}", kernels))
         shown += len(kernels)
     end = max((start + length for track in tracks for start, length, _ in track.spans), default=0)
-    if cut is not None:  # an op that was under way goes on beyond it
+    if cut is not None:  # An op that was running at the cut must not stretch the axis.
         end = max([cut, *map(_end, trace.events)]) - origin
     left_out = len(trace.ops) + len(trace.events) - shown
     return Timeline(tracks, [*names], step.number if step else None, end, cut is not None, left_out)
 
 
 def _typical_step(trace: Trace) -> Step | None:
-    """An empty step, such as the one that stopping the profiler leaves, is the shortest."""
+    """The median also passes over the empty step that stopping the profiler leaves."""
     by_length = sorted(trace.steps, key=lambda step: step.end - step.start)
     return by_length[len(by_length) // 2] if by_length else None
 
 
 def _beginning(trace: Trace, most: int) -> tuple[Trace, int | None]:
-    """What the host began first, and until when. A device event also makes a span for its op."""
+    """Cuts a trace down to the first `most` spans, and returns it with the time of the cut."""
     begun = [(event.launch or event).start for event in trace.events]
     starts = sorted([*(op.start for op in trace.ops), *begun, *begun])
     if len(starts) <= most:
@@ -100,7 +107,7 @@ def _beginning(trace: Trace, most: int) -> tuple[Trace, int | None]:
 
 
 def _busiest(keyed: Iterable[tuple[Hashable, _T]], most: int) -> list[list[_T]]:
-    """The largest groups, in the order in which they began."""
+    """Groups the items by key, and returns the largest groups in the order in which they began."""
     groups = defaultdict(list)
     for key, item in keyed:
         groups[key].append(item)

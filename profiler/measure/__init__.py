@@ -1,1 +1,1 @@
-"""Measuring. `manager`, `connection` and `messages` import no torch: the worker does."""
+"""Measures one case in this process: its time, its trace, its memory and its accuracy."""

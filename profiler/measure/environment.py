@@ -10,10 +10,12 @@ import torch
 
 from profiler.errors import InputError
 from profiler.runs.records import Environment, Settings, cudnn_version
+from profiler.torch_compat import convolutions_allow_tf32, matmuls_allow_tf32, set_tf32
 from profiler.version import __version__
 
 
 def choose_device(name: str) -> torch.device:
+    """Returns the device that --device names, or raises InputError if it is not available."""
     available = torch.cuda.is_available()
     if name == "cpu" or (name == "auto" and not available):
         return torch.device("cpu")
@@ -31,34 +33,37 @@ def choose_device(name: str) -> torch.device:
 
 
 def synchronise(device: torch.device) -> None:
+    """Waits until the device has finished its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def apply_settings(settings: Settings) -> None:
+    """Sets the backend flags and the thread count that the user asked for."""
     if settings.cudnn_benchmark is not None:
         torch.backends.cudnn.benchmark = settings.cudnn_benchmark
     if settings.deterministic is not None:
         torch.backends.cudnn.deterministic = settings.deterministic
     if settings.tf32 is not None:
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = settings.tf32
+        set_tf32(settings.tf32)
     if settings.threads is not None:
         torch.set_num_threads(settings.threads)
 
 
 def current_flags() -> dict[str, Any]:
-    """TF32 is read through `fp32_precision`, the one getter that is right however it was set."""
-    cudnn: Any = torch.backends.cudnn
+    """Returns torch's current flags, under the names that `Environment` gives them."""
+    cudnn = torch.backends.cudnn
     return {
         "threads": torch.get_num_threads(),
         "cudnn_benchmark": cudnn.benchmark,
         "deterministic": cudnn.deterministic or torch.are_deterministic_algorithms_enabled(),
-        "tf32": cudnn.conv.fp32_precision == "tf32",
-        "tf32_matmul": torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "tf32": convolutions_allow_tf32(),
+        "tf32_matmul": matmuls_allow_tf32(),
     }
 
 
 def describe_environment(device: torch.device, driver: str | None, cold: bool) -> Environment:
+    """Records the device, the flags and the versions that figures are measured with."""
     on_gpu = device.type == "cuda"
     return Environment(
         device=str(device),
@@ -77,10 +82,12 @@ def describe_environment(device: torch.device, driver: str | None, cold: bool) -
 
 @cache
 def device_name(device: torch.device) -> str | None:
+    """Returns the model name of the GPU or the CPU."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else _processor_name()
 
 
 def device_uuid(device: torch.device) -> str | None:
+    """Returns a GPU's UUID as nvidia-smi prints it, or None for a CPU."""
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
 
 

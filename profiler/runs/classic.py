@@ -1,4 +1,4 @@
-"""The CSV layouts of the scripts that conv_add_relu and depthwise replace, in both directions."""
+"""Reads and writes the CSV layouts of the scripts that conv_add_relu and depthwise replace."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,22 +7,25 @@ from dataclasses import dataclass
 from profiler.errors import InputError
 from profiler.runs.records import EAGER, Case, Params, Run, cudnn_number
 
-Cells = dict[str, float]  # a row's figures, by column
+Cells = dict[str, float]  # These are a row's figures, by column.
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How one classic table's columns correspond to a scenario's parameters and times."""
+
     scenario: str
     header: list[str]
-    columns: dict[str, str]  # the parameters that have a column
-    implied: Params  # those that have none, and what a table means by its silence
+    columns: dict[str, str]  # These parameters have a column.
+    implied: Params  # These parameters have no column, and always have these values.
     variant: str
-    times: dict[str, Params]  # each column of times, with the parameters that it stands for
+    times: dict[str, Params]  # Each column of times stands for these parameter values.
     unit_us: float
-    derived: Callable[[Cells], Cells]  # the columns that follow from the others
+    derived: Callable[[Cells], Cells]  # This computes the columns that follow from the others.
 
     @property
     def parameters(self) -> set[str]:
+        """The names of all the scenario's parameters."""
         return {*self.columns, *self.implied, *(k for own in self.times.values() for k in own)}
 
 
@@ -71,17 +74,20 @@ LAYOUTS = [
         derived=_depthwise_columns,
     ),
 ]
-_MEMORY_LAYOUTS = ["contiguous", "channels_last"]  # as 0 and 1
+_MEMORY_LAYOUTS = ["contiguous", "channels_last"]  # A table writes these as 0 and 1.
 
 
 @dataclass(frozen=True)
 class ClassicTable:
+    """A run as a classic table, with warnings about what the table cannot hold."""
+
     header: list[str]
     rows: list[list[float | None]]
     warnings: list[str]
 
 
 def layout_for(params: Params) -> Layout:
+    """Returns the layout for cases with these parameters, or raises InputError."""
     for layout in LAYOUTS:
         if layout.parameters == params.keys():
             return layout
@@ -90,6 +96,7 @@ def layout_for(params: Params) -> Layout:
 
 
 def classic_table(run: Run) -> ClassicTable:
+    """Converts a run's measured cases to the rows of its scenario's classic table."""
     measured = [case for case in run.cases if case.median_us]
     if not measured:
         raise InputError("This run has no measured case, so it has no classic table.")
@@ -114,7 +121,7 @@ def classic_table(run: Run) -> ClassicTable:
 
 
 def _one_of_each(cases: list[Case], layout: Layout) -> tuple[list[Case], list[str]]:
-    """What has no column must have one value: the classic one, or else the run's only one."""
+    """Keeps one value of each parameter that has no column: the classic one, or the only one."""
     warnings = []
     for name, usual in {"variant": layout.variant, **layout.implied}.items():
         values = [case.params.get(name, case.variant) for case in cases]
@@ -137,7 +144,7 @@ def _one_of_each(cases: list[Case], layout: Layout) -> tuple[list[Case], list[st
 
 
 def row_cases(layout: Layout, cells: Cells) -> list[Case]:
-    """The cases that a row stands for. ValueError says what is wrong with it."""
+    """Returns the cases that a row stands for, or raises ValueError with what is wrong with it."""
     params: Params = {}
     for name, column in layout.columns.items():
         value = cells[column]

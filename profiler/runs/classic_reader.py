@@ -20,6 +20,8 @@ _TRUTH = {"true": "1", "false": "0"}
 
 @dataclass(frozen=True)
 class Table:
+    """The cases that were read from a classic table."""
+
     scenario: str
     cases: list[Case]
     cudnn: str | None
@@ -29,11 +31,11 @@ class Table:
 class _Header:
     layout: Layout
     delimiter: str
-    columns: list[str | None]  # None for one that is not the layout's
+    columns: list[str | None]  # A column that the layout does not have is None.
 
 
 def read_table(text: str) -> Table:
-    """InputError names the line at fault, and not the file."""
+    """Parses a table. Its InputError names the line at fault, and the caller adds the file."""
     cases: dict[Key, tuple[int, Case]] = {}
     versions, scenario = set(), ""
     for number, header, row in _rows(text):
@@ -58,7 +60,7 @@ def read_table(text: str) -> Table:
 
 
 def _rows(text: str) -> Iterator[tuple[int, _Header, list[str]]]:
-    """Titles, notes, rules and blank rows are passed over. A line that looks like data is data."""
+    """Yields each line that looks like data, and skips titles, notes, rules and blank rows."""
     header, marks, doubtful = None, set(), []
     for number, line in enumerate(re.split(r"\r\n?|\n", text.replace("\ufeff", "")), 1):
         if found := _header(line):
@@ -83,7 +85,7 @@ def _rows(text: str) -> Iterator[tuple[int, _Header, list[str]]]:
 
 
 def _header(line: str) -> _Header | None:
-    line = re.sub(r"kw[,;.\s\\_]*kh", "kwkh", line.casefold())  # its comma may be unquoted
+    line = re.sub(r"kw[,;.\s\\_]*kh", "kwkh", line.casefold())  # Its comma may be unquoted.
     for layout in LAYOUTS:
         known = {_letters(name): name for name in layout.header}
         if not any(_letters(column) in _letters(line) for column in layout.times):
@@ -116,8 +118,9 @@ def _figures(header: _Header, row: list[str]) -> Cells:
     last = max(index for index, name in enumerate(header.columns) if name)
     if len(row) <= last:
         raise ValueError(f"it has {len(row)} of {last + 1} columns, as if cut short")
-    spill = row[len(header.columns) :] or row[last + 1 : last + 2] * (header.delimiter == ",")
-    if any(cell.isdigit() for cell in spill) or any(row[len(header.columns) :]):
+    # An unquoted decimal comma splits a number, and pushes its digits into the next cell.
+    split_number = header.delimiter == "," and "".join(row[last + 1 : last + 2]).isdigit()
+    if split_number or any(row[len(header.columns) :]):
         raise ValueError("it has more cells than the header; are decimal commas left unquoted?")
     cells = {}
     for name, cell in zip(header.columns, row, strict=False):

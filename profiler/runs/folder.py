@@ -11,18 +11,19 @@ from pathlib import Path
 import msgspec
 
 from profiler.errors import InputError
+from profiler.files import decode_text
 from profiler.runs.records import Run
 from profiler.version import FORMAT_VERSION
 
 RUNS = Path("traces")
 RUN_FILE = "run.json"
 LOG_FILE = "worker.log"
-MOST_OPENED = 32  # traces; torch-tb-profiler needs about 100 MB for each
+MAX_PLUGIN_TRACES = 32  # torch-tb-profiler needs about 100 MB for each trace that it opens.
 _PARTIAL = "writing.partial"
 
 
 def create_folder(out: Path | None, scenario: str) -> Path:
-    """Claim `out`, or else a new folder under traces/. Creating the log is what claims it."""
+    """Claims `out`, or else a new folder under traces/, by creating the log in it."""
     stem = f"{_file_safe(scenario)}-{datetime.now():%Y%m%d-%H%M%S}"
     for attempt in count(1):
         folder = out or RUNS / (stem if attempt == 1 else f"{stem}-{attempt}")
@@ -43,9 +44,9 @@ def create_folder(out: Path | None, scenario: str) -> Path:
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator[None]:
-    """Keep other writers out. The system drops the lock when its holder dies, however it dies."""
-    import fcntl  # Windows has none, and only reads runs
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Keeps other writers out. The system drops the lock when its holder dies."""
+    import fcntl  # Windows lacks this module, but only ever reads runs.
 
     handle = os.open(folder, os.O_RDONLY)
     try:
@@ -54,7 +55,7 @@ def holding(folder: Path) -> Iterator[None]:
         os.close(handle)
         raise InputError(f"{folder} is still being measured. Wait for that, or stop it.") from None
     except OSError:
-        pass  # some network file systems have no locks
+        pass  # Some network file systems have no locks.
     try:
         yield
     finally:
@@ -62,6 +63,7 @@ def holding(folder: Path) -> Iterator[None]:
 
 
 def tidy_folder(folder: Path, *, keep_run: bool, keep_folder: bool) -> None:
+    """Removes a half-written file and an empty log, and the run itself unless it is to be kept."""
     log = folder / LOG_FILE
     with suppress(OSError):
         (folder / _PARTIAL).unlink(missing_ok=True)
@@ -74,17 +76,22 @@ def tidy_folder(folder: Path, *, keep_run: bool, keep_folder: bool) -> None:
 
 
 def trace_name(index: int, variant: str, cases: int) -> str:
-    """torch-tb-profiler opens every `.pt.trace` file at once, each in a process of its own."""
-    listed = ".pt" * (cases <= MOST_OPENED)
+    """Returns the file name for a case's trace.
+
+    torch-tb-profiler opens every `.pt.trace` file at once, each in a process of its own, so the
+    traces of a large run are named without the `.pt`.
+    """
+    listed = ".pt" if cases <= MAX_PLUGIN_TRACES else ""
     return f"{index + 1:03}-{_file_safe(variant)}{listed}.trace.json.gz"
 
 
 def save_run(folder: Path, run: Run) -> None:
+    """Replaces run.json in one step."""
     save_file(folder, RUN_FILE, msgspec.json.format(msgspec.json.encode(run), indent=1) + b"\n")
 
 
 def write_whole(file: Path, content: bytes, partial: Path) -> None:
-    """Replace the file in one step, so that a reader or a crash never meets half of it."""
+    """Replaces the file in one step, so that a reader or a crash never meets half of it."""
     with partial.open("wb") as stream:
         stream.write(content)
         stream.flush()
@@ -93,6 +100,7 @@ def write_whole(file: Path, content: bytes, partial: Path) -> None:
 
 
 def save_file(folder: Path, name: str, content: bytes) -> None:
+    """Writes one file of a run, or raises InputError."""
     try:
         write_whole(folder / name, content, folder / _PARTIAL)
     except OSError as error:
@@ -102,7 +110,7 @@ def save_file(folder: Path, name: str, content: bytes) -> None:
 
 
 def find_run(path: Path | None) -> Path:
-    """The run.json that `path` means: itself, the one in it, or the latest of the runs in it."""
+    """Returns the run.json that `path` means: itself, the one in it, or the latest under it."""
     if path and not path.is_dir():
         return path
     for folder in [path] if path else [RUNS, RUNS / "samples"]:
@@ -121,6 +129,7 @@ class _Versioned(msgspec.Struct):
 
 
 def load_run(file: Path) -> Run:
+    """Reads a run.json of any released format version, or raises InputError."""
     try:
         text = decode_text(file.read_bytes())
         version = msgspec.json.decode(text, type=_Versioned).format_version
@@ -136,11 +145,6 @@ def load_run(file: Path) -> Run:
         raise InputError(
             f"{file} is not a run ({error}). Name a run folder; for a trace, use `fuseprof trace`."
         ) from None
-
-
-def decode_text(data: bytes, errors: str = "strict") -> str:
-    """An editor or a shell may have saved it with a byte-order mark."""
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
 
 
 def _file_safe(name: str) -> str:

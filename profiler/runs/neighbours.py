@@ -1,4 +1,4 @@
-"""Holds each case of a grid against the cases one step away."""
+"""Compares each case of a grid with the cases that differ from it in one parameter."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ _MUCH_SLOWER = 1.25
 
 @dataclass(frozen=True)
 class Step:
-    """From one case to another that differs in one parameter."""
+    """A move from one case to another that differs in one parameter."""
 
     axis: str
     start: Case
@@ -23,29 +23,32 @@ class Step:
 
     @property
     def ratio(self) -> float:
+        """The second case's median divided by the first's."""
         return (self.end.median_us or 0) / (self.start.median_us or 1)
 
 
 @dataclass(frozen=True)
 class KernelChange:
+    """How often the main kernel changes between two values of one parameter."""
+
     axis: str
     start: Value
     end: Value
     changed: int
     pairs: int
-    before: str  # of the most common change
+    before: str  # These two labels describe the most common change.
     after: str
-    ratio: float  # the geometric mean over the pairs with that change
+    ratio: float  # This is the geometric mean over the pairs with that change.
 
 
 def ordered(values: Sequence[Value]) -> list[Value]:
-    """Numbers by size, and the rest as they came."""
+    """Returns the distinct values: numbers sorted, and anything else in its original order."""
     distinct = list(dict.fromkeys(values))
     return distinct if any(isinstance(value, str) for value in distinct) else sorted(distinct)
 
 
 def worst_cases(cases: Sequence[Case]) -> list[Step]:
-    """For each case that is much slower than a neighbour with no less work, the step to it."""
+    """Finds the cases that are much slower than a neighbour that does no less work."""
     found: dict[object, Step] = {}
     for step in _steps(cases):
         for way in (step, Step(step.axis, step.end, step.start)):
@@ -55,7 +58,7 @@ def worst_cases(cases: Sequence[Case]) -> list[Step]:
 
 
 def kernel_changes(cases: Sequence[Case]) -> list[KernelChange]:
-    """For each step along an axis. First come those that change most pairs, and by the most."""
+    """Finds where the main kernel changes. The most frequent and costly changes come first."""
     groups = defaultdict(list)
     for step in _steps(cases):
         if step.start.kernels and step.end.kernels:
@@ -71,7 +74,7 @@ def kernel_changes(cases: Sequence[Case]) -> list[KernelChange]:
 
 
 def kernel_swap(a: Case, b: Case) -> tuple[str, str] | None:
-    """The labels of the main kernels that differ. A label can stand for several kernels."""
+    """Returns the labels of the main kernels that differ between two cases, if any do."""
     ours, theirs = a.main_kernels, b.main_kernels
     if not (ours and theirs) or ours.keys() == theirs.keys():
         return None
@@ -79,7 +82,7 @@ def kernel_swap(a: Case, b: Case) -> tuple[str, str] | None:
         " + ".join(label for name, label in one.items() if name not in other) or "none"
         for one, other in ((ours, theirs), (theirs, ours))
     )
-    return before, after + " (another form)" * (before == after)
+    return before, f"{after} (another form)" if before == after else after
 
 
 def _steps(cases: Sequence[Case]) -> Iterator[Step]:
@@ -96,7 +99,7 @@ def _steps(cases: Sequence[Case]) -> Iterator[Step]:
 
 
 def _host_noise(step: Step) -> bool:
-    """As many launches, and no more GPU time to speak of: only the host was slower."""
+    """Returns whether only the host was slower, with no more launches and little more GPU time."""
     start, end = step.start, step.end
     if not (start.device_time_us and end.device_time_us) or end.launches > start.launches:
         return False

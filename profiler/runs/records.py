@@ -28,7 +28,7 @@ EAGER, TUNED = "eager", "tuned"
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """None leaves a value as torch, the scenario file or the pace of the run set it."""
+    """The options of a run. None leaves a value to torch, the scenario file or the default."""
 
     device: str = "auto"
     cudnn_benchmark: bool | None = None
@@ -45,16 +45,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def tuned_variants(self) -> dict[str, str | None]:
-        """Each with the lower precision that it may use."""
+        """The variants that --tune adds, each with the lower precision that it may use."""
         lower = {f"{TUNED}_{self.allow}": self.allow} if self.allow else {}
         return {TUNED: None, **lower} if self.tune else {}
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
-    """What was asked for, which is all that resuming needs."""
+    """What the user asked for, which is all that resuming a run needs."""
 
     kind: Literal["scenario", "layer", "model"] = "scenario"
-    source: str  # as on the command line, with a file's path in full
+    source: str  # This is as on the command line, but a file's path is absolute.
     inputs: str = ""
     values: dict[str, list[str]] = {}
     sweep: bool = False
@@ -63,10 +63,13 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def name(self) -> str:
+        """The scenario's name, or else "layer" or "model"."""
         return PurePath(self.source).stem if self.kind == "scenario" else self.kind
 
 
 class Environment(msgspec.Struct, kw_only=True):
+    """The device, the flags and the versions that a run was measured with."""
+
     device: str
     device_name: str | None
     threads: int
@@ -85,19 +88,21 @@ class Environment(msgspec.Struct, kw_only=True):
 
     @property
     def on_gpu(self) -> bool:
+        """Whether the run's device is a GPU."""
         return self.device != "cpu"
 
     @property
     def any_tf32(self) -> bool:
+        """Whether convolutions or matrix products may use TF32."""
         return self.tf32 or self.tf32_matmul
 
     def facts(self) -> dict[str, Value | None]:
-        """All that makes figures comparable. Which of two like cards ran is not part of it."""
+        """Returns what must match for figures to compare. The card's number is left out."""
         return msgspec.structs.asdict(self) | {"device": self.device.partition(":")[0]}
 
 
 class Case(msgspec.Struct, kw_only=True):
-    """Figures are for one call of the workload."""
+    """One set of parameters under one variant. Its figures are for one call of the workload."""
 
     params: Params
     variant: str
@@ -139,10 +144,12 @@ class Case(msgspec.Struct, kw_only=True):
 
     @property
     def key(self) -> Key:
+        """What identifies this case within a run, and matches it between runs."""
         return case_key(self.params, self.variant)
 
     @property
     def launches(self) -> float:
+        """The number of kernels that one call runs."""
         return sum(row.calls for row in self.kernels)
 
     @property
@@ -153,30 +160,33 @@ class Case(msgspec.Struct, kw_only=True):
 
     @property
     def main_kernels(self) -> dict[str, str]:
-        """The costliest maths kernel of each pass, or else the costliest of all: name to label."""
+        """The label of each pass's costliest maths kernel, or else of the costliest kernel."""
         if primitives := [p for p in self.primitives if p.name != "reorder"]:
             return {primitives[0].implementation: primitives[0].implementation}
         maths = [row for row in self.kernels if row.role in MATHS_ROLES - {Role.TRANSFORM}]
         by_role = {row.role: row for row in reversed(maths or self.kernels[:1])}
         inside = [f"{row.algorithm}: " for row in self.kernels if row.role == Role.TRANSFORM]
+        prefix = inside[0] if inside else ""
         return {
-            row.name: "".join(inside[:1]) + "ATen " * (row.library == "ATen") + row.label
+            row.name: prefix + (f"ATen {row.label}" if row.library == "ATen" else row.label)
             for row in self.kernels
             if row in by_role.values()
         }
 
     def without_figures(self, status: Literal["skipped", "failed"], reason: str) -> "Case":
+        """Returns this case as skipped or failed, with none of its measurements."""
         kept = ("params", "variant", "device", "device_name", "device_uuid", "node")
         return Case(status=status, reason=reason, **{name: getattr(self, name) for name in kept})
 
 
 def cudnn_version(number: int) -> str:
+    """Converts the number from `torch.backends.cudnn.version()` to text such as "9.19.0"."""
     major, rest = divmod(number, 10000 if number >= 90000 else 1000)
     return f"{major}.{rest // 100}.{rest % 100}"
 
 
 def cudnn_number(version: str | None) -> int | None:
-    """As `torch.backends.cudnn.version()` gives it."""
+    """Converts a version back to the number that `torch.backends.cudnn.version()` gives."""
     if not (version and re.fullmatch(r"[0-9]+(\.[0-9]+){2}", version)):
         return None
     major, minor, patch = map(int, version.split("."))
@@ -184,10 +194,13 @@ def cudnn_number(version: str | None) -> int | None:
 
 
 def case_key(params: Params, variant: str) -> Key:
+    """Returns the `key` of the case with these parameters and this variant."""
     return frozenset(params.items()), variant
 
 
 class Run(msgspec.Struct, kw_only=True):
+    """The document in run.json."""
+
     format_version: int = FORMAT_VERSION
     scenario: str
     created: str
@@ -201,4 +214,5 @@ class Run(msgspec.Struct, kw_only=True):
     cases: list[Case] = []
 
     def device_of(self, case: Case) -> str:
+        """Returns the device that a case ran on, which can be the CPU in a run on a GPU."""
         return case.device or self.environment.device

@@ -1,4 +1,4 @@
-"""What holds between cases: a backward pass by difference, and unequal work."""
+"""Works out the figures and findings that need more than one case."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _EQUAL = 1.02
 
 
 def relate(cases: Sequence[Case]) -> None:
-    """Fill in both. It replaces what an earlier call filled in."""
+    """Sets each case's `backward_us` and its `unequal_work` finding, replacing earlier ones."""
     medians = {case.key: case.median_us for case in cases}
     lookalikes = defaultdict(list)
     for case in cases:
@@ -31,13 +31,14 @@ def relate(cases: Sequence[Case]) -> None:
 
 
 def unequal(flops: float | None, other: float | None) -> bool:
+    """Returns whether two FLOP counts are both known, and differ by enough to matter."""
     return bool(flops and other and max(flops / other, other / flops) > _EQUAL)
 
 
 def _unequal_work(case: Case, heaviest: list[Case]) -> Finding:
     def differences(other: Case) -> list[str]:
         values = [f"{k}={v}" for k, v in other.params.items() if case.params.get(k) != v]
-        return [other.variant] * (other.variant != case.variant) + values
+        return values if other.variant == case.variant else [other.variant, *values]
 
     peer = min(heaviest, key=lambda other: len(differences(other)))
     assert peer.flops and case.flops

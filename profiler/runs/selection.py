@@ -9,6 +9,7 @@ from profiler.runs.records import Case, Params
 def pick_cases(
     cases: list[Case], values: Mapping[str, Sequence[object]], variants: Sequence[str]
 ) -> list[Case]:
+    """Returns the cases that --set and --variants select, or raises InputError."""
     picked = cases
     for variant in variants:
         if variant not in (known := dict.fromkeys(case.variant for case in cases)):
@@ -25,5 +26,6 @@ def pick_cases(
 
 
 def varying(sets: Sequence[Params]) -> list[str]:
+    """Returns the names of the parameters that do not have the same value in every set."""
     names = dict.fromkeys(name for params in sets for name in params)
     return [name for name in names if len({params.get(name) for params in sets}) > 1]

@@ -6,22 +6,25 @@ import msgspec
 
 
 class Try(msgspec.Struct, kw_only=True):
-    """One candidate: for one distinct layer, or for the whole call."""
+    """One candidate that was tried, on one distinct layer or on the whole call."""
 
     layer: str | None
     rewrites: list[str]
     outcome: Literal["won", "slower", "wrong", "failed"] = "failed"
     reason: str | None = None
-    time_us: float | None = None  # a layer's is without its conversions
-    converted_us: float | None = None  # a layer's, from the original's layout and back
+    time_us: float | None = None  # For a layer, this leaves out its conversions.
+    converted_us: float | None = None  # This includes converting from the original layout and back.
     relative_error: float | None = None
 
     @property
     def key(self) -> tuple[str | None, ...]:
+        """What identifies this try within a search."""
         return self.layer, *self.rewrites
 
 
 class TunedLayer(msgspec.Struct, kw_only=True):
+    """The rewrites that one distinct layer got, and its time before and after."""
+
     layer: str
     count: int
     rewrites: list[str]
@@ -32,13 +35,15 @@ class TunedLayer(msgspec.Struct, kw_only=True):
 
 
 class Tuning(msgspec.Struct, kw_only=True):
+    """The record of one search."""
+
     allow: str | None
     budget_s: float
     seconds: float = 0
     kept_original: bool = True
-    rewrites: list[str] = []  # of the whole call
+    rewrites: list[str] = []  # These apply to the whole call.
     layers: list[TunedLayer] = []
-    # The best candidate against the original, measured in turns
+    # These four compare the best candidate with the original, timed in turns.
     original_us: float | None = None
     tuned_us: float | None = None
     gain: float | None = None
@@ -54,6 +59,6 @@ class Tuning(msgspec.Struct, kw_only=True):
 
     @property
     def used(self) -> list[str]:
-        """Each rewrite that won somewhere."""
+        """The name of each rewrite that won somewhere."""
         steps = [step for layer in self.layers for step in layer.rewrites]
         return list(dict.fromkeys(steps + self.rewrites))

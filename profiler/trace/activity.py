@@ -10,17 +10,18 @@ from profiler.trace.events import DeviceEvent, Op, Trace
 
 
 class Activity(msgspec.Struct):
-    """One device, from the start of its first event to the end of its last."""
+    """How busy one device was, from the start of its first event to the end of its last."""
 
     device: int | str | None
     events: int
     streams: int
-    busy: int = 0  # time with at least one event running
+    busy: int = 0  # This is the time with at least one event running.
     idle: int = 0
-    waits: list[int] = []  # the idle stretches that ended with a launch that came too late
+    waits: list[int] = []  # These idle stretches ended with a launch that came too late.
 
 
 def device_activity(trace: Trace) -> list[Activity]:
+    """Returns the busy and idle time of each device in the trace."""
     by_device: dict[int | str | None, list[DeviceEvent]] = defaultdict(list)
     for event in trace.events:
         by_device[event.device].append(event)
@@ -48,7 +49,7 @@ def _activity(events: list[DeviceEvent], breaks: list[int]) -> Activity:
 
 
 def own_times(trace: Trace) -> dict[Op, int]:
-    """Each op's host time, less that of the ops inside it."""
+    """Returns each op's host time, less that of the ops inside it."""
     own = {op: op.end - op.start for op in trace.ops}
     for op in trace.ops:
         if op.parent in own:

@@ -13,4 +13,5 @@ _CATEGORY = re.compile(rb'("cat": ?")(%b)(?=")' % b"|".join(_RENAMED))
 
 
 def for_tensorboard(text: bytes) -> bytes:
+    """Returns a piece of a trace file with its categories renamed."""
     return _CATEGORY.sub(lambda found: found[1] + _RENAMED[found[2]], text)

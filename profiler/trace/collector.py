@@ -23,7 +23,7 @@ _CATEGORIES = {
     **dict.fromkeys(["kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"], _DEVICE),
 }
 _STARTS_WORK = re.compile("Launch(?!Host)|Memcpy|Memset|(Begin|End)Capture")
-_MOST_STRANGERS = 10_000  # so that a large file of other JSON is refused at once
+_MAX_STRANGERS = 10_000  # A large file of other JSON is refused after this many items.
 _NO_ARGS = RawArgs()
 
 
@@ -37,12 +37,13 @@ class Collector:
         self.steps: list[Step] = []
         self.scopes: list[Op] = []
         self.annotations = self.damaged = 0
-        self.head = self.tail = b""  # the text before and after the events
+        self.head = self.tail = b""  # These hold the text before and after the events.
         self.truncated = False
         self._kinds: dict[int | str | None, dict[str, tuple[int, str]]] = defaultdict(dict)
         self._inputs: dict[Inputs, Inputs] = {}
 
     def read(self, chunks: Iterable[bytes]) -> Self:
+        """Collects the events in these chunks of a file."""
         stream = EventStream(chunks)
         items, recognised = 0, False
         for batch in stream:
@@ -50,14 +51,14 @@ class Collector:
             items += len(batch)
             recognised = recognised or any(raw.ph for raw in batch)
             strangers = stream.damaged - items if recognised else stream.damaged + items
-            if strangers > _MOST_STRANGERS:
+            if strangers > _MAX_STRANGERS:
                 raise InputError(f"its list is not one of trace events. {NOT_A_TRACE}")
         self.damaged += stream.damaged
         self.head, self.tail, self.truncated = stream.head, stream.tail, stream.truncated
         return self
 
     def pack(self) -> bytes:
-        """For `extend` in another process. Columns pickle many times faster than records do."""
+        """Serialises this for `extend` in another process. Columns pickle faster than records."""
         tables = [
             [list(map(attrgetter(field), records)) for field in kind.__struct_fields__]
             for kind, records in self._tables()
@@ -65,7 +66,7 @@ class Collector:
         return pickle.dumps((tables, self.annotations, self.damaged, self.tail, self.truncated))
 
     def extend(self, packed: bytes) -> None:
-        """Add the next part of the same file."""
+        """Adds the next part of the same file."""
         tables, annotations, damaged, self.tail, self.truncated = pickle.loads(packed)
         self.annotations += annotations
         self.damaged += damaged
@@ -87,7 +88,7 @@ class Collector:
         pid = tid = None
         thread = _thread(pid, tid)
         for raw in [raw for raw in batch if raw.ph == "X" and raw.cat != "python_function"]:
-            names = kinds[raw.cat or raw.pid]  # legacy traces put the category in the pid
+            names = kinds[raw.cat or raw.pid]  # Legacy traces put the category in the pid.
             try:
                 kind, name = names[raw.name]
             except KeyError:
@@ -160,5 +161,5 @@ def _kind(raw: RawEvent) -> int:
 
 @lru_cache(maxsize=4096)
 def _thread(pid: int | str | None, tid: int | str | None) -> Thread:
-    """One key for a thread, which old traces give as a number here and a string there."""
+    """Returns one key for a thread, which old traces give both as a number and as a string."""
     return f"{pid}/{tid}"

@@ -1,4 +1,4 @@
-"""JSON text to raw events, mending the faults that PyTorch's trace writer is known for."""
+"""Decodes JSON text into raw events, and repairs the known faults of PyTorch's trace writer."""
 
 import re
 from decimal import Decimal
@@ -9,6 +9,8 @@ _ABSENT = msgspec.Raw(b"null")
 
 
 class RawArgs(msgspec.Struct, gc=False):
+    """The arguments of an event that fuseprof uses."""
+
     correlation: int | None = None
     device: int | str | None = None
     stream: int | str | None = None
@@ -24,6 +26,8 @@ class RawArgs(msgspec.Struct, gc=False):
 
 
 class RawEvent(msgspec.Struct, gc=False):
+    """An event as the file has it."""
+
     ph: str = ""
     cat: str | None = None
     name: str = ""
@@ -55,13 +59,13 @@ _NAME = re.compile(rb'(?<="name": ").*?(?=", +"pid")')
 
 
 def decode_events(text: bytes) -> list[RawEvent] | None:
-    """The comma-separated events in `text`, or None if it is not exactly that."""
+    """Decodes comma-separated events. Returns None if the text is anything else."""
     events = _attempt(text)
     return _attempt(mend(text)) if events is None else events
 
 
 def decode_event(text: bytes) -> list[RawEvent] | None:
-    """Like `decode_events`, for one event, which may have bare quotes in its name or odd values."""
+    """Decodes one event, even if it has bare quotes in its name or values of odd types."""
     if events := decode_events(text):
         return events
     text = _NAME.sub(lambda name: name[0].replace(b"\\", b"/").replace(b'"', b"'"), mend(text), 1)
@@ -83,7 +87,7 @@ def _fits(fields: dict[str, object]) -> bool:
 
 
 def mend(text: bytes) -> bytes:
-    """Mend stray bytes, control characters, Windows paths and numbers that JSON lacks."""
+    """Repairs stray bytes, control characters, Windows paths and numbers that JSON lacks."""
     text = text.decode(errors="replace").encode().translate(_CONTROLS_TO_SPACES)
     text = _ESCAPE.sub(lambda escape: escape[0] if escape[1] else rb"\\", text)
     return _NOT_A_NUMBER.sub(b'": null', text)

@@ -14,7 +14,7 @@ SCOPE = re.compile(r"module: (.*) \((.*)\)")
 
 
 def scope_name(path: str, kind: str) -> str:
-    """The annotation that marks an eager module's call."""
+    """Returns the name of the annotation that marks an eager module's call."""
     return f"module: {path} ({kind})"
 
 
@@ -27,6 +27,7 @@ class Inputs(msgspec.Struct, frozen=True):
     values: bytes
 
     def decode(self) -> list[Argument]:
+        """Parses the lists, and returns one `Argument` for each position."""
         dims, *others = (_as_list(text) for text in msgspec.structs.astuple(self))
         columns = [column if len(column) == len(dims) else [None] * len(dims) for column in others]
         return [Argument(*fields) for fields in zip(dims, *columns, strict=True)]
@@ -42,18 +43,20 @@ class Argument(msgspec.Struct):
 
 
 class Op(msgspec.Struct, gc=False, eq=False):
+    """One call of an operator on the host."""
+
     name: str
     thread: Thread
     start: int
     end: int
     external_id: int
     inputs: Inputs | None
-    sequence: int | None = None  # autograd's, which a backward op shares with its forward op
-    hierarchy: str | None = None  # the TorchScript modules around it
+    sequence: int | None = None  # A backward op shares this autograd number with its forward op.
+    hierarchy: str | None = None  # This names the TorchScript modules around the op.
     parent: Op | None = None
 
     def lineage(self) -> Iterator[Op]:
-        """This op, then each op around it."""
+        """Yields this op, and then each op around it from the inside out."""
         op: Op | None = self
         while op is not None:
             yield op
@@ -69,11 +72,12 @@ class Launch(msgspec.Struct, gc=False, eq=False):
     end: int
     correlation: int | None
     external_id: int
-    lost: bool = False  # it should have a kernel in the trace, and has none
+    lost: bool = False  # The launch should have a kernel in the trace, but has none.
     op: Op | None = None
 
     @property
     def replays_graph(self) -> bool:
+        """Whether this launches a whole CUDA graph."""
         return "GraphLaunch" in self.name
 
 
@@ -92,6 +96,8 @@ class DeviceEvent(msgspec.Struct, gc=False):
 
 
 class Card(msgspec.Struct, frozen=True, rename="camel"):
+    """A GPU, as the trace describes it."""
+
     id: int
     name: str
     compute_major: int | None = None
@@ -99,13 +105,15 @@ class Card(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class Step(msgspec.Struct, frozen=True):
+    """One `ProfilerStep`."""
+
     number: int
     start: int
     end: int
 
 
 class Trace(msgspec.Struct):
-    """Every list is in order of start time."""
+    """The linked events of one file. Every list is in order of start time."""
 
     events: list[DeviceEvent]
     launches: list[Launch]
@@ -113,10 +121,10 @@ class Trace(msgspec.Struct):
     steps: list[Step]
     cards: dict[int | str | None, Card]
     rank: int | None
-    uses_device: bool  # true as well where the device's events are missing
+    uses_device: bool  # This is true even if the device's events are missing.
     truncated: bool
-    damaged: int  # stretches of the file that could not be read
-    scopes: list[Op] = []  # the calls of eager modules, each with its parent
+    damaged: int  # This many stretches of the file could not be read.
+    scopes: list[Op] = []  # These are the calls of eager modules, each linked to its parent.
 
 
 def _as_list(text: bytes) -> list[Any]:

@@ -9,16 +9,16 @@ _NOT_TRACES = ("run.json",)
 
 
 def find_traces(paths: Iterable[Path]) -> list[Path]:
-    """Files as given, and those under each folder."""
+    """Returns each file as given, and the traces under each folder."""
     files: list[Path] = []
     for path in paths:
         found = [file for file in find_json(path) if file.name not in _NOT_TRACES]
-        files += found or [path]  # reading it says what is wrong
+        files += found or [path]  # Reading an empty folder will report the error.
     return list(dict.fromkeys(files))
 
 
 def find_json(folder: Path) -> list[Path]:
-    """The .json and .json.gz files anywhere under it, but for hidden ones."""
+    """Returns the .json and .json.gz files anywhere under the folder, except hidden ones."""
     files = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
@@ -31,5 +31,5 @@ def find_json(folder: Path) -> list[Path]:
 
 
 def _rank_order(path: Path) -> str:
-    """rank-2 comes before rank-10."""
+    """Pads numbers, so that rank-2 sorts before rank-10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from profiler.errors import InputError
+from profiler.files import FileKind, kind_of_content
 from profiler.trace.decoding import RawEvent, decode_event, decode_events
 
 _MAX_PIECE_BYTES = 64 * 10**6
@@ -30,12 +31,13 @@ class EventStream:
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = iter(chunks)
-        self.head = self.tail = b""  # the text before and after the events
+        self.head = self.tail = b""  # These hold the text before and after the events.
         self._closed = False
         self.damaged = 0
 
     @property
     def truncated(self) -> bool:
+        """Whether the file ended before its list of events did."""
         return not self._closed
 
     def __iter__(self) -> Iterator[list[RawEvent]]:
@@ -78,7 +80,7 @@ class EventStream:
                 return buffer[start.end() :]
         if not more and not buffer.strip():
             raise InputError("the file is empty. Export the trace again.")
-        if re.match(rb'\s*\{\s*"format_version"', buffer):
+        if kind_of_content(buffer) == FileKind.RUN:
             raise InputError("fuseprof wrote it. Print a run with `fuseprof show`.")
         raise InputError(f'it has no "traceEvents" list, so it is not a trace. {NOT_A_TRACE}')
 
@@ -121,6 +123,6 @@ class EventStream:
 
 
 def last_boundary(buffer: bytes) -> int:
-    """Where the last event that another one follows seems to end, or 0."""
+    """Returns where the last event that another one follows seems to end, or else 0."""
     ends = [found.start() + 1 for found in _BETWEEN_EVENTS.finditer(buffer, len(buffer) - 8192)]
     return ends[-1] if ends else 0

@@ -12,6 +12,7 @@ _START = attrgetter("start")
 
 
 def link(trace: Trace) -> None:
+    """Fills in each op's parent, each launch's op, and each device event's launch and op."""
     threads = _nest(trace.ops)
     _nest(trace.scopes)
     by_id = {op.external_id: op for op in trace.ops if op.external_id}
@@ -49,7 +50,9 @@ def _nest(ops: list[Op]) -> dict[Thread, list[Op]]:
 
 
 def _op_of(launch: Launch, by_id: dict[int, Op], threads: dict[Thread, list[Op]]) -> Op | None:
-    """The op that the launch names, if that is credible; otherwise the innermost one around it."""
+    """Returns the op that the launch names if that is credible, or else the innermost one around
+    it.
+    """
     # Some Kineto versions write the correlation id in place of the op's id.
     op = by_id.get(launch.external_id) if launch.external_id != launch.correlation else None
     if op and op.start - _ROUNDING_NS <= launch.start <= op.end + _ROUNDING_NS:
@@ -68,6 +71,7 @@ def _launch_of(event: DeviceEvent, candidates: list[Launch]) -> Launch:
     index = max(0, bisect_right(candidates, event.start, key=_START) - 1)
     launch = candidates[index]
     launch.lost = False
-    if index and candidates[index - 1].end >= launch.end:  # a runtime call around a driver call
+    # A runtime call can enclose a driver call.
+    if index and candidates[index - 1].end >= launch.end:
         candidates[index - 1].lost = False
     return launch

@@ -20,11 +20,13 @@ from profiler.trace.source import read_chunks
 
 
 def read_trace(path: Path, max_bytes: int | None = None, processes: int = 1) -> Trace:
+    """Reads a plain or gzipped trace. A large plain file is read by this many processes."""
     found = read_shards(path, max_bytes, processes) if processes > 1 else None
     return _assemble(found) if found else parse_trace(read_chunks(path, max_bytes))
 
 
 def parse_trace(chunks: Iterable[bytes]) -> Trace:
+    """Reads a trace from chunks of UTF-8 text."""
     return _assemble(Collector().read(chunks))
 
 
@@ -35,8 +37,9 @@ def _assemble(found: Collector) -> Trace:
         raise InputError(f"it holds no PyTorch ops or kernels. {NOT_A_TRACE}")
 
     by_start = attrgetter("start")
-    if len(set(map(by_start, found.ops))) < len(found.ops):  # of two that start together,
-        found.ops.sort(key=lambda op: (-op.end, op.external_id))  # the outer one comes first
+    # Of two ops that start together, the outer one must come first.
+    if len(set(map(by_start, found.ops))) < len(found.ops):
+        found.ops.sort(key=lambda op: (-op.end, op.external_id))
     metadata = mend(found.head + found.tail).decode()
     trace = Trace(
         events=sorted(found.events, key=by_start),

@@ -12,22 +12,25 @@ from itertools import pairwise
 from pathlib import Path
 
 from profiler.errors import InputError
+from profiler.files import is_gzip, text_encoding
 from profiler.trace.collector import Collector
 from profiler.trace.framing import last_boundary
 from profiler.trace.source import CHUNK_BYTES, DEFAULT_MAX_BYTES
 
-_LEAST_SHARD_BYTES = 16 * 10**6
-_HEAD_START = 0.25  # this process reads that much more than the others, which must also pack
+_MIN_SHARD_BYTES = 16 * 10**6
+# This process reads that much more than the others, which must also pack their results.
+_HEAD_START = 0.25
 
 
 def process_pool(processes: int) -> futures.Executor:
-    """Its workers die quietly on Ctrl-C."""
+    """Returns a pool whose workers die quietly on Ctrl-C."""
     return futures.ProcessPoolExecutor(
         processes, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_DFL)
     )
 
 
 def read_shards(path: Path, max_bytes: int | None, processes: int) -> Collector | None:
+    """Reads the file in parts. Returns None if it has to be read from start to end instead."""
     try:
         cuts = _cuts(path, max_bytes or DEFAULT_MAX_BYTES, processes)
         if not cuts:
@@ -45,12 +48,13 @@ def read_shards(path: Path, max_bytes: int | None, processes: int) -> Collector 
 
 def _cuts(path: Path, limit: int, processes: int) -> list[int]:
     size = path.stat().st_size
-    shards = min(processes, size // _LEAST_SHARD_BYTES)
+    shards = min(processes, size // _MIN_SHARD_BYTES)
     if shards < 2 or size > limit:
         return []
     cuts = []
     with path.open("rb") as file:
-        if not file.read(256).lstrip().startswith((b"{", b"[")):  # gzip, or another encoding
+        head = file.read(4)
+        if is_gzip(head) or text_encoding(head) != "utf-8":  # Only plain UTF-8 can be cut anywhere.
             return []
         for shard in range(1, shards):
             start = file.seek(int(size * (shard + _HEAD_START) / (shards + _HEAD_START)))

@@ -5,9 +5,11 @@ import gzip
 import zlib
 from collections.abc import Generator, Iterator
 from io import BufferedReader
+from itertools import chain
 from pathlib import Path
 
 from profiler.errors import InputError
+from profiler.files import is_gzip, text_encoding
 
 CHUNK_BYTES = 1 << 17
 DEFAULT_MAX_BYTES = 32 * 10**9
@@ -19,7 +21,7 @@ _RATIO_APPLIES_FROM = 256 * 10**6
 
 
 def read_chunks(path: Path, max_bytes: int | None = None) -> Generator[bytes, None, None]:
-    """Yield the file's unpacked bytes. `max_bytes` replaces both default limits."""
+    """Yields the file's unpacked text as UTF-8. `max_bytes` replaces both default limits."""
     try:
         with path.open("rb") as file:
             yield from _as_utf8(_unpacked(file, max_bytes))
@@ -39,7 +41,7 @@ def read_chunks(path: Path, max_bytes: int | None = None) -> Generator[bytes, No
 
 
 def _unpacked(file: BufferedReader, max_bytes: int | None) -> Iterator[bytes]:
-    packed = file.peek(2).startswith(b"\x1f\x8b")
+    packed = is_gzip(file.peek(2))
     stream = gzip.GzipFile(fileobj=file) if packed else file
     watch_ratio = packed and max_bytes is None and file.seekable()
     limit = max_bytes or DEFAULT_MAX_BYTES
@@ -60,10 +62,5 @@ def _unpacked(file: BufferedReader, max_bytes: int | None) -> Iterator[bytes]:
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(chunks, b"")
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>`
-        decode = codecs.getincrementaldecoder("utf-16")("replace").decode
-        yield decode(first).encode()
-        yield from (decode(chunk).encode() for chunk in chunks)
-    else:
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from chunks
+    for text in codecs.iterdecode(chain([first], chunks), text_encoding(first), "replace"):
+        yield text.encode()

@@ -10,7 +10,7 @@ from profiler.trace.events import Trace
 
 
 def select_steps(trace: Trace, wanted: Sequence[range]) -> Trace:
-    """Keep the work that the host began in these steps, even where the device ran it later."""
+    """Keeps the work that the host began in these steps, even if the device ran it later."""
     if not trace.steps:
         raise InputError(
             "it has no profiler steps. Leave out --steps, or record with a schedule and "

@@ -1,1 +1,1 @@
-"""Rewrites, the search over them, and the file that hands the winner over."""
+"""Searches for rewrites that make a call faster, checks them, and emits the winner as a file."""

@@ -7,12 +7,16 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Heading:
+    """A title, with smaller text after it."""
+
     text: str
     detail: str = ""
 
 
 @dataclass(frozen=True)
 class Line:
+    """A sentence or two."""
+
     text: str
     tone: Literal["plain", "quiet", "bad"] = "quiet"
 
@@ -28,16 +32,20 @@ class Alert:
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a table, with its cells already formatted."""
+
     title: str
-    cells: Sequence[str]  # the lines of a cell after its first are details
+    cells: Sequence[str]  # The lines of a cell after its first are details.
     # Only "text" is wrapped. A "note" is text that moves below the table where it has no room.
     kind: Literal["number", "word", "text", "note", "bar"] = "number"
-    spare: int = 0  # in a narrow terminal, the highest above 0 is dropped first
-    heat: Sequence[float | None] = ()  # from 0 to 1, for each cell
+    spare: int = 0  # A narrow terminal drops columns above 0, the highest first.
+    heat: Sequence[float | None] = ()  # Each cell's colour goes from 0 to 1.
 
 
 @dataclass(frozen=True)
 class Table:
+    """Columns of equal length."""
+
     columns: Sequence[Column]
     caption: str = ""
 

@@ -8,7 +8,7 @@ from profiler.views.blocks import Column, Table
 
 
 def summary_table(run: Run, varying: list[str]) -> Table:
-    """A column that would say nothing about these cases is left out."""
+    """Returns one row for each case, without the columns that would say nothing."""
     cases, on_gpu = run.cases, run.environment.on_gpu
     medians = {case.key: case.median_us for case in cases}
     variants = {case.variant for case in cases}
@@ -20,7 +20,7 @@ def summary_table(run: Run, varying: list[str]) -> Table:
         return Column(title, cells(cell), spare=spare)
 
     def speed(case: Case) -> str:
-        if case.tuning and case.tuning.kept_original:  # a ratio would pass noise off as a gain
+        if case.tuning and case.tuning.kept_original:  # A ratio would pass noise off as a gain.
             return "no gain"
         base = medians.get(case_key(case.params, run.baseline))
         return f"{base / case.median_us:.2f}×" if base and case.median_us else units.UNKNOWN
@@ -31,9 +31,8 @@ def summary_table(run: Run, varying: list[str]) -> Table:
     columns.append(Column("median" if on_gpu else "CPU median", [*map(_median, cases)]))
     columns.append(column("IQR", _spread, spare=4 if varying else 0))
     if on_gpu:
-        columns.append(
-            column("GPU time", lambda c: units.duration(c.device_time_us), len(varying) > 2)
-        )
+        spare = 1 if len(varying) > 2 else 0
+        columns.append(column("GPU time", lambda c: units.duration(c.device_time_us), spare))
         columns.append(column("kernels", _kernel_count, spare=6))
     if varying and len({case.flops for case in cases} - {None}) > 1:
         columns.append(column("GFLOP", lambda c: units.number(c.flops and c.flops / 1e9), 2))
@@ -41,12 +40,14 @@ def summary_table(run: Run, varying: list[str]) -> Table:
         columns.append(column(f"vs {run.baseline}", speed))
     if varying:
         columns += _workspace(cases, spare=3)
-        columns += [column("rel. error", _error, 5)] * any(c.relative_error for c in cases)
+        if any(case.relative_error for case in cases):
+            columns.append(column("rel. error", _error, spare=5))
     if not any(case.fused or case.specialise_us for case in cases):
         main = cells(lambda case: " + ".join(case.main_kernels.values()))
         one_layer = all(len({row.weight for row in case.convs}) < 2 for case in cases)
-        kernel = Column("main kernel", main, "note" if varying else "text")
-        return Table([*columns, *[kernel] * one_layer])
+        if one_layer:
+            columns.append(Column("main kernel", main, "note" if varying else "text"))
+        return Table(columns)
     columns.append(Column("fused", cells(_fused), "text"))
     if any(case.fused for case in cases):
         columns.append(Column("by", cells(_fusers), "word", spare=7))
@@ -54,14 +55,17 @@ def summary_table(run: Run, varying: list[str]) -> Table:
 
 
 def costs_table(cases: list[Case]) -> Table:
-    reshaped = Column("new shape", [units.duration(case.new_shape_us) for case in cases])
-    jit = Column("JIT call", [units.duration(case.specialise_us) for case in cases])
+    """Returns what each case cost to warm up, with its peak memory and its error."""
+
+    def if_any(title: str, times_us: list[float | None]) -> list[Column]:
+        return [Column(title, [*map(units.duration, times_us)])] if any(times_us) else []
+
     return Table(
         [
             Column("variant", [case.variant for case in cases], "word"),
             Column("first call", [units.duration(case.first_call_us) for case in cases]),
-            *[jit] * any(case.specialise_us for case in cases),
-            *[reshaped] * any(case.new_shape_us for case in cases),
+            *if_any("JIT call", [case.specialise_us for case in cases]),
+            *if_any("new shape", [case.new_shape_us for case in cases]),
             Column("warm-ups", [units.count(case.warmup_calls) for case in cases], spare=1),
             Column("samples", [units.count(case.samples) for case in cases], spare=2),
             Column("peak memory", [units.size(case.peak_memory_bytes) for case in cases]),
@@ -72,13 +76,13 @@ def costs_table(cases: list[Case]) -> Table:
 
 
 def _workspace(cases: list[Case], spare: int = 0) -> list[Column]:
-    sizes = [units.size(case.workspace_bytes) * (case.status == "ok") for case in cases]
+    sizes = [units.size(case.workspace_bytes) if case.status == "ok" else "" for case in cases]
     known = any(case.workspace_bytes is not None for case in cases)
     return [Column("workspace", sizes, spare=spare)] if known else []
 
 
 def _median(case: Case) -> str:
-    noisy = "~" * (case.steady is False)
+    noisy = "~" if case.steady is False else ""
     return noisy + units.duration(case.median_us) if case.status == "ok" else case.status
 
 

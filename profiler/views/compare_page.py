@@ -10,13 +10,14 @@ from profiler.runs.records import Params
 from profiler.runs.selection import varying
 from profiler.views import units
 from profiler.views.blocks import Alert, Block, Column, Heading, Line, Table
-from profiler.views.tables import Detail
+from profiler.views.tables import Detail, more_rows
 
 _ORDER = {"slower": 0, "faster": 1, "same": 2}
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 def compare_page(result: Comparison, detail: Detail) -> list[Block]:
+    """Returns the blocks of the page."""
     rows, traces = result.rows, result.a.kind == "trace"
     counts = Counter[str](row.verdict for row in rows)
     verdicts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in _ORDER)
@@ -27,9 +28,10 @@ def compare_page(result: Comparison, detail: Detail) -> list[Block]:
         Heading(f"B ÷ A = {result.geomean_ratio:.4f}", f"geometric mean; {verdicts}"),
         Line(f"A: {result.a.path} ({result.a.kind})", "plain"),
         Line(f"B: {result.b.path} ({result.b.kind})", "plain"),
-        *[Line(units.assignments(fixed))] * bool(fixed and not traces),
-        *map(Line, [_environment(result), *result.notes]),
     ]
+    if fixed and not traces:
+        blocks.append(Line(units.assignments(fixed)))
+    blocks += map(Line, [_environment(result), *result.notes])
     ranked = sorted(rows, key=lambda r: (not r.fails, _ORDER[r.verdict], -abs(log(r.ratio))))
     shown = ranked[: detail.top]
     blocks.append(_table(shown, None if traces else varying([*map(_point, rows)]), detail))
@@ -45,32 +47,33 @@ def compare_page(result: Comparison, detail: Detail) -> list[Block]:
 
 
 def moved_kernels(result: Comparison, detail: Detail) -> list[Block]:
-    """Those of the cases whose time changed, the largest change first."""
+    """Lists the kernels of the cases whose time changed, the largest change first."""
     axes = varying([*map(_point, result.rows)])
     moved = [(row, it) for row in result.rows if row.verdict != "same" for it in row.kernels]
     shown = sorted(moved, key=lambda pair: -abs(pair[1].b_us - pair[1].a_us))[: detail.top]
     cases = [
         units.assignments({axis: _point(row).get(axis, "") for axis in axes}) for row, _ in shown
     ]
-    columns = [
-        *[Column("case", cases, "text")] * bool(axes),
+    columns = [Column("case", cases, "text")] if axes else []
+    columns += [
         Column("kernel", [f"{it.label}\n{it.name}" for _, it in shown], "text"),
         Column("A", [units.duration(it.a_us) for _, it in shown]),
         Column("B", [units.duration(it.b_us) for _, it in shown]),
         Column("B − A", [units.duration(it.b_us - it.a_us) for _, it in shown]),
     ]
-    more = len(moved) - len(shown)
-    return [Table(columns), *[Line(f"{more:,} more.")] * bool(more)] if shown else []
+    return [Table(columns), *more_rows(len(moved) - len(shown))] if shown else []
 
 
 def gate_message(result: Comparison) -> str:
+    """Says in one sentence why the gate passes or fails."""
     slower = sum(row.fails for row in result.rows)
     broken = sum(case.fails for case in result.unmatched)
     limit = f"slower by more than {result.fail_above:g}% and the noise"
     parts = [
         f"{slower or 'none'} of {len(result.rows)} cases {'is' if slower < 2 else 'are'} {limit}"
     ]
-    parts += [f"{broken} that ran in A failed in B"] * bool(broken)
+    if broken:
+        parts.append(f"{broken} that ran in A failed in B")
     return f"The gate {'fails' if result.failed else 'passes'}: {', and '.join(parts)}."
 
 
@@ -84,7 +87,7 @@ def _environment(result: Comparison) -> str:
 
 
 def _table(rows: list[Pair], axes: list[str] | None, detail: Detail) -> Table:
-    """With no axes, the rows are a trace's."""
+    """Lists the pairs. `axes` is None if they come from traces."""
     if axes is None:
         columns = [Column("one call of", [_work(row, detail) for row in rows], "text")]
     else:
@@ -94,7 +97,9 @@ def _table(rows: list[Pair], axes: list[str] | None, detail: Detail) -> Table:
         Column("B", [units.duration(row.b_us) for row in rows]),
         Column("B ÷ A", [f"{row.ratio:.3f}" for row in rows]),
         Column("noise", [units.percent(row.noise) for row in rows], spare=2),
-        Column("verdict", [row.verdict + "!" * row.fails for row in rows], "word"),
+        Column(
+            "verdict", [f"{row.verdict}!" if row.fails else row.verdict for row in rows], "word"
+        ),
     ]
     if any(row.cause for row in rows):
         columns.append(Column("what changed", [row.cause or "" for row in rows], "note"))
@@ -116,8 +121,8 @@ def _unmatched(cases: Sequence[Unmatched], axes: list[str], detail: Detail) -> l
         groups[case.only_in, case.reason, case.fails].append(name)
     lines: list[Block] = []
     for (side, reason, fails), names in groups.items():
-        named = names[: detail.top and _MOST_NAMED]
-        more = f"; and {len(names) - len(named)} more" * (len(named) < len(names))
+        named = names[: detail.top and _MAX_NAMED]
+        more = f"; and {len(names) - len(named)} more" if len(named) < len(names) else ""
         why = f" In the other, {reason}." if reason else ""
         text = f"Only in {side.upper()} ({len(names)}): {'; '.join(named)}{more}.{why}"
         lines.append(Line(text, "bad" if fails else "plain"))

@@ -8,20 +8,21 @@ from profiler.views import units
 from profiler.views.blocks import Block, Column, Line, Table
 from profiler.views.tables import Detail
 
-_ROWS = 3  # of each kind, for each case, in a summary
+_ROWS = 3  # A summary has this many rows of each kind for each case.
 
-Row = tuple[str, str, str, str, str]  # what, count, in the trace, at stake, why
+Row = tuple[str, str, str, str, str]  # The cells are: ops, count, traced, at stake and why.
 
 
 def fusion_blocks(
     cases: Sequence[Case], name: Callable[[Case], str], detail: Detail, summary: bool
 ) -> list[Block]:
+    """Returns one table for all the cases, followed by what each reason means."""
     most = detail.top and (min(detail.top, _ROWS) if summary else detail.top)
     reports = [(case, case.fusion) for case in cases if case.fusion]
-    if summary:  # that eager mode fuses nothing is no news
+    if summary:  # Everyone knows that eager mode fuses nothing.
         reports = [(c, it) for c, it in reports if it.groups or not _is_eager(it)]
     rows = [
-        (name(case) * (index == 0 or detail.in_browser), *row)
+        (name(case) if index == 0 or detail.in_browser else "", *row)
         for case, report in reports
         for index, row in enumerate(_rows(report, most))
     ]
@@ -32,10 +33,13 @@ def fusion_blocks(
         Column("variant", names, "word"),
         Column("ops", what, "text"),
         Column("count", counts),
-        *[Column("traced", traced, spare=units.UNKNOWN not in counts)] * any(traced),
-        *[Column("at stake", costs)] * any(costs),
-        *[Column("why", why, "text")] * any(why),
     ]
+    optional = [
+        Column("traced", traced, spare=0 if units.UNKNOWN in counts else 1),
+        Column("at stake", costs),
+        Column("why", why, "text"),
+    ]
+    columns += [column for column in optional if any(column.cells)]
     blocks: list[Block] = [Table(columns, "" if detail.in_browser else "Fusion")]
     reasons = {r.code: r.message for _, it in reports for c in it.unfused[:most] for r in c.reasons}
     blocks += [Line(f"{code}: {message}.") for code, message in reasons.items()]
@@ -66,7 +70,7 @@ def _group(group: Group) -> Row:
 
 
 def _unfused(chain: Unfused) -> Row:
-    more = f" and {len(chain.modules) - 1} more" * (len(chain.modules) > 1)
+    more = f" and {len(chain.modules) - 1} more" if len(chain.modules) > 1 else ""
     where = f"\nat {chain.modules[0]}{more}" if chain.modules else ""
     reasons = ", ".join(reason.code for reason in chain.reasons)
     return chain.ops + where, units.count(chain.count), "", units.duration(chain.cost_us), reasons

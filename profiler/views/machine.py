@@ -32,20 +32,24 @@ _CASE_KEYS = [key for key in Case.__struct_fields__ if key not in (*_NESTED, "va
 
 
 class Grid(NamedTuple):
+    """The header and the rows of a CSV file or a DataFrame."""
+
     header: list[str]
     rows: list[list[Any]]
 
 
 def to_json(document: object) -> str:
+    """Encodes a record as indented JSON."""
     return msgspec.json.format(msgspec.json.encode(document), indent=2).decode() + "\n"
 
 
 def traces_json(traces: Sequence[Explanation], errors: Sequence[Unreadable]) -> str:
+    """Returns the JSON document of `fuseprof trace`."""
     return to_json({"format_version": FORMAT_VERSION, "traces": traces, "errors": errors})
 
 
 def traces_grid(traces: Sequence[Explanation]) -> Grid:
-    """For one or more traces with the same table."""
+    """Joins the rows of one or more traces that have the same table."""
     keys = _ROW_TYPES[traces[0].by].__struct_encode_fields__
     rows = [
         [trace.path, trace.clock, *msgspec.structs.astuple(row)]
@@ -56,7 +60,7 @@ def traces_grid(traces: Sequence[Explanation]) -> Grid:
 
 
 def run_grid(run: Run, by: str) -> Grid:
-    """One row per case, or per row of one of each case's tables."""
+    """Returns one row for each case, or for each row of one of the cases' tables."""
     if by not in _RUN_TABLES:
         raise unknown("table", by, _RUN_TABLES)
     keys, rows_of = _RUN_TABLES[by]
@@ -70,7 +74,7 @@ def run_grid(run: Run, by: str) -> Grid:
 
 
 def comparison_grid(result: Comparison) -> Grid:
-    """The matched cases, then the unmatched ones."""
+    """Returns the matched cases, followed by the unmatched ones."""
     cases: list[Pair | Unmatched] = [*result.rows, *result.unmatched]
     params = list(dict.fromkeys(name for case in cases for name in case.params))
     fields = dict.fromkeys(Pair.__struct_fields__ + Unmatched.__struct_fields__)
@@ -80,11 +84,13 @@ def comparison_grid(result: Comparison) -> Grid:
 
 
 def tries_grid(tuning: Tuning | None) -> Grid:
+    """Returns one row for each try of a search."""
     rows = [[*msgspec.structs.astuple(each)] for each in (tuning.tries if tuning else [])]
     return Grid([*Try.__struct_fields__], rows)
 
 
 def to_csv(header: list[str], rows: Iterable[list[Any]]) -> str:
+    """Writes rows as CSV that a spreadsheet can open safely."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in [header, *rows])
     return text.getvalue()
@@ -146,6 +152,8 @@ def _header(params: list[str], own: list[str]) -> list[str]:
 def _cell(value: Any) -> Any:
     if isinstance(value, list | tuple):
         value = ("x" if value and isinstance(value[0], int) else "; ").join(map(str, value))
-    if isinstance(value, str):  # a leading quote stops a spreadsheet from running it as a formula
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    if isinstance(value, str):
+        # A leading quote stops a spreadsheet from running the text as a formula.
+        formula = value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{printable(value)}" if formula else printable(value)
     return value

@@ -12,6 +12,7 @@ _SPECIAL = re.compile(r"[\\`*\[\]|~$@#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|:(?=//)"
 
 
 def to_markdown(blocks: Iterable[Block]) -> str:
+    """Returns the blocks as one document, with all their text escaped."""
     return "\n\n".join(map(_block, blocks)) + "\n"
 
 

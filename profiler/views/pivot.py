@@ -16,14 +16,16 @@ from profiler.views.blocks import Block, Column, Line, Table
 
 
 class Screen(NamedTuple):
+    """How large a heat map may be."""
+
     rows: int
     columns: int
-    width: int  # in characters, with the indent and the gap after the last column
-    wide: bool  # whether titles of several lines are worth fewer rows
+    width: int  # This is in characters, and includes the indent and the last column's gap.
+    wide: bool  # A wide screen prefers more columns to more rows.
 
 
 TERMINAL, BROWSER = Screen(18, 6, 81, wide=False), Screen(48, 20, 250, wide=True)
-_MOST_AXES = 8
+_MAX_AXES = 8
 _FIGURE_WIDTH = 7
 _NEVER_AVERAGED = {"variant", "pass"}
 
@@ -34,6 +36,7 @@ Axes = tuple[str, ...]
 def pivot(
     cases: Sequence[Case], marked: Collection[Key], screen: Screen, of: str = ""
 ) -> list[Block]:
+    """Lays the cases out as a heat map, and puts a `!` on the cells that hold a marked case."""
     points = [case.params | {"variant": case.variant} for case in cases]
     axes = varying(points)
     down, across = _arrange(points, axes, len(marked), screen)
@@ -50,10 +53,9 @@ def pivot(
     def text(at: tuple[tuple[Value, ...], tuple[Value, ...]]) -> str:
         if at not in means:
             return cells[at][0].status if cells.get(at) else ""
-        flag = "!" * any(case.key in marked for case in cells[at]) + "*" * (
-            len(times[at]) < fullest
-        )
-        return flag + units.duration(means[at])
+        worst = "!" if any(case.key in marked for case in cells[at]) else ""
+        partial = "*" if len(times[at]) < fullest else ""
+        return worst + partial + units.duration(means[at])
 
     rows = _places(points, down)
     columns = [Column(axis, [str(row[i]) for row in rows], "word") for i, axis in enumerate(down)]
@@ -61,18 +63,23 @@ def pivot(
     for place, title in zip(places, _titles(across, places), strict=True):
         spots = [(row, place) for row in rows]
         columns.append(Column(title, [*map(text, spots)], heat=[*map(heat.get, spots)]))
-    notes = [
-        f"Each figure is a geometric mean over {', '.join(averaged)}." * bool(averaged),
-        "* lacks some of those." * any(0 < len(t) < fullest for t in times.values()),
-        "! holds one of the worst cases." * any(case.key in marked for case in cases),
-    ]
-    caption = "Medians" + f" of {of}" * bool(of) + f", with {_listed(across)} across" * bool(across)
-    return [Table(columns, caption), *[Line(" ".join(filter(None, notes)))] * any(notes)]
+    notes = []
+    if averaged:
+        notes.append(f"Each figure is a geometric mean over {', '.join(averaged)}.")
+    if any(0 < len(medians) < fullest for medians in times.values()):
+        notes.append("* lacks some of those.")
+    if any(case.key in marked for case in cases):
+        notes.append("! holds one of the worst cases.")
+    caption = f"Medians of {of}" if of else "Medians"
+    if across:
+        caption += f", with {_listed(across)} across"
+    table = Table(columns, caption)
+    return [table, Line(" ".join(notes))] if notes else [table]
 
 
 def _arrange(points: list[Point], axes: list[str], marks: int, screen: Screen) -> tuple[Axes, Axes]:
-    """The axes for rows and for columns that show the most cells. The others are averaged."""
-    kept = sorted(axes, key=lambda axis: axis not in _NEVER_AVERAGED)[:_MOST_AXES]
+    """Picks the axes for the rows and columns that show the most cells. The rest are averaged."""
+    kept = sorted(axes, key=lambda axis: axis not in _NEVER_AVERAGED)[:_MAX_AXES]
     subsets = [s for n in range(len(kept) + 1) for s in combinations(filter(kept.count, axes), n)]
 
     @cache
@@ -91,7 +98,7 @@ def _arrange(points: list[Point], axes: list[str], marks: int, screen: Screen) -
         rows, columns = size(frozenset(down)), size(frozenset(across))
         shown = frozenset(down + across)
         starred = size(shown) * size(frozenset(axes) - shown) > len(points)
-        room = screen.width - min(marks, columns) - starred * columns
+        room = screen.width - min(marks, columns) - (columns if starred else 0)
         return (
             len(_NEVER_AVERAGED & {*down, *across}),
             rows <= screen.rows and width(down, False) + width(across, True) <= room,
@@ -114,7 +121,7 @@ def _arrange(points: list[Point], axes: list[str], marks: int, screen: Screen) -
 
 
 def _titles(axes: Axes, places: list[tuple[Value, ...]]) -> list[str]:
-    """Each axis takes the same lines in every title."""
+    """Returns the columns' titles, in which each axis takes the same lines."""
     words = [list(map(_word, axes, place)) for place in places]
     breaks = [max(word.count("\n") for word in axis) for axis in zip(*words, strict=True)]
 
@@ -129,7 +136,7 @@ def _listed(axes: Axes) -> str:
 
 
 def _word(axis: str, value: Value) -> str:
-    """A value as a column's title. True or False would not say of what."""
+    """Formats a value for a column's title. True or False alone would not say of what."""
     if isinstance(value, bool):
         return axis if value else f"no {axis}"
     return str(value).replace("_", "\n") if len(str(value)) > _FIGURE_WIDTH + 3 else str(value)

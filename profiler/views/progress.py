@@ -14,8 +14,11 @@ _CASES_FOR_AN_ESTIMATE = 2
 
 @contextmanager
 def progress(console: Console) -> Iterator[Callable[[int, int, str, str], None]]:
-    """It draws only when a stage begins: a spinner would take CPU time from the measurement."""
-    from rich.progress import BarColumn, Progress, TextColumn  # slow to import
+    """Yields a callback that redraws.
+
+    There is no spinner, which would take CPU time from the case.
+    """
+    from rich.progress import BarColumn, Progress, TextColumn  # This is slow to import.
 
     bar = Progress(
         BarColumn(16),
@@ -27,7 +30,7 @@ def progress(console: Console) -> Iterator[Callable[[int, int, str, str], None]]
     )
     task = bar.add_task("loading torch and the scenario", total=1)
     logged: set[str] = set()
-    reached: dict[int, float] = {}  # when each count of finished cases was first seen
+    reached: dict[int, float] = {}  # This maps each count of finished cases to when it was reached.
 
     def update(done: int, total: int, case: str, stage: str) -> None:
         reached.setdefault(done, monotonic())

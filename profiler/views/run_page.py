@@ -27,6 +27,7 @@ RunBy = Literal["case", "kernel", "conv", "module", "fusion", "tuning"]
 
 
 def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
+    """Returns the blocks of a run's summary, or of the table that `by` names."""
     cases = run.cases
     axes = varying([case.params for case in cases])
     name = case_namer(run)
@@ -71,10 +72,13 @@ def _next_step(cases: list[Case]) -> list[Block]:
     tunable = any(
         case.findings and case.params.get("pass", "forward") == "forward" for case in cases
     )
-    return [Line("For inference, --tune searches for a checked fix.")] * (untuned and tunable)
+    return (
+        [Line("For inference, --tune searches for a checked fix.")] if untuned and tunable else []
+    )
 
 
 def graph_blocks(run: Run) -> list[Block]:
+    """Returns the graph that each case's compiler ran, for --graph."""
     axes = varying([case.params for case in run.cases])
     graphs: list[Block] = [
         Code(
@@ -88,15 +92,17 @@ def graph_blocks(run: Run) -> list[Block]:
 
 
 def _modules(cases: list[Case], name: Namer, detail: Detail, summary: bool) -> list[Block]:
-    """A summary has the first case's alone."""
+    """Returns each case's module table, or in a summary only the first case's."""
     known = [case for case in cases if any_attributed(case.modules)]
     blocks: list[Block] = []
     for case in known[: 1 if summary else None]:
         blocks += rows_table(case.modules, "", detail, name(case))
     if summary:
-        return blocks + [Line("--by module has the other variants'.")] * (len(known) > 1)
-    without = ", ".join(name(case) for case in cases if case not in known)
-    return blocks + [Line(f"No modules show in the trace of: {without}.")] * bool(without)
+        if len(known) > 1:
+            blocks.append(Line("--by module has the other variants'."))
+    elif without := ", ".join(name(case) for case in cases if case not in known):
+        blocks.append(Line(f"No modules show in the trace of: {without}."))
+    return blocks
 
 
 def _details(
@@ -110,7 +116,12 @@ def _details(
         for index, case in enumerate(cases):
             alike[frozenset(key(case)) if by == "case" else index].append(case)
         return [
-            (head, name(head) + f" (same {what} in {', '.join(map(name, rest))})" * bool(rest))
+            (
+                head,
+                f"{name(head)} (same {what} in {', '.join(map(name, rest))})"
+                if rest
+                else name(head),
+            )
             for head, *rest in alike.values()
         ]
 

@@ -16,9 +16,10 @@ Namer = Callable[[Case], str]
 
 
 def run_heading(run: Run) -> tuple[Heading, *tuple[Line, ...]]:
+    """Returns the run's title with its fixed parameters, and the lines that go under it."""
     axes = varying([case.params for case in run.cases])
     fixed = {k: v for case in run.cases[:1] for k, v in case.params.items() if k not in axes}
-    title = str(fixed.pop(run.scenario, run.scenario))  # a layer or a model is a parameter
+    title = str(fixed.pop(run.scenario, run.scenario))  # A layer's or model's name is a parameter.
     lines = [*map(Line, [_environment_line(run), *run.notes])]
     if not run.complete:
         count = f"{len(run.cases)} of {run.planned}" if run.planned else len(run.cases)
@@ -27,7 +28,7 @@ def run_heading(run: Run) -> tuple[Heading, *tuple[Line, ...]]:
 
 
 def case_namer(run: Run) -> Namer:
-    """A name has only what the heading lacks."""
+    """Returns a function that names a case by what the heading does not already say."""
     axes = varying([case.params for case in run.cases])
     alone = _only_variant(run, axes)
 
@@ -44,7 +45,7 @@ def _only_variant(run: Run, axes: list[str]) -> str:
 
 
 def case_warnings(run: Run) -> list[str]:
-    """Each kind of warning once, with the cases that it concerns."""
+    """Returns each kind of warning once, with the cases that it concerns."""
     kinds = defaultdict(list)
     for case in run.cases:
         for warning in case.warnings:
@@ -63,30 +64,33 @@ def _environment_line(run: Run) -> str:
     env = run.environment
     cards = {case.device_uuid for case in run.cases} - {None}
     nodes = {case.node for case in run.cases} - {None}
-    facts = [
-        *device_facts(env),
-        "cold cache" * env.cold,
-        f"{len(cards)} cards" * (len(cards) > 1),
-        f"{len(nodes)} nodes" * (len(nodes) > 1),
-    ]
-    return " · ".join(filter(None, facts))
+    facts = device_facts(env)
+    if env.cold:
+        facts.append("cold cache")
+    if len(cards) > 1:
+        facts.append(f"{len(cards)} cards")
+    if len(nodes) > 1:
+        facts.append(f"{len(nodes)} nodes")
+    return " · ".join(facts)
 
 
 def device_facts(env: Environment) -> list[str]:
-    threads = f"{env.threads} thread{'s' * (env.threads > 1)}"
+    """Lists the device, the versions and the flags, each in a few words."""
+    threads = units.plural(env.threads, "thread")
     on_cpu = ["CPU times, not GPU times", env.device_name, threads, f"torch {env.torch}"]
     on_gpu = [
         env.device_name,
         f"torch {env.torch}",
         env.cudnn and f"cuDNN {env.cudnn}",
         f"TF32 {'on' if env.tf32 else 'off'}",
-        "cudnn.benchmark" * env.cudnn_benchmark,
-        "deterministic" * env.deterministic,
+        "cudnn.benchmark" if env.cudnn_benchmark else None,
+        "deterministic" if env.deterministic else None,
     ]
     return list(filter(None, on_gpu if env.on_gpu else on_cpu))
 
 
 def remarks(run: Run) -> list[Block]:
+    """Returns the lines that explain or qualify the table of cases."""
     cases, texts = run.cases, []
     if any(case.steady is False for case in cases):
         texts.append("~ marks a median that stayed noisy.")
@@ -108,7 +112,8 @@ def remarks(run: Run) -> list[Block]:
     for case in cases:
         proofs[case.variant] += case.proved
     shown = [f"{v} ran {', '.join(dict.fromkeys(names))}" for v, names in proofs.items() if names]
-    texts += [f"Proved by the trace: {'; '.join(shown)}."] * bool(shown)
+    if shown:
+        texts.append(f"Proved by the trace: {'; '.join(shown)}.")
     return [Line(text) for text in texts]
 
 
@@ -123,11 +128,11 @@ def _unconfirmed_gains(cases: list[Case]) -> list[str]:
         "A tuned case won its race but is no faster than eager here. The race ran both in turns, "
         "with a warm cache; these medians were taken apart. Measure again before you rely on it."
     )
-    return [remark] * doubted
+    return [remark] if doubted else []
 
 
 def _least_gpu_time(cases: list[Case]) -> list[str]:
-    """Where host time hides which variant has the quickest kernels."""
+    """Names the variant with the quickest kernels, where host time hides that."""
     groups = defaultdict(list)
     for case in cases:
         if case.device_time_us:
@@ -138,12 +143,12 @@ def _least_gpu_time(cases: list[Case]) -> list[str]:
         least = min(group, key=lambda case: case.device_time_us or 0)
         if (least.device_time_us or 0) < 0.9 * (quickest.device_time_us or 0):
             where = units.assignments({axis: least.params[axis] for axis in axes})
-            hidden.append(least.variant + f" ({where})" * bool(axes))
-    return [f"Least GPU time, though not the least median: {', '.join(hidden)}."] * bool(hidden)
+            hidden.append(f"{least.variant} ({where})" if axes else least.variant)
+    return [f"Least GPU time, though not the least median: {', '.join(hidden)}."] if hidden else []
 
 
 def unmeasured(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
-    """One line for each reason, failures first."""
+    """Returns one line for each reason why cases have no figures, failures first."""
     groups = defaultdict(list)
     for case in sorted(cases, key=lambda case: case.status):
         if case.status != "ok":
@@ -155,11 +160,13 @@ def unmeasured(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
             names = f"{len(group)} cases of {', '.join(variants)}"
         lines.append(Line(f"{names} {status}: {reason}", "bad" if status == "failed" else "quiet"))
     shown = lines[: detail.top and 2 * detail.top]
-    return shown + [Line(f"{len(lines) - len(shown)} more reasons.")] * (len(shown) < len(lines))
+    if len(shown) < len(lines):
+        shown.append(Line(f"{len(lines) - len(shown)} more reasons."))
+    return shown
 
 
 def findings_by_cause(cases: list[Case], name: Namer) -> list[Block]:
-    """One entry per cause, worded for the first case that has it."""
+    """Returns one entry for each cause, worded for the first case that has it."""
     found: dict[str, list[tuple[Case, Finding]]] = defaultdict(list)
     for case in cases:
         for finding in case.findings:

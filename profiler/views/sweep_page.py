@@ -12,20 +12,21 @@ from profiler.views.pivot import TERMINAL, pivot
 from profiler.views.units import duration
 
 _ROWS = 4
-_MOST_LISTED = 24  # more cases than this are summarised
-_LEAST_SUMMARISED = 12  # in a sweep
+_MAX_LISTED = 24  # Any run with more cases is summarised.
+_MIN_SUMMARISED = 12  # A sweep with fewer cases is listed.
 
 
 def is_grid(run: Run) -> bool:
-    """Whether a summary says more than a list: the cases are many, or most have neighbours."""
+    """Returns whether the cases are so many, or so close, that a summary beats a list."""
     count, axes = len(run.cases), varying([case.params for case in run.cases])
     full = prod(len({case.params.get(axis) for case in run.cases}) for axis in axes)
     swept = bool(run.job and run.job.sweep) and len(axes) > 1
-    many = bool(axes) and count > _MOST_LISTED
-    return many or (swept and count >= max(_LEAST_SUMMARISED, full / 2))
+    many = bool(axes) and count > _MAX_LISTED
+    return many or (swept and count >= max(_MIN_SUMMARISED, full / 2))
 
 
 def sweep_summary(cases: Sequence[Case], top: int | None) -> list[Block]:
+    """Returns the heat map, and the tables that compare neighbouring cases."""
     most = top and min(top, _ROWS)
     worst = worst_cases(cases)
     marked = {step.end.key for step in worst[:most]}
@@ -33,6 +34,7 @@ def sweep_summary(cases: Sequence[Case], top: int | None) -> list[Block]:
 
 
 def neighbour_tables(cases: Sequence[Case], worst: list[Step], most: int | None) -> list[Block]:
+    """Returns the tables of the worst cases and of the kernel changes."""
     blocks: list[Block] = []
     if worst:
         axes = varying([case.params | {"variant": case.variant} for case in cases])
@@ -43,6 +45,7 @@ def neighbour_tables(cases: Sequence[Case], worst: list[Step], most: int | None)
 
 
 def finding_counts(cases: Sequence[Case]) -> list[Block]:
+    """Returns a line that counts the cases with each finding."""
     counts = Counter(finding.code for case in cases for finding in case.findings)
     listing = ", ".join(f"{code} {count}" for code, count in counts.most_common())
     return [Line(f"Cases with each finding: {listing}.", "plain")] if counts else []

@@ -13,7 +13,7 @@ from profiler.explain.tables import KernelRow, OpRow, Row
 from profiler.views import units
 from profiler.views.blocks import Alert, Block, Code, Column, Line, Table
 
-PAGE_ROWS = 500  # of a table in a report
+PAGE_ROWS = 500  # A table in a report has at most this many rows by default.
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,13 @@ class Detail:
 
     top: int | None = None
     full_names: bool = False
-    in_browser: bool = False  # rows can be sorted, and a full name fits under a short one
+    in_browser: bool = False  # There, rows can be sorted and a full name fits under its label.
 
 
 def rows_table(
     rows: Sequence[AnyRow], title: str, detail: Detail, caption: str = ""
 ) -> list[Block]:
+    """Returns a kernel, op, category, conv or module table, and what it leaves out."""
     shown, rest = rows[: detail.top], rows[detail.top or len(rows) :]
     convs = [row for row in shown if isinstance(row, ConvRow)]
     plain = [row for row in shown if isinstance(row, Row)]
@@ -42,12 +43,18 @@ def rows_table(
     if rest:
         total = units.duration(sum(row.total_us for row in rest))
         blocks.append(Line(f"{len(rest):,} more, {total} in all. --top 0 shows every row."))
-    return blocks + [Code("\n".join(commands), "To measure a row alone", commands=True)] * bool(
-        commands
-    )
+    if commands:
+        blocks.append(Code("\n".join(commands), "To measure a row alone", commands=True))
+    return blocks
+
+
+def more_rows(count: int) -> list[Block]:
+    """Returns a line that says how many rows were left out, if any were."""
+    return [Line(f"{count:,} more.")] if count else []
 
 
 def primitives_table(primitives: Sequence[Primitive], detail: Detail, caption: str) -> list[Block]:
+    """Returns the table of oneDNN's primitives."""
     rows = primitives[: detail.top]
     columns = [
         Column("oneDNN primitive", ["+".join([p.name, *p.post_ops]) for p in rows], "word"),
@@ -57,11 +64,11 @@ def primitives_table(primitives: Sequence[Primitive], detail: Detail, caption: s
         Column("calls", [units.count(p.calls) for p in rows]),
         Column("CPU time", [units.duration(p.total_us) for p in rows]),
     ]
-    more = len(primitives) - len(rows)
-    return [Table(columns, caption), *[Line(f"{more} more.")] * bool(more)] if rows else []
+    return [Table(columns, caption), *more_rows(len(primitives) - len(rows))] if rows else []
 
 
 def alert(finding: Finding, before: str = "", after: str = "") -> Alert:
+    """Returns a finding as a block, with any text to put before and after its message."""
     cost = "" if finding.cost_us is None else f" At stake: {units.duration(finding.cost_us)}."
     return Alert(finding.code, f"{before}{finding.message}{cost}{after}", finding.advice)
 
@@ -69,7 +76,7 @@ def alert(finding: Finding, before: str = "", after: str = "") -> Alert:
 def _time_columns(rows: list[Row], title: str, detail: Detail) -> list[Column]:
     def name(row: Row) -> str:
         label = row.label if isinstance(row, KernelRow) and not detail.full_names else row.name
-        return label + f"\n{row.name}" * (detail.in_browser and label != row.name)
+        return f"{label}\n{row.name}" if detail.in_browser and label != row.name else label
 
     kernels = [row for row in rows if isinstance(row, KernelRow)]
     ops = [row for row in rows if isinstance(row, OpRow) and row.device_events]
@@ -101,7 +108,7 @@ def _module_columns(rows: list[ModuleRow], full_names: bool) -> list[Column]:
             row.main_kernel if full_names else decode_kernel(row.main_kernel).label
         )
         details = ", ".join(filter(None, [row.type, kernel, *row.findings]))
-        return row.name + f"\n{details}" * bool(details)
+        return f"{row.name}\n{details}" if details else row.name
 
     return [
         Column("module (own time)", [*map(describe, rows)], "text"),
@@ -133,7 +140,7 @@ def _conv_columns(rows: list[ConvRow]) -> list[Column]:
 
 def _describe(row: ConvRow) -> str:
     shapes = row.shapes or "shapes unknown"
-    words = [row.pass_, "transposed" * bool(row.transposed)]
+    words = [row.pass_, "transposed" if row.transposed else ""]
     if row.gradients and len(row.gradients) == 1:
         words[0] += f" ({row.gradients[0]} only)"
     for name, sizes, usual in [
@@ -144,7 +151,7 @@ def _describe(row: ConvRow) -> str:
     ]:
         if sizes and set(sizes) != {usual}:
             words.append(f"{name} {units.shape(sizes[: 1 if len(set(sizes)) == 1 else None])}")
-    extras = ["+bias" * bool(row.bias), row.fused and f"+{row.fused}"]
+    extras = ["+bias" if row.bias else "", row.fused and f"+{row.fused}"]
     details = [*words, *extras, row.dtype, row.layout, row.algorithm]
     return f"{shapes}\n{', '.join(filter(None, details))}"
 

@@ -14,13 +14,14 @@ from profiler.views.blocks import Alert, Block, Code, Column, Heading, Line, Tab
 from profiler.views.units import printable
 
 _TONES = {"plain": "", "quiet": "dim", "bad": "red"}
-_HEAT = (231, 230, 229, 222, 215, 209, 203)  # white to red, of the 256 colours
+_HEAT = (231, 230, 229, 222, 215, 209, 203)  # These terminal colours go from white to red.
 _GAP = 2
 _ENOUGH_FOR_TEXT = 32
 
 
 def draw(blocks: Iterable[Block], console: Console) -> None:
-    owner: Block | None = None  # lines belong to the block above them
+    """Prints the blocks, fitted to the console's width."""
+    owner: Block | None = None  # A line belongs to the block above it.
     for block in blocks:
         if not isinstance(block, Line):
             if owner:
@@ -99,7 +100,7 @@ def _table(columns: Sequence[Column], width: int) -> RichTable:
             Text(printable(column.title)),
             justify="right" if column.kind == "number" else "left",
             no_wrap=fits and column.kind != "text",
-            overflow="fold",  # a name or a figure that was cut short could pass for another
+            overflow="fold",  # A name or a figure that was cut short could pass for another.
             style="cyan" if column.kind == "bar" else "",
         )
     drawn = (starmap(_cell, zip_longest(column.cells, column.heat)) for column in columns)

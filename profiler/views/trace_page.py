@@ -9,6 +9,7 @@ _FINDINGS_SHOWN = 3
 
 
 def trace_heading(explained: Explanation) -> list[Block]:
+    """Returns the trace's path, its totals, and a line for each device."""
     facts = [
         f"rank {explained.rank}" if explained.rank is not None else "",
         _steps(explained.steps),
@@ -22,6 +23,7 @@ def trace_heading(explained: Explanation) -> list[Block]:
 
 
 def trace_page(explained: Explanation, detail: Detail) -> list[Block]:
+    """Returns the heading, the table and the findings."""
     blocks = trace_heading(explained)
     if explained.rows:
         own = " (own CPU time)" if explained.clock == "cpu" else ""
@@ -42,7 +44,8 @@ def trace_page(explained: Explanation, detail: Detail) -> list[Block]:
 def _steps(steps: list[int]) -> str:
     if len(steps) > 2 and steps == list(range(steps[0], steps[-1] + 1)):
         return f"steps {steps[0]} to {steps[-1]}"
-    return f"step{'s' * (len(steps) > 1)} {_some(list(map(str, steps)))}" if steps else ""
+    noun = "steps" if len(steps) > 1 else "step"
+    return f"{noun} {_some(list(map(str, steps)))}" if steps else ""
 
 
 def _some(items: list[str], most: int = 4) -> str:
@@ -54,5 +57,5 @@ def _device(use: DeviceUse) -> str:
     return (
         f"GPU {use.device}, {use.name or 'unknown card'}: busy {units.duration(use.busy_us)} "
         f"({busy}), idle {units.duration(use.idle_us)}, "
-        f"{use.streams} stream{'s' * (use.streams > 1)}"
+        f"{units.plural(use.streams, 'stream')}"
     )

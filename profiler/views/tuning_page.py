@@ -12,6 +12,7 @@ from profiler.views.tables import Detail
 
 
 def tuning_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> list[Block]:
+    """Returns the result of one search. A summary lists only the first tries that lost."""
     blocks: list[Block] = [Heading(f"{name}:", _verdict(tuning))]
     blocks += [Line(text, "plain") for text in _costs(tuning)]
     search = (
@@ -40,7 +41,7 @@ def tuning_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> l
 
 
 def gains_table(cases: Sequence[Case], name: Callable[[Case], str], detail: Detail) -> list[Block]:
-    """For a run with several sets of parameters, the largest gains first."""
+    """Returns one row for each tuned case of a run, the largest gain first."""
     tuned = [(case, case.tuning) for case in cases if case.tuning]
     shown = sorted(tuned, key=lambda pair: -(pair[1].gain or 0))[: detail.top]
     columns = [
@@ -49,14 +50,14 @@ def gains_table(cases: Sequence[Case], name: Callable[[Case], str], detail: Deta
         Column("rewrites", [", ".join(it.used) + _on_tf32(it.layers) for _, it in shown], "text"),
         Column("file", [it.file or "" for _, it in shown], "word", spare=1),
     ]
-    more = f"{len(tuned) - len(shown)} more. " * (len(shown) < len(tuned))
+    more = f"{len(tuned) - len(shown)} more. " if len(shown) < len(tuned) else ""
     caption = "Tuned against the original, for inference only"
     tries = "Pick a case for its tries." if detail.in_browser else "--by tuning lists the tries."
     return [Table(columns, caption), Line(more + tries)] if tuned else []
 
 
 def _costliest_first(tries: list[Try]) -> list[Try]:
-    """The whole call's, then each layer's. Within those, the fastest first."""
+    """Puts the whole call's tries first, and then each layer's, the fastest first."""
     costs = {each.layer: each.time_us or 0 for each in tries if not each.rewrites} | {None: inf}
     return sorted(tries, key=lambda t: (-costs.get(t.layer, 0), t.layer, t.time_us or inf))
 
@@ -97,7 +98,7 @@ def _count(layers: list[TunedLayer], holds: Callable[[TunedLayer], bool]) -> str
 
 
 def _on_tf32(layers: list[TunedLayer]) -> str:
-    return " (onto TF32)" * any(layer.moved_to_tf32 for layer in layers)
+    return " (onto TF32)" if any(layer.moved_to_tf32 for layer in layers) else ""
 
 
 def _layers(layers: list[TunedLayer]) -> Table:
@@ -119,10 +120,10 @@ def _tries(tries: list[Try], tuning: Tuning, caption: str) -> Table:
     def what(each: Try) -> str:
         if each.layer is None:
             return f"whole call: {_spelled(each.rewrites)}"
-        return _spelled(each.rewrites) + f"\n{each.layer}" * several
+        return f"{_spelled(each.rewrites)}\n{each.layer}" if several else _spelled(each.rewrites)
 
     def outcome(each: Try) -> str:
-        return each.outcome + f": {each.reason}" * bool(each.reason)
+        return f"{each.outcome}: {each.reason}" if each.reason else each.outcome
 
     return Table(
         [

@@ -1,1 +1,1 @@
-"""What to run: scenarios, their parameters and their variants."""
+"""What to run: a scenario, its parameters, and the workload that it builds from them."""

@@ -1,4 +1,4 @@
-"""Builds a workload, the same on every call, and finds the tensors in it."""
+"""Builds a workload reproducibly, and finds the tensors in it."""
 
 import dataclasses
 import random
@@ -9,24 +9,27 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils._pytree import tree_map_only
 
 from profiler.runs.records import Params
+from profiler.torch_compat import map_tensors
 from profiler.workload.parameters import instantiate
 from profiler.workload.scenario import Scenario, Variant, Workload
 
 
 def seed() -> None:
+    """Seeds the random generators of Python, NumPy and torch."""
     random.seed(0)
     numpy.random.seed(0)
     torch.default_generator.manual_seed(0)
-    if torch.cuda.is_initialized():  # or the seed would wait, and reach a caller's own numbers
+    # Before CUDA starts, torch would queue the seed, and apply it to the caller's later work.
+    if torch.cuda.is_initialized():
         torch.cuda.manual_seed(0)
 
 
 def build_workload(
     scenario: Scenario, variant: Variant, params: Params, device: torch.device
 ) -> Workload:
+    """Builds and checks a variant's workload. Every call gives the same weights and inputs."""
     seed()
     with torch.no_grad():
         workload = (variant.build or scenario.build)(instantiate(scenario, params), device)
@@ -36,23 +39,24 @@ def build_workload(
         raise ValueError(f"pass_ is forward, backward or forward_backward, not {workload.pass_!r}")
     set_mode(workload)
     # Otherwise one device's time would be reported under the name of another.
-    places = {tensor.device for tensor in resident_tensors(workload)}
-    if places and (device not in places or places - {device, torch.device("cpu")}):
+    devices = {tensor.device for tensor in resident_tensors(workload)}
+    if devices and (device not in devices or devices - {device, torch.device("cpu")}):
         raise ValueError(
-            f"the workload is on {', '.join(sorted(map(str, places)))} and the run on {device}; "
+            f"the workload is on {', '.join(sorted(map(str, devices)))} and the run on {device}; "
             "put it on the device that build is given"
         )
     return workload
 
 
 def set_mode(workload: Workload) -> None:
+    """Puts a module in training mode if the workload has a training pass, or else in eval mode."""
     if isinstance(workload.fn, torch.nn.Module):
-        with suppress(NotImplementedError):  # an exported program's mode is fixed
+        with suppress(NotImplementedError):  # An exported program's mode is fixed.
             workload.fn.train(workload.pass_ is not None)
 
 
 def in_float64(workload: Workload) -> Workload:
-    """The same values in the wider type. A module is converted in place."""
+    """Returns the workload with the same values in float64. A module is converted in place."""
 
     def widen(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point():
@@ -61,12 +65,12 @@ def in_float64(workload: Workload) -> Workload:
 
     if isinstance(workload.fn, torch.nn.Module):
         workload.fn.double()
-    inputs = tree_map_only(torch.Tensor, widen, workload.inputs)
+    inputs = map_tensors(widen, workload.inputs)
     return dataclasses.replace(workload, inputs=inputs, autocast=None)
 
 
-def autocasting(workload: Workload) -> AbstractContextManager[object]:
-    """It can be entered again and again."""
+def autocast_context(workload: Workload) -> AbstractContextManager[object]:
+    """Returns a reusable context that applies the workload's autocast, if it has any."""
     if workload.autocast is None:
         return nullcontext()
     on_gpu = any(tensor.is_cuda for tensor in resident_tensors(workload))
@@ -74,6 +78,7 @@ def autocasting(workload: Workload) -> AbstractContextManager[object]:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Lists the tensors in nested tuples, lists, mappings and dataclasses."""
     if isinstance(value, torch.Tensor):
         return [value]
     if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
@@ -85,14 +90,23 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return []
 
 
+def module_tensors(fn: object) -> list[torch.Tensor]:
+    """Returns a module's parameters and buffers. Anything else has none."""
+    return [*fn.parameters(), *fn.buffers()] if isinstance(fn, torch.nn.Module) else []
+
+
 def resident_tensors(workload: Workload) -> list[torch.Tensor]:
-    """The inputs, and a module's parameters and buffers."""
-    fn = workload.fn
-    state = [*fn.parameters(), *fn.buffers()] if isinstance(fn, torch.nn.Module) else []
-    return [*tensors_in(workload.inputs), *state]
+    """Returns the tensors that exist between calls: the inputs, parameters and buffers."""
+    return [*tensors_in(workload.inputs), *module_tensors(workload.fn)]
+
+
+def name_of_dtype(dtype: torch.dtype) -> str:
+    """Returns a name such as "float32"."""
+    return str(dtype).removeprefix("torch.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether the error means that the GPU or the host ran out of memory."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(
         re.search(
             "can't allocate memory|out of memory|bad_alloc|calculation overflowed", str(error)

@@ -6,16 +6,16 @@ from itertools import product
 
 from profiler.errors import InputError, summarise, unknown
 from profiler.runs.records import Params, Value
-from profiler.workload.loading import Loaded
+from profiler.workload.loaded_scenario import LoadedScenario
 from profiler.workload.parameters import Axes, grid_parts, grid_values, instantiate
 
-_MOST_SETS = 100_000
+_MAX_PARAMETER_SETS = 100_000
 
 
 def parameter_sets(
-    loaded: Loaded, values: Mapping[str, Sequence[str]], *, on_cpu: bool, sweep: bool
+    loaded: LoadedScenario, values: Mapping[str, Sequence[str]], *, on_cpu: bool, sweep: bool
 ) -> list[Params]:
-    """The product of the given values, over the grid in a sweep and over the defaults otherwise."""
+    """Multiplies out the given values, over the grid in a sweep and otherwise over the defaults."""
     scenario, known = loaded.scenario, loaded.parameters
     if sweep and not scenario.grid:
         raise InputError("This scenario has no grid to sweep. Give values with --set KEY=A,B.")
@@ -31,8 +31,10 @@ def parameter_sets(
     size = sum(math.prod(map(len, part.values())) for part in parts)
     if not size:
         raise InputError("The grid has no case with all those values. Leave out --sweep to run it.")
-    if size > _MOST_SETS:
-        raise InputError(f"The values must give 1 to {_MOST_SETS:,} cases. Change them with --set.")
+    if size > _MAX_PARAMETER_SETS:
+        raise InputError(
+            f"The values must give 1 to {_MAX_PARAMETER_SETS:,} cases. Change them with --set."
+        )
     rows = dict.fromkeys(row for part in parts for row in product(*part.values()))
     sets = [dict(zip(known, row, strict=True)) for row in rows]
     for params in sets:
@@ -45,7 +47,10 @@ def parameter_sets(
 
 
 def _narrow(part: Axes, parts: list[Axes], given: Axes) -> Axes:
-    """A value of the grid picks the cases that have it. A new value goes into all of them."""
+    """Applies --set to one part of a grid.
+
+    A value that the grid has keeps the cases with that value. A new value goes into every case.
+    """
 
     def applies(name: str, value: Value) -> bool:
         return name not in part or value in part[name] or value not in grid_values(parts, name)

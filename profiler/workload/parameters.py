@@ -19,15 +19,19 @@ _PLAIN_TYPES = {int: "a whole number", float: "a number", bool: "true or false",
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
+    """One field of a scenario's `params` dataclass."""
+
     name: str
     type: Any
     default: Value
 
     @property
     def choices(self) -> list[str]:
+        """The allowed values of a `Literal` parameter. Other types have none."""
         return [str(choice) for choice in get_args(self.type)]
 
     def convert(self, given: object) -> Value:
+        """Converts a value from the command line or a grid to this parameter's type."""
         if self.choices:
             if str(given) not in self.choices:
                 raise unknown(self.name, str(given), self.choices)
@@ -43,6 +47,7 @@ class Parameter:
 
 
 def parameters(scenario: Scenario) -> dict[str, Parameter]:
+    """Returns a scenario's parameters by name, after checking them and the scenario's grids."""
     if not (isinstance(scenario.params, type) and dataclasses.is_dataclass(scenario.params)):
         raise InputError("A scenario's `params` must be a class marked with @dataclass.")
     try:
@@ -69,12 +74,13 @@ def parameters(scenario: Scenario) -> dict[str, Parameter]:
 
 
 def instantiate(scenario: Scenario, params: Params) -> Any:
-    """A parameter named like a keyword, such as `pass`, is the field `pass_`."""
-    return scenario.params(**{k + "_" * keyword.iskeyword(k): v for k, v in params.items()})
+    """Creates the scenario's `params` object. A parameter such as `pass` is the field `pass_`."""
+    fields = {f"{k}_" if keyword.iskeyword(k) else k: v for k, v in params.items()}
+    return scenario.params(**fields)
 
 
 def grid_parts(grid: Grid, known: Mapping[str, Parameter]) -> list[Axes]:
-    """A grid as a union of products, with each value in its parameter's type."""
+    """Splits a grid into the products whose union it is, and converts each value to its type."""
 
     def axis(name: str, values: Any) -> list[Value]:
         if name not in known:
@@ -87,4 +93,5 @@ def grid_parts(grid: Grid, known: Mapping[str, Parameter]) -> list[Axes]:
 
 
 def grid_values(parts: list[Axes], name: str) -> list[Value]:
+    """Lists the distinct values that the parts of a grid give to one parameter."""
     return list(dict.fromkeys(value for part in parts for value in part.get(name, [])))

@@ -7,25 +7,31 @@ from typing import Any, NamedTuple
 
 import torch
 
-from profiler.workload.building import autocasting, tensors_in
+from profiler.workload.building import autocast_context, tensors_in
 from profiler.workload.scenario import Workload
 
 Call = Callable[[], Any]
 
-_PERIOD = 65521  # a prime, so that it divides no usual tensor's rows
+_GRADIENT_PERIOD = 65521  # A prime, so that the values do not repeat from row to row.
 
 
-class Trained(NamedTuple):
+class TrainingResult(NamedTuple):
+    """What a call with a backward pass returns."""
+
     output: Any
     input_gradients: list[torch.Tensor | None]
     weight_gradients: list[torch.Tensor | None]
 
 
 def call_of(fn: Callable[..., Any], workload: Workload) -> Call:
-    """`fn` is the workload's own, or a scripted or compiled form. Grad mode is the caller's."""
+    """Returns a function of no arguments that runs the workload's pass with `fn`.
+
+    `fn` is the workload's own function, or a scripted or compiled form of it. The caller sets the
+    grad mode.
+    """
     forward: Call = partial(fn, *workload.inputs)
     if workload.autocast:
-        forward = partial(_inside, autocasting(workload), forward)
+        forward = partial(_call_inside, autocast_context(workload), forward)
     if workload.pass_ in (None, "forward"):
         return forward
     inputs = [
@@ -33,31 +39,35 @@ def call_of(fn: Callable[..., Any], workload: Workload) -> Call:
     ]
     weights = fn.parameters() if isinstance(fn, torch.nn.Module) else ()
     leaves = [*inputs, *(weight for weight in weights if weight.requires_grad)]
-    alone = workload.pass_ == "backward"
-    kept = forward() if alone else None
+    backward_only = workload.pass_ == "backward"
+    kept_output = forward() if backward_only else None
     upstream: list[torch.Tensor] = []
-    others: list[torch.Tensor] = []  # weights that a function finds by name
+    captured_weights: list[torch.Tensor] = []  # A function finds these in its closure.
 
     def call() -> Any:
-        output = kept if alone else forward()
+        output = kept_output if backward_only else forward()
         roots = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         if not upstream:
             if not roots:
                 raise ValueError("no output needs a gradient, so there is no backward pass")
             upstream.extend(map(_upstream_gradient, roots))
-            others.extend(_leaves_of(roots) - set(leaves))
-        torch.autograd.backward(roots, upstream, retain_graph=alone)
+            captured_weights.extend(_leaves_of(roots) - set(leaves))
+        torch.autograd.backward(roots, upstream, retain_graph=backward_only)
         gradients = [leaf.grad for leaf in leaves]
-        for leaf in leaves + others:
-            leaf.grad = None  # or the next call would add to it
-        return Trained(output, gradients[: len(inputs)], gradients[len(inputs) :])
+        for leaf in leaves + captured_weights:
+            leaf.grad = None  # Otherwise the next call would add to it.
+        return TrainingResult(output, gradients[: len(inputs)], gradients[len(inputs) :])
 
     return call
 
 
 def checked_tensors(result: Any) -> list[torch.Tensor]:
-    """The weights' gradients are one tensor, since one that should be zero is all rounding."""
-    if not isinstance(result, Trained):
+    """Lists the tensors of a call's result that the output check compares.
+
+    The weights' gradients are joined into one tensor. Alone, a gradient that should be zero would
+    be all rounding error.
+    """
+    if not isinstance(result, TrainingResult):
         return [tensor.detach() for tensor in tensors_in(result)]
     weights = [gradient.to_dense().flatten() for gradient in tensors_in(result.weight_gradients)]
     return checked_tensors([result.output, result.input_gradients, weights and torch.cat(weights)])
@@ -72,13 +82,13 @@ def _leaves_of(roots: list[torch.Tensor]) -> set[torch.Tensor]:
     return {node.variable for node in seen if hasattr(node, "variable")}
 
 
-def _inside(context: AbstractContextManager[object], call: Call) -> Any:
+def _call_inside(context: AbstractContextManager[object], call: Call) -> Any:
     with context:
         return call()
 
 
 def _upstream_gradient(output: torch.Tensor) -> torch.Tensor:
-    """Random values that are the same on every device and in every dtype."""
-    values = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)).bfloat16()
-    flat = values.to(output.device, output.dtype).repeat(output.numel() // _PERIOD + 1)
+    """Returns random values that are the same on every device and in every dtype."""
+    values = torch.randn(_GRADIENT_PERIOD, generator=torch.Generator().manual_seed(0)).bfloat16()
+    flat = values.to(output.device, output.dtype).repeat(output.numel() // _GRADIENT_PERIOD + 1)
     return torch.empty_like(output).copy_(flat[: output.numel()].view(output.shape))

@@ -39,9 +39,10 @@ class Workload:
 class Variant:
     """A way to execute a scenario's workload."""
 
-    run_as: Literal["eager", "script", "frozen", "cuda_graph", "compile"] = "eager"
+    run_as: str = "eager"
+    """The name of the built-in variant whose way of executing it shares, such as "script"."""
     build: Build | None = None
-    """Another spelling of the same computation. By default, the scenario's own `build`."""
+    """Builds the same computation in another way. By default, it is the scenario's `build`."""
     needs_cuda: bool = False
     on_cpu: bool = False
     """It runs on the CPU even in a run on a GPU."""
@@ -62,16 +63,16 @@ class Scenario:
     grid: Grid = field(default_factory=dict)
     """The values that `--sweep` multiplies out. A list of such mappings is their union."""
     default_grid: Grid = field(default_factory=dict)
-    """Likewise without `--sweep`, where one set of parameters would not make the point."""
+    """The values to multiply out without `--sweep`, if one set of parameters is not enough."""
     cpu_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Replaces defaults that are too large for a CPU."""
     variants: Mapping[str, Variant] = field(default_factory=dict)
     """Added to the built-in variants."""
     default_variants: Sequence[str] = ()
-    """Replaces the usual choice. Those that the device cannot run are listed as skipped."""
+    """The variants to run by default. Those that the device cannot run are listed as skipped."""
     sweep_variants: Sequence[str] = ()
     """The default variants under `--sweep`, where they differ."""
     baseline: str = "eager"
-    """The variant that the others' speed is set against."""
+    """The variant that the others' speed is compared with."""
     check_in_float64: bool = False
     """Check outputs against the eager workload in float64, and not in its own types."""

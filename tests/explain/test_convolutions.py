@@ -68,7 +68,7 @@ def test_arithmetic_agrees_with_torch(axes, groups, transposed, data):
     size = (2, groups * (outer if transposed else inner), *draw(8, 14))
     weight = (groups * outer, inner, *draw(1, 3))
     stride, padding, dilation = draw(1, 3), draw(0, 2), draw(1, 3)
-    extra = tuple((step - 1) * transposed for step in stride)
+    extra = tuple(step - 1 if transposed else 0 for step in stride)
     x, w = torch.empty(size, device="meta"), torch.empty(weight, device="meta")
     with FlopCounterMode(display=False) as counter:
         y = torch.convolution(x, w, None, stride, padding, dilation, transposed, extra, groups)

@@ -26,7 +26,7 @@ CPU = ["--device=cpu", "--max-time=0.2"]
 @pytest.fixture(scope="module")
 def default_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("logs") / "run"
-    done = cli("scenario", "conv_add_relu", *CPU, "--out", folder, "--format=json")
+    done = cli("scenario", "conv_add_relu", *CPU, "--out", folder, "--format=json", apart=True)
     return folder, json.loads(done.stdout), done.stderr
 
 
@@ -107,8 +107,12 @@ def test_values_multiply_and_flags_are_recorded():
     assert cli_json("show") == run
 
 
-def test_compile_on_request():
-    run = cli_json("scenario", "conv_add_relu", *TINY, "--device=cpu", "--variants=compile")
+def test_compile_on_request(monkeypatch):
+    # Most of Inductor's time would go on compiling test programs and headers.
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
+    options = [*TINY, "--device=cpu", "--variants=compile"]
+    run = cli_json("scenario", "conv_add_relu", *options, apart=True)
     [case] = run["cases"]
     assert fused(case) == [("add+relu", "Inductor")]
     [group], [chain] = case["fusion"]["groups"], case["fusion"]["unfused"]

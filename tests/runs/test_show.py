@@ -6,18 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import SAMPLE, by_variant, cli, cli_json, explained, recorded, refused
+from tests.support import SAMPLE, by_variant, cli, cli_json, explained, holds, recorded, refused
 
 RUN = json.loads((SAMPLE / "run.json").read_text())
-
-
-def holds(new, old):
-    """Whether a document has all of an older one, whatever keys it has gained."""
-    if isinstance(old, dict):
-        return all(key in new and holds(new[key], value) for key, value in old.items())
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(holds, new, old))
-    return new == old
 
 
 def test_the_sample_opens_whole_and_agrees_with_its_traces():

@@ -35,7 +35,9 @@ def test_any_split_and_any_cut_give_the_whole_events(kernels, indent, bare, asci
     text, ends = b"[" if bare else b'{"x": [{}, {}], "traceEvents": [', []
     for index, (name, nanoseconds) in enumerate(kernels):
         item = event("kernel", name, index, nanoseconds / 1000, nested=[{"a": 1}, {"b": 2}])
-        text += b"," * bool(index) + json.dumps(item, indent=indent, ensure_ascii=ascii).encode()
+        text += (b"," if index else b"") + json.dumps(
+            item, indent=indent, ensure_ascii=ascii
+        ).encode()
         ends.append(len(text))
     text += b"]" if bare else b'], "y": [{}, {}]}'
 
@@ -81,7 +83,7 @@ def test_odd_values_never_crash_the_explanation(name, data):
         holder = data.draw(st.sampled_from(events))
         while True:
             keys = list(holder) if isinstance(holder, dict) else range(len(holder))
-            key = data.draw(st.sampled_from(["args"] * 8 * ("args" in keys) + list(keys)))
+            key = data.draw(st.sampled_from([*keys, *["args"] * 8] if "args" in keys else keys))
             if not (isinstance(holder[key], dict | list) and holder[key]):
                 break
             holder = holder[key]

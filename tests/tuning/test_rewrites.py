@@ -1,5 +1,7 @@
 """Each rewrite, on random layers and networks, against plain torch in float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import assume, given, reject, settings
@@ -15,13 +17,13 @@ from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.rewrites.matmul import matmul
 from profiler.tuning.rewrites.padding import pad_channels
 from profiler.tuning.rewrites.precision import lower_precision
-from profiler.tuning.runtime.applying import rewrite
+from profiler.tuning.runtime.applying import apply_plan
 from profiler.tuning.runtime.capture import capture
-from profiler.tuning.runtime.layer import NotExact
-from profiler.tuning.runtime.matching import find_sites
+from profiler.tuning.runtime.matching import find_layers
+from profiler.tuning.runtime.rewrite import NotExact
 
 ACTIVATIONS = [nn.Identity(), nn.ReLU(True), nn.ReLU6(), nn.GELU("tanh"), nn.LeakyReLU(0.3, True)]
-ACTIVATIONS += [nn.Sigmoid(), nn.Hardtanh(0.5, 2)]  # which would fill padded channels
+ACTIVATIONS += [nn.Sigmoid(), nn.Hardtanh(0.5, 2)]  # These would fill padded channels.
 
 
 class Chain(nn.Module):
@@ -78,16 +80,32 @@ def chains(draw, grouped=True, transposed=True, dilated=True, norm=None, ranks=(
     module = randomised(Chain(conv, batch_norm if normed else nn.Identity(), activation))
     x = torch.randn(draw(st.integers(1, 2)), inputs, *sizes, dtype=torch.float64)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if draw(st.booleans()) else x
-    return module, [x, *[torch.randn_like(module(x)).detach()] * draw(st.booleans())]
+    return module, [x, torch.randn_like(module(x)).detach()][: draw(st.integers(1, 2))]
+
+
+def optional(step):
+    return st.sampled_from([[], [step]])
 
 
 def layers_of(module, inputs):
     with torch.no_grad():
-        return [site.layer for site in find_sites(capture(module, inputs).graph)]
+        return [match.layer for match in find_layers(capture(module, inputs).graph)]
 
 
 def assert_same(module, inputs, plan, tolerance=1e-10):
-    tuned = rewrite(module, inputs, plan, [], tolerance=1e9)
+    """The plan's steps must all run, and the result must be the module's."""
+    applied = set()
+
+    def noted(layer, name):
+        def compute(_, x, residual):
+            applied.add(name)
+            return layer(x, residual)
+
+        return replace(layer, compute=compute)
+
+    plan = {name: [*steps, (noted, name)] for name, steps in plan.items()}
+    tuned = apply_plan(module, inputs, plan, [], tolerance=1e9)
+    assert applied == plan.keys()
     fresh = [torch.randn_like(x) for x in inputs]
     with torch.no_grad():
         ours, theirs = tuned(*fresh), module(*fresh)
@@ -97,8 +115,8 @@ def assert_same(module, inputs, plan, tolerance=1e-10):
 def assert_exact(chain, *steps, tolerance=1e-10):
     module, inputs = chain
     [layer] = layers_of(module, inputs)
-    assert (bool(layer.norm), layer.residual) == (hasattr(module.norm, "eps"), len(inputs) == 2)
-    steps = [(fold_batch_norm,)] * bool(layer.norm) + list(steps)
+    assert (bool(layer.norm), layer.has_residual) == (hasattr(module.norm, "eps"), len(inputs) == 2)
+    steps = [(fold_batch_norm,), *steps] if layer.norm else steps
     assert_same(module, inputs, {str(layer): steps}, tolerance)
 
 
@@ -125,19 +143,19 @@ def test_channel_padding(chain, multiple):
 
 
 @settings(max_examples=12)
-@given(chains(grouped=False, transposed=False, norm=True), st.booleans())
-def test_the_bias_as_a_channel(chain, padded):
+@given(chains(grouped=False, transposed=False, norm=True), optional((pad_channels, 5)))
+def test_the_bias_as_a_channel(chain, padding):
     try:
-        assert_exact(chain, (bias_as_channel,), *[(pad_channels, 5)] * padded, (channels_last,))
+        assert_exact(chain, (bias_as_channel,), *padding, (channels_last,))
     except NotExact:
         reject()
 
 
 @quick
-@given(st.data(), st.integers(2, 5), st.booleans())
-def test_width_folding(data, factor, padded):
+@given(st.data(), st.integers(2, 5), optional((pad_channels, 4)))
+def test_width_folding(data, factor, padding):
     chain = data.draw(chains(grouped=False, transposed=False, ranks=(1, 2), divisor=factor))
-    assert_exact(chain, *[(pad_channels, 4)] * padded, (channels_last,), (fold_width, factor))
+    assert_exact(chain, *padding, (channels_last,), (fold_width, factor))
 
 
 @quick
@@ -148,9 +166,9 @@ def test_width_and_height_folding(data, factor):
 
 
 @quick
-@given(chains(grouped=False, transposed=False, dilated=False), st.booleans())
-def test_matrix_product(chain, last):
-    assert_exact(chain, *[(channels_last,)] * last, (matmul,))
+@given(chains(grouped=False, transposed=False, dilated=False), optional((channels_last,)))
+def test_matrix_product(chain, layout):
+    assert_exact(chain, *layout, (matmul,))
 
 
 @quick
@@ -165,16 +183,48 @@ def test_lower_precision(chain):
     assert_exact(chain, (lower_precision, "float32"), tolerance=1e-4)
 
 
-@given(
-    chains(norm=False),
-    st.sampled_from([(fold_width, 2), (fold_height, 3), (pad_channels, 4), (matmul,), (fft,)])
-    | st.just((bias_as_channel,)),
+@pytest.mark.parametrize(
+    ("conv", "step"),
+    [
+        (nn.Conv2d(4, 4, 3, 1, 1, groups=2), (fold_width, 2)),
+        (nn.Conv2d(4, 4, 3, 1, 1), (fold_width, 5)),
+        (nn.Conv2d(4, 4, 2), (fold_width, 2)),
+        (nn.ConvTranspose2d(4, 4, 3, 1, 1), (fold_width, 2)),
+        (nn.Conv1d(4, 4, 3, 1, 1), (fold_height, 2)),
+        (nn.Conv2d(4, 4, 3, groups=2), (pad_channels, 8)),
+        (nn.Conv2d(4, 4, 3), (pad_channels, 4)),
+        (nn.Conv2d(4, 4, 3, groups=2), (matmul,)),
+        (nn.Conv2d(4, 4, 3, dilation=2), (matmul,)),
+        (nn.ConvTranspose2d(4, 4, 3), (matmul,)),
+        (nn.ConvTranspose2d(4, 4, 3), (fft,)),
+        (nn.Conv2d(4, 4, 3, bias=False), (bias_as_channel,)),
+        (nn.Conv2d(4, 4, 1, padding=1), (bias_as_channel,)),
+        (nn.Conv2d(4, 4, 3), (fold_batch_norm,)),
+    ],
+    ids=lambda value: value[0].name if isinstance(value, tuple) else repr(value),
 )
-def test_a_rewrite_is_exact_or_says_that_it_is_not(chain, step):
-    try:
-        assert_exact(chain, step)
-    except NotExact as refusal:
-        assert "needs" in str(refusal)
+def test_a_rewrite_refuses_a_layer_that_it_is_not_exact_for(conv, step):
+    [layer] = layers_of(conv, [torch.randn(1, 4, *[12] * len(conv.stride))])
+    with pytest.raises(NotExact):
+        step[0](layer, *step[1:])
+
+
+@quick
+@given(chains(), st.data())
+def test_every_candidate_that_is_offered_is_exact(chain, data):
+    module, inputs = chain
+    [layer] = layers_of(module, inputs)
+    assert_same(module, inputs, {str(layer): data.draw(st.sampled_from(candidates(layer, None)))})
+
+
+def test_applying_a_plan_checks_its_result():
+    def doubled(layer):
+        return replace(layer, weight=2 * layer.weight)
+
+    module, inputs = nn.Conv2d(2, 2, 3).eval(), [torch.randn(1, 2, 8, 8)]
+    [layer] = layers_of(module, inputs)
+    with pytest.raises(ValueError, match="change the result"):
+        apply_plan(module, inputs, {str(layer): [(doubled,)]}, [], tolerance=1e-4)
 
 
 class Network(nn.Module):
@@ -234,7 +284,7 @@ def test_neighbours_convert_at_the_ends_alone():
         layers = [part for _ in range(depth) for part in (nn.Conv2d(3, 3, 3, 1, 1), nn.ReLU())]
         module, x = nn.Sequential(*layers).eval(), torch.randn(2, 3, 8, 8)
         steps = [(pad_channels, 4), (channels_last,), (fold_width, 4), (fold_height, 2)]
-        tuned = rewrite(module, [x], {str(layers_of(module, [x])[0]): steps}, [], 1e-4)
+        tuned = apply_plan(module, [x], {str(layers_of(module, [x])[0]): steps}, [], 1e-4)
         with torch.autograd.profiler.profile() as profile:
             tuned(x)
         calls = [event.name for event in profile.function_events if not event.cpu_parent]

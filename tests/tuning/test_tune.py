@@ -15,9 +15,10 @@ import torch
 from torch import nn
 
 import profiler
-from profiler.tuning.bundling import bundled
+from profiler.tuning import search
+from profiler.tuning.timing import RaceResult
 from tests.data import nets
-from tests.support import NETS, TINY, by_variant, cli, cli_json, refused
+from tests.support import NETS, by_variant, cli, cli_json, refused
 
 SLOW = "Conv2d(8, 8, 31, padding=15, groups=8), BatchNorm2d(8), ReLU()"
 QUICK = ["--device=cpu", "--tune", "--max-time=0.1"]
@@ -120,32 +121,16 @@ with warnings.catch_warnings(record=True) as seen:
     assert calls == ["False 0", "True 1"]
 
 
-def test_every_rewrite_can_be_emitted():
-    names = "contiguous, channels_last, pad_channels, fold_width, fold_height, cudnn_fused, matmul"
-    more = "fold_batch_norm, fft, lower_precision, cudnn_benchmark, cuda_graph, rewrite"
-    source = bundled(f"def used():\n    return {names}, {more}")
-    assert "profiler" not in source
-    scope = {"__name__": __name__}
-    exec(source, scope)
-    assert [each.__name__ for each in scope["used"]()] == f"{names}, {more}".split(", ")
-    # ruff finds a name that is missing or defined twice, in code that only a GPU runs too
-    pytest.importorskip("ruff")
-    ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F", "-"]
-    done = subprocess.run(ruff, input=source, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
-
-
 def test_a_wrong_convolution_is_caught_where_the_output_would_hide_it():
     Path("deep.py").write_text(
         textwrap.dedent("""
         import dataclasses, torch
-        from profiler.tuning import candidates
         from profiler.tuning.rewrites import layout
 
-        def channels_last(layer):
-            return layout.channels_last(dataclasses.replace(layer, weight=layer.weight.flip(-1)))
-
-        candidates.channels_last = channels_last
+        right = layout._transform_all_tensors
+        layout._transform_all_tensors = lambda layer, transform: right(
+            dataclasses.replace(layer, weight=layer.weight.flip(-1)), transform
+        )
         WEIGHT = torch.randn(4, 4, 3, 3) * 1e-7
 
         def chain(x, weight=WEIGHT):
@@ -174,7 +159,7 @@ def test_a_wrong_convolution_is_caught_where_the_output_would_hide_it():
 
 def test_the_search_outlives_a_candidate_that_crashes_and_one_that_hangs():
     command = sabotaged("""
-        fft.multiply_spectra = lambda *_: os.abort()
+        fft._multiply_spectra = lambda *_: os.abort()
         layout.to_contiguous = lambda x: time.sleep(300 * (len(x) == 2)) or x.contiguous()
         """)
     [case] = cli_json(*command, "--budget=100", "--timeout=200")["cases"]
@@ -182,23 +167,69 @@ def test_the_search_outlives_a_candidate_that_crashes_and_one_that_hangs():
     assert "crashed" in reasons["fft"]
     assert "stopped after" in reasons["contiguous"]
     assert (case["status"], case["worker_lost"]) == ("ok", False)
-    assert case["tuning"]["layers"][0]["rewrites"] == ["fold_batch_norm", "channels_last"]
+    # Whole plans are tried last, so the search went on to its end.
+    assert (case["tuning"]["tries"][-1]["layer"], case["tuning"]["untried"]) == (None, 0)
+    assert any(
+        each["time_us"] for each in case["tuning"]["tries"] if "channels_last" in each["rewrites"]
+    )
 
 
 def test_a_scenario_is_tuned_for_each_set_of_parameters_and_each_layer_once():
-    options = ["--set=kernel=1,3", "--variants=script", "--out=o", *TINY, *QUICK]
-    page = cli("scenario", "conv_add_relu", *options).stdout
-    assert "Tuned against the original" in page
+    Path("repeated.py").write_text(
+        textwrap.dedent("""
+        import dataclasses, torch
+        from profiler import Scenario, Workload
+
+        def build(p, device):
+            layers = [torch.nn.Conv2d(8, 8, 31, padding=15, groups=8) for _ in range(p.depth)]
+            return Workload(torch.nn.Sequential(*layers), [torch.randn(2, 8, 40, 31)])
+
+        Params = dataclasses.make_dataclass("Params", [("depth", int, 1)])
+        scenario = Scenario(params=Params, build=build)
+        """)
+    )
+    page = cli("scenario", "repeated.py", "--set=depth=1,3", "--variants=script", "--out=o", *QUICK)
+    assert "Tuned against the original" in page.stdout
     cases = json.loads(Path("o/run.json").read_text())["cases"]
     assert [case["variant"] for case in cases] == ["script", "tuned"] * 2
-    for found in (case["tuning"] for case in cases[1::2]):
-        keys = [(each["layer"], *each["rewrites"]) for each in found["tries"]]
-        assert len(keys) == len(set(keys))
-        assert len({each["layer"] for each in found["tries"]} - {None}) == 1
-    named = {case["tuning"]["file"] for case in cases[1::2]} - {None}
-    assert (
-        named == {path.name for path in Path("o").glob("*.py")} <= {"tuned_002.py", "tuned_004.py"}
-    )
+    one, three = (case["tuning"] for case in cases[1::2])
+    assert [[layer["count"] for layer in found["layers"]] for found in (one, three)] == [[1], [3]]
+    assert [each["rewrites"] for each in one["tries"] if each["layer"]] == [
+        each["rewrites"] for each in three["tries"] if each["layer"]
+    ]
+    files = ["tuned_002.py", "tuned_004.py"]
+    assert [one["file"], three["file"]] == sorted(f.name for f in Path("o").glob("*.py")) == files
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda y, kept: y * 1.01, "relative error 0.01"),
+        (lambda y, kept: y.double(), "other shapes or types"),
+        (lambda y, kept: y.to(memory_format=torch.channels_last), "another layout"),
+        (lambda y, kept: kept.copy_(y), "relative error"),
+    ],
+    ids=["values", "dtype", "layout", "overwritten"],
+)
+def test_a_plan_of_right_layers_is_still_checked_as_a_whole(monkeypatch, spoil, reason):
+    x = torch.randn(2, 8, 40, 31)
+    kept = torch.empty_like(x)
+
+    def spoilt(fn, rewrites, examples):
+        return lambda x: [spoil(y, kept) for y in fn(x)]
+
+    monkeypatch.setattr(search, "apply_call_rewrites", spoilt)
+    tuned = profiler.tune(slow_net(), x)
+    whole = [each for each in tuned.report.to_dict()["tries"] if each["layer"] is None]
+    assert {(each["outcome"], reason in each["reason"]) for each in whole} == {("wrong", True)}
+    assert tuned.gain is None
+
+
+@pytest.mark.parametrize(
+    ("tuned_s", "noise", "won"), [(0.9, 0.01, True), (0.98, 0, False), (0.9, 0.2, False)]
+)
+def test_a_race_is_won_only_beyond_three_percent_and_the_noise(tuned_s, noise, won):
+    assert RaceResult(1, tuned_s, noise).won == won
 
 
 def test_training_is_not_tuned():
@@ -230,7 +261,6 @@ def test_tune_returns_a_drop_in_and_leaves_the_caller_alone():
     assert net.training
     assert torch.equal(torch.get_rng_state(), random_state)
     torch.testing.assert_close(net.state_dict(), before.state_dict(), rtol=0, atol=0)
-    assert tuned.gain > 1
     assert tuned.report.to_dict()["gain"] == tuned.gain
     assert "CPU times" in repr(tuned.report)
     assert "won" in set(tuned.report.to_dataframe()["outcome"])

@@ -8,13 +8,13 @@ from torch import nn
 import profiler
 from profiler.runs.tuning import Try
 from profiler.tuning.candidates import candidates
-from profiler.tuning.layer_search import distinct_layers
+from profiler.tuning.layer_group import group_layers
 from profiler.tuning.rewrites.autotune import cudnn_benchmark
 from profiler.tuning.rewrites.cuda_graph import cuda_graph
 from profiler.tuning.rewrites.fused import cudnn_fused
-from profiler.tuning.runtime.applying import rewrite
+from profiler.tuning.runtime.applying import apply_plan
 from profiler.tuning.runtime.capture import capture
-from profiler.tuning.runtime.matching import find_sites
+from profiler.tuning.runtime.matching import find_layers
 from tests.data import nets
 from tests.support import by_variant, cli_json
 
@@ -27,10 +27,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:Tuned for infer
 @torch.no_grad()
 def test_outputs_are_right_and_outlive_the_next_call(wrappers):
     net, x = nets.Residual().cuda().eval(), torch.randn(2, 3, 35, 35, device="cuda")
-    layers = [site.layer for site in find_sites(capture(net, [x]).graph)]
+    layers = [match.layer for match in find_layers(capture(net, [x]).graph)]
     plan = {str(layer): candidates(layer, None)[0] for layer in layers}
     assert sum((cudnn_fused,) in steps for steps in plan.values()) == 2
-    tuned = rewrite(net, [x], plan, wrappers, 1e-2)
+    tuned = apply_plan(net, [x], plan, wrappers, 1e-2)
     torch.cuda.empty_cache()
     inputs = [torch.randn_like(x) for _ in range(3)]
     for y, each in zip([*map(tuned, inputs)], inputs, strict=True):
@@ -44,7 +44,9 @@ def test_a_narrow_chain_is_folded_within_the_flags(tf32):
     options = ["--variants=script", "--tune", f"--tf32={tf32}", "--out=o"]
     cases = by_variant(cli_json("scenario", "conv_add_relu", *values, *options))
     tuned = cases["tuned"]
-    assert not [each for each in tuned["tuning"]["tries"] if each["outcome"] == "wrong"]
+    tries = tuned["tuning"]["tries"]
+    assert not [each for each in tries if each["outcome"] == "wrong"]
+    assert [each for each in tries if "fold_width 4" in each["rewrites"] and each["time_us"]]
     assert tuned["device_time_us"]
     [layer] = tuned["tuning"]["layers"]
     on_tf32 = any(row["dtype"] == "tf32" for row in tuned["kernels"])
@@ -68,7 +70,7 @@ def test_the_emitted_file_applies_to_other_weights():
 def test_a_move_onto_tf32_by_cudnn_benchmark_alone_is_told():
     net = nn.Conv2d(7, 7, 7, padding=3, bias=False).cuda().to(memory_format=torch.channels_last)
     x = torch.randn(16, 7, 243, 243, device="cuda").to(memory_format=torch.channels_last)
-    [layer] = distinct_layers(find_sites(capture(net, [x]).graph))
+    [layer] = group_layers(find_layers(capture(net, [x]).graph))
     exact = torch.conv2d(x.double(), net.weight.double(), padding=3)
     before, after = (
         float((y - exact).norm() / exact.norm())
@@ -77,7 +79,7 @@ def test_a_move_onto_tf32_by_cudnn_benchmark_alone_is_told():
     if not before < 5e-5 < after:
         pytest.skip("cuDNN's autotuner makes no such move here")
     layer.results[()] = Try(layer=layer.name, rewrites=[], relative_error=before)
-    assert [layer.record((), each).moved_to_tf32 for each in (False, True)] == [False, True]
+    assert [layer.summary((), each).moved_to_tf32 for each in (False, True)] == [False, True]
 
 
 @torch.no_grad()
@@ -112,7 +114,7 @@ def test_the_graphs_of_other_tries_and_of_the_caller_are_not_its_memory():
 def test_float64_gets_candidates_that_run():
     net = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.ReLU()).cuda().double()
     report = profiler.tune(net, torch.randn(2, 2, 16, 16, device="cuda").double()).report
-    assert {each["outcome"] for each in report.to_dict()["tries"]} <= {"won", "slower"}
+    assert {each["outcome"] for each in report.to_dict()["tries"]} | {"won"} == {"won", "slower"}
 
 
 def test_a_widening_layer_takes_its_bias_as_a_channel():

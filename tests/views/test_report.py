@@ -99,6 +99,7 @@ def test_a_gpu_run(page):
     labels = chart.evaluate("it => it.data.at(-1)")
     rows = dict(zip(labels["text"], labels["y"], strict=True))
     assert rows["cudnn_convolution"] == rows["NCHW → NHWC"] - 1
+    page.clock.set_fixed_time("2100-01-01")  # Plotly times the two clicks, even on a busy machine.
     chart.locator(".nsewdrag").dblclick(force=True)
     until(chart, f"it.layout.xaxis.range[1] == {whole} && it.layout.xaxis.range[0] == 0")
 

@@ -32,7 +32,7 @@ def test_a_large_grid_is_averaged_and_its_names_stay_text():
     axes = {"a": range(1, 7), "b": range(1, 7), "c": range(1, 6), HOSTILE[1]: HOSTILE[1:3]}
     run["cases"] = [
         {"params": dict(zip(axes, values, strict=True)), "variant": "eager", "status": "ok"}
-        | {"median_us": 100 * 4 ** (values[3] == HOSTILE[1])}
+        | {"median_us": 400 if values[3] == HOSTILE[1] else 100}
         for values in product(*axes.values())
     ]
     page = cli("show", save(run), COLUMNS="80").stdout

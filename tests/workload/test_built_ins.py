@@ -4,31 +4,35 @@ import csv
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.support import by_variant, cli, cli_json, codes, scenario_file, started, wait_until
+from profiler.jobs.caller_state import preserve_process_state
+from profiler.jobs.planning import available_variants, plan_cases
+from profiler.runs.records import Job
+from profiler.workload.sources.scenario_file import find_scenario, load_scenario
+from tests.support import by_variant, cli, cli_json, codes, scenario_file
 
 CPU = ["--device=cpu", "--max-time=0.05", "--out=o"]
 
 
-def planned(*args):
-    process = started("scenario", *args, *CPU)
-    wait_until(Path("o/run.json").exists)
-    process.kill()
-    process.communicate()
-    return cli_json("show", "o")["planned"]
+def planned(name, values):
+    job = Job(source=name, values=values, sweep=True)
+    loaded = load_scenario(find_scenario(name))
+    return len(plan_cases(job, loaded, available_variants(job, loaded.scenario), on_gpu=False))
 
 
 @pytest.mark.parametrize(
-    ("args", "count"),
+    ("name", "values", "count"),
     [
-        (["depthwise"], 716 * 2),
-        (["depthwise", "--set=batch=128", "--set=size=112,3", "--set=pass=forward"], (5 + 6) * 4),
-        (["depthwise_precision"], 32),
-        (["grid_sample"], 8 * 2 * 3),
+        ("depthwise", {}, 716 * 2),
+        ("depthwise", {"batch": ["128"], "size": ["112", "3"], "pass": ["forward"]}, (5 + 6) * 4),
+        ("depthwise_precision", {}, 32),
+        ("grid_sample", {}, 8 * 2 * 3),
     ],
 )
-def test_the_size_of_a_sweep(args, count):
-    assert planned(*args, "--sweep") == count
+def test_the_size_of_a_sweep(name, values, count):
+    with preserve_process_state(torch.device("cpu")):  # A scenario file sets torch's flags.
+        assert planned(name, values) == count
 
 
 def test_depthwise_times_each_pass_and_writes_its_classic_table():

@@ -11,15 +11,15 @@ from torch import nn
 from profiler import InputError
 from profiler.explain.ops.convolution import Convolution
 from profiler.explain.ops.layer_command import layer_command
-from profiler.workload.input_text import parse_inputs
-from profiler.workload.layers import layer_subject
+from profiler.workload.sources.input_text import parse_inputs
+from profiler.workload.sources.layer import load_layers
 from tests.support import by_variant, cli, cli_json, explained, recorded, refused
 
 QUICK = ["--device=cpu", "--max-time=0.05"]
 
 
 def made(text):
-    return layer_subject(text, parse_inputs("1")).sample
+    return load_layers(text, parse_inputs("1")).original
 
 
 @st.composite
@@ -38,7 +38,7 @@ def convolutions(draw):
         )
         if draw(st.booleans()):
             options |= {"stride": 1, "padding": draw(st.sampled_from(["same", "valid"]))}
-    kind = getattr(nn, f"Conv{'Transpose' * transposed}{axes}d")
+    kind = getattr(nn, f"ConvTranspose{axes}d" if transposed else f"Conv{axes}d")
     channels = (groups * draw(st.integers(1, 3)) for _ in range(2))
     return kind(*channels, sizes(1, 4), groups=groups, bias=draw(st.booleans()), **options)
 
@@ -154,4 +154,4 @@ def test_bad_layers(text, shape, cause):
 
 def test_a_dtype_in_the_text_is_the_default():
     assert made("Conv1d(1, 1, 1, dtype=torch.float16)").weight.dtype == torch.float16
-    assert layer_subject("Conv1d(1, 1, 1)", parse_inputs("1:half")).sample.bias.dtype == torch.half
+    assert load_layers("Conv1d(1, 1, 1)", parse_inputs("1:half")).original.bias.dtype == torch.half

@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from profiler import Variant
 from profiler.workload.building import build_workload
 from profiler.workload.grids import parameter_sets
-from profiler.workload.loading import load_scenario
+from profiler.workload.sources.scenario_file import load_scenario
 from tests.support import ROOT, cli, cli_json, refused, scenario_file
 
 CHAIN = load_scenario(ROOT / "scenarios/conv_add_relu.py")
@@ -40,7 +41,7 @@ def test_the_grid_and_narrowing_it():
 )
 def test_outputs_stay_finite_and_depend_on_the_convolution(kernel, channels, depth):
     params = {"batch": 1, "size": 24, "kernel": kernel, "channels": channels, "depth": depth}
-    workload = build_workload(CHAIN.scenario, CHAIN.variants["eager"], params, torch.device("cpu"))
+    workload = build_workload(CHAIN.scenario, Variant(), params, torch.device("cpu"))
     [x] = workload.inputs
     y = workload.fn(x)
     assert y.isfinite().all()

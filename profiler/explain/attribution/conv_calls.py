@@ -15,7 +15,9 @@ from profiler.trace.events import DeviceEvent, Op, Trace
 
 @dataclass(slots=True, eq=False)
 class ConvCall:
-    op: Op  # the outermost op that describes the convolution
+    """One call of a convolution, with the ops inside it and the device events that it launched."""
+
+    op: Op  # This is the outermost op that describes the convolution.
     conv: Convolution
     inner_ops: set[str] = field(default_factory=set)
     events: list[DeviceEvent] = field(default_factory=list)
@@ -23,7 +25,7 @@ class ConvCall:
 
 
 def conv_calls(trace: Trace) -> dict[Op | None, ConvCall]:
-    """The call that each op belongs to, for the ops that are part of a convolution."""
+    """Maps each op that is part of a convolution to that convolution's call."""
     owners: dict[Op | None, ConvCall] = {}
     calls = []
     for op in trace.ops:

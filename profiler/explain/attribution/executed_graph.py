@@ -1,4 +1,4 @@
-"""What a JIT's executed graph says, in terms that can be held against a trace."""
+"""Describes the graph that a compiler executed, in terms that can be matched with a trace."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -26,12 +26,14 @@ REASONS = {
 }
 
 
-Module = tuple[str, str | None]  # its path, and its class
+Module = tuple[str, str | None]  # A module is identified by its path and its class.
 
 
 class Node(NamedTuple):
-    event: str  # its op's name in a trace; for a generated kernel, how that begins
-    ordinal: int  # among the graph's nodes with that name
+    """Identifies a graph node by the name and the order of its events in a trace."""
+
+    event: str  # The op's name in a trace, or the prefix of a generated kernel's name.
+    ordinal: int  # Its position among the graph's nodes with that name.
 
 
 @dataclass(frozen=True)
@@ -46,23 +48,30 @@ class GraphChain:
 
 
 @dataclass
-class Executed:
+class ExecutedGraph:
+    """What a backend knows about the graph that it ran."""
+
     text: str = ""
-    groups: list[tuple[Fused, str]] = field(default_factory=list)  # with a pattern for its events
-    chains: list[GraphChain] | None = None  # None where only the trace can tell
-    nodes: Counter[str] = field(default_factory=Counter)  # how many have each event name
+    # Each fused group comes with a pattern that matches the names of its events in a trace.
+    groups: list[tuple[Fused, str]] = field(default_factory=list)
+    chains: list[GraphChain] | None = None  # This is None if only the trace can show them.
+    node_counts: Counter[str] = field(default_factory=Counter)  # The key is the event name.
     modules: dict[Node, Module] = field(default_factory=dict)
     folded: dict[str, int] = field(default_factory=dict)
-    straight: bool = True  # no loop or branch holds any of them, so each runs once a call
+    straight_line: bool = True  # No convolution or fused group is inside a loop or a branch.
 
     def ops_of(self, node: Node, named: dict[str, list[Op]], repeats: int) -> list[Op] | None:
-        """Its calls in a trace, by order, if the graph and the trace have equally many."""
-        ops, total = named.get(node.event, []), self.nodes[node.event]
-        return ops[node.ordinal :: total] if self.straight and len(ops) == total * repeats else None
+        """Returns a node's calls in the trace, if the graph and the trace have equally many."""
+        ops, total = named.get(node.event, []), self.node_counts[node.event]
+        return (
+            ops[node.ordinal :: total]
+            if self.straight_line and len(ops) == total * repeats
+            else None
+        )
 
 
 def called_ops(trace: Trace) -> list[Op]:
-    """The forward ops as the program called them, without those inside them."""
+    """Returns the forward ops that the program called itself, without the ops inside them."""
 
     def is_work(op: Op) -> bool:
         return op.name.startswith("aten::") or "fused_" in op.name
@@ -75,6 +84,7 @@ def called_ops(trace: Trace) -> list[Op]:
 
 
 def by_event(ops: list[Op]) -> dict[str, list[Op]]:
+    """Groups ops by the name that `Node.event` gives them."""
     named = defaultdict(list)
     for op in ops:
         named["fused_" if op.name.startswith("fused_") else op.name].append(op)
@@ -82,4 +92,5 @@ def by_event(ops: list[Op]) -> dict[str, list[Op]]:
 
 
 def in_backward(op: Op | None) -> bool:
+    """Returns whether the op ran inside autograd's backward pass."""
     return op is not None and any(outer.name.startswith(BACKWARD) for outer in op.lineage())

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from profiler.explain.attribution.executed_graph import (
     BACKWARD,
-    Executed,
+    ExecutedGraph,
     Module,
     by_event,
     called_ops,
@@ -32,6 +32,8 @@ _ABOUT_THE_WHOLE = ("host_bound", "kernels_lost", "trace_truncated", "not_fused"
 
 
 class ModuleRow(msgspec.Struct, kw_only=True):
+    """One row of the module table."""
+
     name: str
     type: str | None
     total_us: float
@@ -45,11 +47,12 @@ class ModuleRow(msgspec.Struct, kw_only=True):
 
 
 def any_attributed(rows: list[ModuleRow]) -> bool:
+    """Returns whether any of the time could be given to a module."""
     return any(row.name != UNATTRIBUTED for row in rows)
 
 
-def module_rows(evidence: Evidence, graph: Executed | None = None) -> list[ModuleRow]:
-    """They count every device event once. In a CPU trace, every op's own time."""
+def module_rows(evidence: Evidence, graph: ExecutedGraph | None = None) -> list[ModuleRow]:
+    """Counts every device event once, or in a CPU trace every op's own time."""
     trace = evidence.trace
     owners = _owners(trace, _placed(evidence, graph) if graph else {})
     parts: dict[Module, Trace] = defaultdict(lambda: replace(trace, events=[], ops=[], launches=[]))
@@ -71,7 +74,7 @@ def module_rows(evidence: Evidence, graph: Executed | None = None) -> list[Modul
 
 
 def hierarchy_module(text: str) -> Module:
-    """From TorchScript's spelling, such as `TOP(Net)::forward.conv(Conv2d)::forward.`."""
+    """Parses TorchScript's text, such as `TOP(Net)::forward.conv(Conv2d)::forward.`."""
     levels = _LEVEL.findall(text)
     named = [level for level in levels if level[0] not in _NOT_ATTRIBUTES]
     kind = (named[-1:] or levels[:1] or [("", None)])[0][1]
@@ -99,7 +102,7 @@ def _row(module: Module, part: Evidence, own: dict[Op, int], whole: int) -> Modu
     )
 
 
-def _placed(evidence: Evidence, graph: Executed) -> dict[Op, Module]:
+def _placed(evidence: Evidence, graph: ExecutedGraph) -> dict[Op, Module]:
     named = by_event(called_ops(evidence.trace))
     return {
         op: module
@@ -109,7 +112,7 @@ def _placed(evidence: Evidence, graph: Executed) -> dict[Op, Module]:
 
 
 def _owners(trace: Trace, placed: dict[Op, Module]) -> dict[Op | None, Module | None]:
-    """A backward op belongs where the forward op with its sequence number ran."""
+    """Maps each op to its module. A backward op gets that of the forward op that it undoes."""
     scopes = defaultdict(list)
     for scope in trace.scopes:
         scopes[scope.thread].append(scope)

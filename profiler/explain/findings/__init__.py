@@ -23,6 +23,6 @@ _CHECKS = [
 
 
 def find_causes(evidence: Evidence) -> list[Finding]:
-    """Those with no cost figure first, as they qualify the rest; then by the time at stake."""
+    """Returns the findings, costliest first. Those with no cost lead, as they qualify the rest."""
     found = [finding for check in _CHECKS if (finding := check(evidence))]
     return sorted(found, key=lambda finding: -inf if finding.cost_us is None else -finding.cost_us)

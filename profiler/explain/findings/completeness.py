@@ -9,9 +9,10 @@ def trace_truncated(evidence: Evidence) -> Finding | None:
     trace = evidence.trace
     if not (trace.truncated or trace.damaged):
         return None
-    cut_early = trace.truncated and trace.cards and not trace.events  # ops are written first
-    faults = ["ends before its last event"] * trace.truncated
-    faults += [f"has unreadable events ({trace.damaged})"] * bool(trace.damaged)
+    cut_early = trace.truncated and trace.cards and not trace.events  # Ops are written first.
+    faults = ["ends before its last event"] if trace.truncated else []
+    if trace.damaged:
+        faults.append(f"has unreadable events ({trace.damaged})")
     return Finding(
         "trace_truncated",
         f"The file {' and '.join(faults)}. The figures cover only its whole events"

@@ -8,18 +8,21 @@ _WORTH_TELLING = 0.05
 
 
 class Finding(msgspec.Struct, frozen=True):
+    """A cause of lost time, with its evidence, its cost and what to try."""
+
     code: str
     message: str
-    cost_us: float | None  # the time at stake: a fix saves at most this
+    cost_us: float | None  # This is the time at stake. A fix saves at most this much.
     advice: str
 
 
 def matters(evidence: Evidence, cost_us: float, least: float = _WORTH_TELLING) -> bool:
+    """Returns whether a cost is a large enough share of the total to be worth reporting."""
     return cost_us > 0 and cost_us >= least * _total_us(evidence)
 
 
 def share(evidence: Evidence, cost_us: float) -> str:
-    """Such as "47% of GPU time"."""
+    """Describes a cost in words such as "47% of GPU time"."""
     clock = "GPU" if evidence.trace.uses_device else "CPU"
     return f"{cost_us / _total_us(evidence):.0%} of {clock} time"
 

@@ -6,13 +6,13 @@ from profiler.explain.findings.finding import Finding
 _LIVE_IDLE = 0.25
 # Profiling about doubles the host's time, so a trace must show far more idleness than a median.
 _TRACED_IDLE = 0.65
-_LEAST_WAITS = 4
+_MIN_WAITS = 4
 
 
 def host_bound(evidence: Evidence) -> Finding | None:
     """The host hands out work more slowly than the GPU does it."""
     if evidence.lost_launches or evidence.trace.truncated or not evidence.activity:
-        return None  # missing kernels would pass for idle time
+        return None  # Missing kernels would look like idle time.
     if evidence.median_us is None:
         return _from_trace(evidence)
     busy_us = evidence.micros(max(device.busy for device in evidence.activity))
@@ -33,7 +33,7 @@ def host_bound(evidence: Evidence) -> Finding | None:
 
 def _from_trace(evidence: Evidence) -> Finding | None:
     for device in evidence.activity:
-        if len(device.waits) < _LEAST_WAITS:
+        if len(device.waits) < _MIN_WAITS:
             continue
         span, longest = device.busy + device.idle, max(device.waits)
         # One long wait is usually the profiler starting.

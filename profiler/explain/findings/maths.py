@@ -12,8 +12,8 @@ from profiler.explain.ops.convolution import Convolution
 from profiler.explain.ops.peaks import has_tensor_cores
 from profiler.trace.events import DeviceEvent
 
-_FAR = 0.15
-_LEAST_CALL_US = 20  # a shorter kernel is bound by latency, which the roofline ignores
+_FAR = 0.15  # A kernel under this share of the roofline is far from it.
+_MIN_CALL_US = 20  # A shorter kernel is bound by latency, which the roofline ignores.
 _NATIVE_OPS = (
     "aten::_conv_depthwise",
     "aten::conv_depthwise",
@@ -39,7 +39,7 @@ def no_tensor_cores(evidence: Evidence) -> Finding | None:
     [((conv, dtype), _)] = times.most_common(1)
     channels = {conv.input[1], conv.output[1]} if conv and conv.input and conv.output else set()
     odd = sorted(count for count in channels if count % (4 if dtype == "float32" else 8))
-    autotune = ", or cudnn.benchmark" * (not evidence.flag("benchmark"))
+    autotune = "" if evidence.flag("benchmark") else ", or cudnn.benchmark"
     if dtype == "float32" and evidence.flag("tf32") is False:
         advice = "TF32 is off. If the precision allows, turn it on or use float16 or bfloat16."
     elif conv and conv.weight and conv.stride == conv.weight[2:] and not conv.transposed:
@@ -62,7 +62,7 @@ def _could_use_tensor_cores(
         return False
     if info.algorithm == DEPTHWISE or (conv and conv.depthwise):
         return False
-    if info.algorithm == DIRECT and not (conv and conv.groups == 1):  # may well be depthwise
+    if info.algorithm == DIRECT and not (conv and conv.groups == 1):  # It may be depthwise.
         return False
     return has_tensor_cores(evidence.trace.cards.get(event.device), info.dtype)
 
@@ -73,7 +73,7 @@ def native_fallback(evidence: Evidence) -> Finding | None:
     suspects = {row.name for row in evidence.kernels if row.algorithm}
     for event in (event for event in evidence.trace.events if event.name in suspects):
         role, call = decode_kernel(event.name).role, evidence.owners.get(event.op)
-        if call is None:  # there, an im2col may be an `unfold`
+        if call is None:  # Outside a convolution, an im2col kernel may belong to `unfold`.
             native = role in CONV_ROLES and _is_native(event.name)
         elif role is Role.MATRIX_PRODUCT:
             native = _falls_back(call)
@@ -116,8 +116,10 @@ def far_from_roofline(evidence: Evidence) -> Finding | None:
         return None
     worst = max(gaps, key=lambda row: gaps[row])
     reached = 1 - gaps[worst] / (worst.maths_us or 0)
-    advice = "Try cudnn.benchmark, in a fresh process; then " * (not evidence.flag("benchmark"))
-    advice += "try the other layout" + " or a 16-bit dtype" * ("16" not in (worst.dtype or ""))
+    advice = "" if evidence.flag("benchmark") else "Try cudnn.benchmark, in a fresh process; then "
+    advice += "try the other layout"
+    if "16" not in (worst.dtype or ""):
+        advice += " or a 16-bit dtype"
     advice += ". Narrow layers rarely fill a kernel's tiles."
     return Finding(
         "far_from_roofline",
@@ -134,7 +136,7 @@ def _roofline_gap(row: ConvRow) -> float | None:
     if _is_native(row.main_kernel) or (row.tensor_cores is False and not row.depthwise):
         return None
     floor = row.roofline_share * row.total_us
-    if row.maths_us / row.calls < _LEAST_CALL_US or floor >= _FAR * row.maths_us:
+    if row.maths_us / row.calls < _MIN_CALL_US or floor >= _FAR * row.maths_us:
         return None
     return row.maths_us - floor
 
@@ -144,4 +146,4 @@ def _mostly(conv: Convolution | None) -> str:
 
 
 def _describe(conv: Convolution) -> str:
-    return f"{conv.shapes}" + " (backward)" * (conv.pass_ == "backward")
+    return f"{conv.shapes} (backward)" if conv.pass_ == "backward" else f"{conv.shapes}"

@@ -26,7 +26,9 @@ _NO_WORK = re.compile(r"view|permute|as_strided|transpose|t|(un)?squeeze|expand|
 
 
 class Fused(msgspec.Struct, frozen=True):
-    ops: str  # such as "add+relu"
+    """Ops that ran as one, and the library or compiler that fused them."""
+
+    ops: str  # An example is "add+relu".
     by: str
 
     def __str__(self) -> str:
@@ -34,7 +36,7 @@ class Fused(msgspec.Struct, frozen=True):
 
 
 def fused_groups(evidence: Evidence) -> list[Fused] | None:
-    """None where the trace cannot tell."""
+    """Returns the distinct groups that were fused, or None if the trace cannot tell."""
     trace = evidence.trace
     groups = list(library_groups(evidence))
     if trace.uses_device:
@@ -54,7 +56,7 @@ def fused_groups(evidence: Evidence) -> list[Fused] | None:
 
 
 def library_groups(evidence: Evidence) -> Counter[Fused]:
-    """How often each fused op of cuDNN, MIOpen or oneDNN ran in the whole trace."""
+    """Counts the calls of each fused op of cuDNN, MIOpen or oneDNN in the whole trace."""
     groups = Counter(
         Fused(f"conv+{call.conv.fused}", "MIOpen" if "miopen" in call.op.name else "cuDNN")
         for call in evidence.calls
@@ -67,12 +69,15 @@ def library_groups(evidence: Evidence) -> Counter[Fused]:
 
 
 def generated_group(name: str, least: int = 2) -> Fused | None:
+    """Reads the ops from the name of a kernel that NNC or Inductor generated."""
     found = _GENERATED.search(name)
     if not found:
         return None
     kind = found[1] or found[2]
     ops = _LONG_OP_NAMES.findall(re.sub(r"native_|_legit|_no_training|_functional", "", found[3]))
-    if kind != "tem":  # Inductor names a convolution or product when it takes its bias or layout
+    # Outside templates, Inductor names a convolution or product only for taking over its bias or
+    # layout.
+    if kind != "tem":
         ops = [op.replace("addmm", "bias") for op in ops if not op.startswith("convolution")]
     ops = [op for op in ops if not (kind and _NO_WORK.fullmatch(op))]
     return Fused("+".join(ops), "Inductor" if kind else "NNC") if len(ops) >= least else None
@@ -82,12 +87,13 @@ def generated_group(name: str, least: int = 2) -> Fused | None:
 class Chain:
     """The adds and the activation that ran straight after a forward convolution."""
 
-    call: ConvCall | None  # None under a CUDA graph
+    call: ConvCall | None  # This is None under a CUDA graph.
     names: list[str] = field(default_factory=list)
     duration: int = 0
 
 
 def unfused_chains(evidence: Evidence) -> list[Chain]:
+    """Finds each forward convolution that is followed by a separate activation."""
     chains = []
     current: dict[object, Chain | None] = {}
     work = _device_work(evidence) if evidence.trace.uses_device else _host_work(evidence)
@@ -106,7 +112,8 @@ def unfused_chains(evidence: Evidence) -> list[Chain]:
     return chains
 
 
-# Work in the order that it ran: its queue; a new chain for a convolution, or else a name; its time
+# Work comes in the order in which it ran. Each item has its stream or thread, a new chain for a
+# convolution or else an op's name, and its time.
 _Work = Iterator[tuple[object, Chain | str, int]]
 
 
@@ -126,7 +133,7 @@ def _loose_item(event: DeviceEvent) -> Chain | str | None:
     if not event.op and info.role is Role.FORWARD:
         return Chain(None)
     if not event.op and info.role in (Role.LAYOUT_CHANGE, Role.PADDING):
-        return None  # the convolution's own helper
+        return None  # This is one of the convolution's own helper kernels.
     return ""
 
 
@@ -144,7 +151,7 @@ def _fusable(call: ConvCall) -> bool:
 
 
 def _as_written(op: Op) -> Op:
-    """The op that the program called: `relu_`, and not the `clamp_min_` inside it."""
+    """Returns the op that the program called, such as `relu_` for the `clamp_min_` inside it."""
     while op.parent and op.parent.name.startswith("aten::"):
         op = op.parent
     return op

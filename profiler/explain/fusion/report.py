@@ -1,4 +1,4 @@
-"""The fusion report: the executed graph's groups and unfused chains, held against the trace."""
+"""The fusion report, which checks the executed graph's groups and chains against the trace."""
 
 import re
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ import msgspec
 
 from profiler.explain.attribution.executed_graph import (
     REASONS,
-    Executed,
+    ExecutedGraph,
     GraphChain,
     Node,
     by_event,
@@ -25,46 +25,54 @@ _BOOKKEEPING = re.compile(r"aten::(empty|as_strided|detach|view|size|dim|_?autoc
 
 
 class Group(msgspec.Struct):
+    """How often a fused group appears in the graph and in the trace."""
+
     ops: str
     by: str
-    in_graph: int | None  # None where the graph does not hold it, or holds it in a loop
+    in_graph: int | None  # This is None if the graph lacks the group, or has it in a loop.
     in_trace: int | float
 
 
 class Reason(msgspec.Struct):
+    """One obstacle to fusion."""
+
     code: str
     message: str
 
 
 class Unfused(msgspec.Struct):
+    """A chain from a convolution to its activation that did not become one kernel."""
+
     ops: str
     count: int | float | None
     reasons: list[Reason]
     modules: list[str]
-    cost_us: float | None  # of all but the convolution's own kernels
+    cost_us: float | None  # This leaves out the convolution's own kernels.
 
 
 class FusionReport(msgspec.Struct):
+    """What was fused, what was folded away, and what stayed apart."""
+
     groups: list[Group]
     folded: dict[str, int]
     unfused: list[Unfused]
-    agrees: bool | None  # whether the graph's counts are the trace's; None if that cannot be told
+    agrees: bool | None  # The graph's counts equal the trace's. None means that this is unknown.
 
 
-def fusion_report(evidence: Evidence, graph: Executed | None) -> FusionReport | None:
-    """None for a CUDA graph, whose trace has no ops."""
+def fusion_report(evidence: Evidence, graph: ExecutedGraph | None) -> FusionReport | None:
+    """Returns the report, or None for a CUDA graph, whose trace has no ops."""
     if any(launch.replays_graph for launch in evidence.trace.launches) and not evidence.calls:
         return None
     times = _Times(evidence)
-    groups = _groups(evidence, graph or Executed())
+    groups = _groups(evidence, graph or ExecutedGraph())
     if graph and graph.chains is not None:
         unfused = _from_graph(graph, graph.chains, times)
     else:
         unfused = _from_trace(times, "inductor" if graph else "eager")
     checked = [group for group in groups if group.by != "oneDNN"]
-    trained = any(map(in_backward, evidence.trace.ops))  # the backward graph is out of reach
+    trained = any(map(in_backward, evidence.trace.ops))  # The backward graph cannot be read.
     agrees = all(g.in_graph == g.in_trace or (trained and g.in_graph is None) for g in checked)
-    comparable = graph and graph.text and graph.straight and not evidence.lost_launches
+    comparable = graph and graph.text and graph.straight_line and not evidence.lost_launches
     return FusionReport(
         sorted(groups, key=lambda group: -group.in_trace),
         graph.folded if graph else {},
@@ -73,7 +81,7 @@ def fusion_report(evidence: Evidence, graph: Executed | None) -> FusionReport | 
     )
 
 
-def _groups(evidence: Evidence, graph: Executed) -> list[Group]:
+def _groups(evidence: Evidence, graph: ExecutedGraph) -> list[Group]:
     trace = evidence.trace
     generated = Counter(item.name for item in (trace.events if trace.uses_device else trace.ops))
     traced = library_groups(evidence)
@@ -88,7 +96,7 @@ def _groups(evidence: Evidence, graph: Executed) -> list[Group]:
         Group(
             group.ops,
             group.by,
-            planned.get(group) if graph.straight else None,
+            planned.get(group) if graph.straight_line else None,
             per_call(traced[group], evidence.repeats),
         )
         for group in planned | traced
@@ -113,7 +121,7 @@ class _Times:
             self.whole.update({op: op.end - op.start for op in self.ops})
 
 
-def _from_graph(graph: Executed, chains: list[GraphChain], times: _Times) -> list[Unfused]:
+def _from_graph(graph: ExecutedGraph, chains: list[GraphChain], times: _Times) -> list[Unfused]:
     alike = defaultdict(list)
     for chain in chains:
         alike[chain.ops, chain.reasons].append(chain)
@@ -128,16 +136,18 @@ def _from_graph(graph: Executed, chains: list[GraphChain], times: _Times) -> lis
         modules = list(dict.fromkeys(filter(None, (chain.module for chain in group))))
         micros = None if cost is None else times.evidence.micros(cost)
         rows.append(
-            Unfused(ops, len(group) if graph.straight else ran, _why(reasons), modules, micros)
+            Unfused(ops, len(group) if graph.straight_line else ran, _why(reasons), modules, micros)
         )
     return rows
 
 
-def _ops_of(nodes: list[Node], graph: Executed, times: _Times) -> list[Op] | None:
-    """In a loop there is no order to go by, so these must be all the graph's nodes of a name."""
-    if not graph.straight:
+def _ops_of(nodes: list[Node], graph: ExecutedGraph, times: _Times) -> list[Op] | None:
+    """Returns the nodes' calls. In a loop, that needs the nodes to be all those of their name."""
+    if not graph.straight_line:
         counts = Counter(node.event for node in nodes)
-        whole = all(times.named[event] and n == graph.nodes[event] for event, n in counts.items())
+        whole = all(
+            times.named[event] and n == graph.node_counts[event] for event, n in counts.items()
+        )
         return [op for event in counts for op in times.named[event]] if whole else None
     found = [graph.ops_of(node, times.named, times.evidence.repeats) for node in nodes]
     return [op for ops in found for op in ops or ()] if all(found) else None

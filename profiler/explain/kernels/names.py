@@ -1,4 +1,4 @@
-"""Decodes a kernel's name with the table in `kernel_rules`. What no rule says stays None."""
+"""Decodes a kernel's name with the table in `rules.py`. Whatever no rule says stays None."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from profiler.explain.kernels.rules import Role
 
 T = TypeVar("T")
 
-_LONGEST_NAME = 3000  # what is past this is arguments, and would only slow the patterns
+_MAX_NAME = 3000  # Beyond this a name has only arguments, which would slow the patterns.
 _RETURN_TYPE = re.compile(r"^std::enable_if<.*?>::type ")
 _WRAPPER = re.compile(r"(cutlass|xmma|cask)\w*::(\w+::)*(device_)?[kK]ernel2?$")
 _TILE = re.compile(r"(?:tilesize|_tile|_MT|_bt|_)(\d{2,3}x\d{1,3}(?:x\d{1,3})?)(?:_|$)")
@@ -29,6 +29,8 @@ _PASS_LABELS = {Role.DATA_GRADIENT: "dgrad", Role.WEIGHT_GRADIENT: "wgrad"}
 
 
 class KernelInfo(msgspec.Struct, frozen=True):
+    """What a kernel's name says about it."""
+
     label: str
     library: str | None = None
     role: Role | None = None
@@ -40,7 +42,8 @@ class KernelInfo(msgspec.Struct, frozen=True):
 
 @lru_cache(maxsize=1 << 14)
 def decode_kernel(name: str) -> KernelInfo:
-    name = name[:_LONGEST_NAME].removeprefix("void ").replace("(anonymous namespace)::", "")
+    """Applies the first rule that matches the name."""
+    name = name[:_MAX_NAME].removeprefix("void ").replace("(anonymous namespace)::", "")
     name = _RETURN_TYPE.sub("", name)
     function = re.split(r"[<(]", name, maxsplit=1)[0].strip()
     subject = name.split("(")[0] if _WRAPPER.search(function) else function
@@ -52,7 +55,8 @@ def decode_kernel(name: str) -> KernelInfo:
     role, label = rule.role, rule.label or function.rpartition("::")[2]
     if role is Role.CONVOLUTION:
         role = _first(rules.PASS_MARKS, subject, role)
-    if library in ("Triton", "NNC", "nvFuser", "runtime"):  # these spell ops, never types
+    # These libraries put ops in their names, but never dtypes.
+    if library in ("Triton", "NNC", "nvFuser", "runtime"):
         return KernelInfo(label, library, role)
 
     dtype = _dtype(name)
@@ -70,7 +74,7 @@ def decode_kernel(name: str) -> KernelInfo:
 
 
 def distinct_labels(names: Iterable[str]) -> dict[str, str]:
-    """A short label for each name. Different kernels that would share one are numbered."""
+    """Returns a short label for each name. Kernels that would share one are numbered."""
     labels = {name: decode_kernel(name).label for name in names}
     uses, seen = Counter(labels.values()), Counter[str]()
     for name, label in labels.items():
@@ -86,7 +90,7 @@ def _first(marks: Iterable[tuple[str, T]], text: str, default: T) -> T:
 
 
 def _dtype(name: str) -> str | None:
-    """A narrow type is the data's wherever it stands, since accumulators are wide."""
+    """Prefers a narrow dtype anywhere in the name, since a wide one may be the accumulator's."""
     named = [found.lastgroup for found in _DTYPE.finditer(name)]
     narrow = [dtype for dtype in ("tf32", "float8", "bfloat16", "float16") if dtype in named]
     return next(iter([*narrow, *named]), None)

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 
 class Role(StrEnum):
+    """What a kernel does."""
+
     FORWARD = "forward"
     DATA_GRADIENT = "data gradient"
     WEIGHT_GRADIENT = "weight gradient"
-    CONVOLUTION = "convolution"  # the same kernel serves several passes
-    TRANSFORM = "transform"  # into or out of the FFT or Winograd domain
+    CONVOLUTION = "convolution"  # The same kernel serves several passes.
+    TRANSFORM = "transform"  # It converts into or out of the FFT or Winograd domain.
     MATRIX_PRODUCT = "matrix product"
     LAYOUT_CHANGE = "layout change"
     PADDING = "padding"
@@ -38,19 +40,21 @@ DIRECT, DEPTHWISE = "direct", "depthwise"
 
 
 class Rule(NamedTuple):
+    """A pattern for kernel names, and what is known about the kernels that match it."""
+
     pattern: str
-    library: str | None  # LIBRARY_MARKS overrides it
-    role: Role | None  # PASS_MARKS refines CONVOLUTION
-    label: str | None = None  # by default the algorithm, or else the function's name
+    library: str | None  # LIBRARY_MARKS overrides this.
+    role: Role | None  # PASS_MARKS refines the role CONVOLUTION.
+    label: str | None = None  # The default is the algorithm, or else the function's name.
     algorithm: str | None = None
-    tensor_cores: bool | None = None  # TENSOR_CORE_MARKS overrides it
+    tensor_cores: bool | None = None  # TENSOR_CORE_MARKS overrides this.
 
 
 RULES = [
     Rule(r"^Memcpy|^memcpy\d*|^__amd_rocclr_copy", "runtime", Role.COPY),
     Rule(r"^Memset|^memset\d*|^__amd_rocclr_fill", "runtime", Role.FILL, "memset"),
     Rule(r"^(nccl|rccl)", "NCCL", Role.COMMUNICATION),
-    # Code generators
+    # These come from code generators.
     Rule(r"^triton_poi_", "Triton", Role.ELEMENTWISE),
     Rule(r"^triton_(red|per)_.*_norm", "Triton", Role.NORMALISATION),
     Rule(r"^triton_(red|per|spl)_", "Triton", Role.REDUCTION),
@@ -63,14 +67,14 @@ RULES = [
     Rule(r"nvfuser_|^CudaCodeGen::", "nvFuser", None),
     # NNC's kernels are C functions, so a name with arguments belongs to someone else.
     Rule(r"^fused_(?!.*(moe|kernel|norm|adam|attn|rope|softmax))\w+$", "NNC", Role.ELEMENTWISE),
-    # Attention
+    # These compute attention.
     Rule(r"^attn_fwd$|^bwd_kernel_(dk_dv|dq|fuse)$", "Triton", Role.ATTENTION),
     Rule(
         r"flash_(fwd|bwd|fprop|bprop)|fmha_|_sdpa_|compute_dot_do_o|convert_dq_",
         None,
         Role.ATTENTION,
     ),
-    # ATen
+    # These are PyTorch's own kernels.
     Rule(r"conv_depthwise\dd", "ATen", Role.CONVOLUTION, None, DEPTHWISE, False),
     Rule(r"at::native::.*(im2col|col2im|vol2col|vol2im|col2vol)", "ATen", Role.SETUP, None, GEMM),
     Rule(r"at::native::.*(_norm|Norm|Moments|GammaBeta|FusedParams)", "ATen", Role.NORMALISATION),
@@ -84,7 +88,7 @@ RULES = [
     Rule(r"at::native::.*(distribution_|dropout)", "ATen", Role.ELEMENTWISE),
     Rule(r"(at::native::.*|^)(elementwise_kernel|multi_tensor_apply)", "ATen", Role.ELEMENTWISE),
     Rule(r"^at(_cuda_detail)?::", "ATen", None),
-    # MIOpen, Composable Kernel and rocBLAS
+    # These come from MIOpen, Composable Kernel and rocBLAS.
     Rule(r"^igemm_(fwd|bwd|wrw)", "MIOpen", Role.CONVOLUTION, None, IMPLICIT_GEMM),
     Rule(r"ck::.*conv_(fwd|bwd)", "MIOpen", Role.CONVOLUTION, None, IMPLICIT_GEMM),
     Rule(r"^miopenSp3AsmConv", "MIOpen", Role.CONVOLUTION, None, WINOGRAD),
@@ -96,7 +100,7 @@ RULES = [
     Rule(r"^SubTensorOpWith(Cast|Sub)Tensor", "MIOpen", Role.COPY),
     Rule(r"^Op\ddTensor|^OpTensorFwdBias", "MIOpen", Role.ELEMENTWISE),
     Rule(r"^Cijk_", "rocBLAS", Role.MATRIX_PRODUCT, None, GEMM),
-    # cuDNN's helpers
+    # These are cuDNN's helper kernels.
     Rule(r"nchwToNhwc", "cuDNN", Role.LAYOUT_CHANGE, "NCHW → NHWC"),
     Rule(r"nhwcToNchw", "cuDNN", Role.LAYOUT_CHANGE, "NHWC → NCHW"),
     Rule(
@@ -115,7 +119,7 @@ RULES = [
     Rule(r"bilinear_sampler_", "cuDNN", Role.SAMPLING),
     Rule(r"pooling_(fw|bw)_", "cuDNN", Role.POOLING),
     Rule(r"op_(generic_)?tensor_kernel|activation_(fw|bw)_", "cuDNN", Role.ELEMENTWISE),
-    # cuDNN's convolutions
+    # These are cuDNN's convolutions.
     Rule(r"^(DSE::)?\w*fft[123]d_|^DSE::\w*fft|^flip_filter", "cuDNN", Role.TRANSFORM, None, FFT),
     Rule(r"region_transform_ABC|transpose_readWrite", "cuDNN", Role.TRANSFORM, None, FFT),
     Rule(r"pointwise_mult_and_sum_complex", "cuDNN", Role.MATRIX_PRODUCT, None, FFT, False),
@@ -149,7 +153,7 @@ RULES = [
     ),
     Rule(r"^cudnn_generated_\w*_convFwd", "cuDNN", Role.FORWARD, "generated convolution"),
     Rule(r"_[shi]\d*cudnn_", "cuDNN", Role.CONVOLUTION, None, IMPLICIT_GEMM),
-    # Matrix products
+    # These are matrix products.
     Rule(r"splitKreduce_kernel", "cuBLAS", Role.REDUCTION),
     Rule(r"^(cublasLt::)?epilogue::impl::", "cuBLAS", Role.ELEMENTWISE),
     Rule(r"::gemvx::", "cuBLAS", Role.MATRIX_PRODUCT, "gemv", tensor_cores=False),

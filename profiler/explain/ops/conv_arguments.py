@@ -58,7 +58,7 @@ _ABSENT = Argument(None, None, None, None)
 
 @lru_cache(maxsize=4096)
 def signatures(op_name: str) -> list[list[str]]:
-    """Empty for an op that is not a convolution."""
+    """Returns each list of argument names that a convolution op has had. Other ops have none."""
     namespace, _, name = op_name.partition("::")
     if namespace in ("aten", "mkldnn"):
         for pattern, forms in _SIGNATURES.items():
@@ -69,6 +69,7 @@ def signatures(op_name: str) -> list[list[str]]:
 
 @lru_cache(maxsize=4096)
 def read_convolution(op_name: str, inputs: Inputs | None) -> Convolution:
+    """Returns what an op's recorded arguments say about its convolution."""
     args = _named(op_name, inputs)
     fused = re.search("convolution_((?:add_)?relu)$", op_name)
     tensor = args.get("input", _ABSENT)
@@ -105,12 +106,12 @@ def read_convolution(op_name: str, inputs: Inputs | None) -> Convolution:
 
 @lru_cache(maxsize=4096)
 def read_flag(flag: str, op_name: str, inputs: Inputs | None) -> bool | None:
-    """The value that this op was given for cuDNN's `benchmark`, `deterministic` or `tf32`."""
+    """Returns the value that this op was given for `benchmark`, `deterministic` or `tf32`."""
     return _boolean(_named(op_name, inputs).get(flag))
 
 
 def _named(op_name: str, inputs: Inputs | None) -> dict[str, Argument]:
-    """Counts from the end, since TorchScript records its whole stack before the arguments."""
+    """Names the arguments from the end, since TorchScript records its whole stack before them."""
     recorded = inputs.decode() if inputs else []
     for names in signatures(op_name):
         if len(recorded) >= len(names):

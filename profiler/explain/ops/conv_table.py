@@ -1,4 +1,6 @@
-"""The conv table: one row per distinct convolution and pass, set against the card's roofline."""
+"""The conv table has one row for each distinct convolution and pass, with its share of the
+roofline.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -16,7 +18,7 @@ from profiler.trace.events import Card, Trace
 
 
 class ConvRow(Convolution, frozen=True, kw_only=True):
-    """Times, `flops` and `least_bytes` are sums over all calls."""
+    """One row of the conv table. Times, `flops` and `least_bytes` are sums over all calls."""
 
     calls: int | float
     total_us: float
@@ -33,15 +35,17 @@ class ConvRow(Convolution, frozen=True, kw_only=True):
     roofline_share: float | None = None
     peak_gbps: float | None = None
     peak_tflops: float | None = None
-    bound: str | None = None  # "memory" or "compute": which limit sets the roofline
-    command: str | None = None  # the `layer` command that reproduces it
+    bound: str | None = None  # The limit that sets the roofline is "memory" or "compute".
+    command: str | None = None  # This `layer` command reproduces the row.
 
 
 def conv_rows(
     trace: Trace, calls: Iterable[ConvCall], peaks: Peaks, flags: Flags, repeats: int
 ) -> list[ConvRow]:
+    """Groups the calls into rows, the costliest first. `peaks` overrides the card's own."""
     groups: dict[tuple[Convolution, Card | None, object], list[ConvCall]] = defaultdict(list)
-    models = {card.name: card for card in trace.cards.values()}  # like cards share their rows
+    # Cards of one model share their rows.
+    models = {card.name: card for card in trace.cards.values()}
     for call in calls:
         # A call whose kernels are missing is taken to have run beside the others.
         events = call.events or trace.events
@@ -67,7 +71,7 @@ def _row(
     conv = calls[0].conv
     flops, moved = conv.flops_per_call(), conv.least_bytes_per_call()
     times: Counter[str] = Counter()
-    whole = []  # the durations of the calls that the trace has all of: only these give a rate
+    whole = []  # Only calls whose kernels are all in the trace count towards a rate.
     for call in calls:
         for event in call.events:
             times[event.name] += event.duration
@@ -121,7 +125,7 @@ def _may_compute(name: str) -> bool:
 
 
 def _algorithm(maths: list[str]) -> str | None:
-    """Each algorithm that ran, costliest first. FFT and Winograd call a plain GEMM inside."""
+    """Names the algorithms that ran, without the plain GEMM that FFT and Winograd call inside."""
     found = dict.fromkeys(filter(None, (decode_kernel(name).algorithm for name in maths)))
     if FFT in found or WINOGRAD in found:
         found.pop(GEMM, None)

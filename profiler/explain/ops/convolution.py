@@ -11,6 +11,8 @@ _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 
 class Convolution(msgspec.Struct, frozen=True, kw_only=True):
+    """The shapes and arguments of one forward or backward convolution."""
+
     pass_: Literal["forward", "backward"] = msgspec.field(name="pass")
     input: Shape | None = None
     weight: Shape | None = None
@@ -23,23 +25,24 @@ class Convolution(msgspec.Struct, frozen=True, kw_only=True):
     transposed: bool | None = None
     bias: bool | None = None
     dtype: str | None = None
-    layout: str | None = None  # the input's
-    gradients: tuple[str, ...] | None = None  # backward: which of "data" and "weight"
-    fused: str | None = None  # what the same op goes on to compute, such as "add+relu"
+    layout: str | None = None  # This is the input's layout.
+    gradients: tuple[str, ...] | None = None  # A backward pass computes "data", "weight" or both.
+    fused: str | None = None  # The same op goes on to compute this, such as "add+relu".
 
     @property
     def depthwise(self) -> bool:
+        """Whether each input channel is a group of its own."""
         return bool(self.input and self.groups and self.groups == self.input[1] > 1)
 
     @property
     def shapes(self) -> str | None:
-        """Such as "16×8×244×244 ∗ 8×8×3×3"."""
+        """The input's and the weight's shapes, such as "16×8×244×244 ∗ 8×8×3×3"."""
         if not (self.input and self.weight):
             return None
         return " ∗ ".join("×".join(map(str, shape)) for shape in (self.input, self.weight))
 
     def completed(self) -> "Convolution":
-        """With the groups and the output shape filled in, where the rest implies them."""
+        """Returns a copy with the groups and the output shape filled in, where possible."""
         if not (self.input and self.weight):
             return self
         groups, output = self.groups, self.output
@@ -67,7 +70,7 @@ class Convolution(msgspec.Struct, frozen=True, kw_only=True):
         return sizes if min(sizes) > 0 else None
 
     def flops_per_call(self) -> int | None:
-        """By the direct method, a multiply-add being 2. Each gradient costs one forward pass."""
+        """Counts a multiply-add as 2, by the direct method. A gradient costs a forward pass."""
         if not (self.input and self.weight and self.output):
             return None
         if self.transposed is None and self.input[2:] != self.output[2:]:
@@ -79,12 +82,12 @@ class Convolution(msgspec.Struct, frozen=True, kw_only=True):
         return None if self.gradients is None else forward * len(self.gradients)
 
     def least_bytes_per_call(self) -> int | None:
-        """Each tensor that the call needs, read or written once."""
+        """Counts each tensor that the call needs as read or written once."""
         size = _ITEM_BYTES.get(self.dtype or "")
         if not (self.input and self.weight and self.output and size):
             return None
         read = prod(self.input)
-        if not self.transposed:  # a stride wider than the kernel never reads some of the input
+        if not self.transposed:  # A stride wider than the kernel skips part of the input.
             axes = zip(self.input[2:], self.output[2:], self.weight[2:], strict=True)
             read = prod(self.input[:2]) * prod(min(n, out * k) for n, out, k in axes)
         weight, output = prod(self.weight), prod(self.output)

@@ -2,13 +2,16 @@
 
 from profiler.explain.ops.convolution import Convolution, Shape
 
-Flags = dict[str, bool | None]  # cuDNN's
+Flags = dict[str, bool | None]  # cuDNN's flags by name. None means unknown.
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 def layer_command(conv: Convolution, flags: Flags, on_gpu: bool) -> str | None:
-    """None unless the trace gives every argument. It holds nothing from the trace but numbers."""
+    """Returns the command, or None if the trace lacks an argument.
+
+    Only numbers from the trace go into it, so it is safe to paste into a shell.
+    """
     if not (conv.input and conv.weight and conv.groups and conv.dtype in _DTYPES):
         return None
     if not (conv.stride and conv.padding and conv.dilation) or conv.transposed is None:
@@ -24,8 +27,9 @@ def layer_command(conv: Convolution, flags: Flags, on_gpu: bool) -> str | None:
     ]:
         if sizes and set(sizes) != {usual}:
             words.append(f"{name}={_sizes(sizes)}")
-    words += ["bias=False"] * (not conv.bias)
-    kind = f"Conv{'Transpose' * conv.transposed}{len(conv.input) - 2}d"
+    if not conv.bias:
+        words.append("bias=False")
+    kind = f"{'ConvTranspose' if conv.transposed else 'Conv'}{len(conv.input) - 2}d"
     options = {
         f"--dtype {conv.dtype}": conv.dtype != "float32",
         "--layout channels_last": conv.layout == "channels_last" and len(conv.input) > 3,

@@ -16,9 +16,11 @@ _FORMAT = re.compile(r"\b(?:src|dst)[:_]\w+:\w*:\w*:(\w+)")
 
 
 class Primitive(msgspec.Struct, kw_only=True):
+    """The calls of one oneDNN primitive with one problem size."""
+
     name: str
     implementation: str
-    formats: str  # the memory formats, from source to destination
+    formats: str  # These are the memory formats, from source to destination.
     problem: str
     post_ops: list[str]
     calls: int | float
@@ -26,6 +28,7 @@ class Primitive(msgspec.Struct, kw_only=True):
 
 
 def read_primitives(log: str, repeats: int = 1) -> list[Primitive]:
+    """Parses the log of `repeats` calls, and returns figures for one of them."""
     times = defaultdict(list)
     for name, implementation, details, milliseconds in _PRIMITIVE.findall(log):
         formats = " → ".join(_FORMAT.findall(details))

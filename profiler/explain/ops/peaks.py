@@ -7,13 +7,15 @@ from profiler.trace.events import Card
 
 
 class Peaks(NamedTuple):
+    """A card's peak memory bandwidth and arithmetic rate, if they are known."""
+
     gbps: float | None = None
     tflops: float | None = None
 
 
 class _Sheet(NamedTuple):
     name: str
-    multiprocessors: int  # a slice of a card has fewer, and none of its peaks
+    multiprocessors: int  # A MIG slice has fewer, and the card's peaks do not apply to it.
     gbps: float
     float32: float
     tf32: float | None
@@ -39,7 +41,7 @@ _SHEETS = [
 
 
 def card_peaks(card: Card | None, dtype: str | None, tf32: bool) -> Peaks:
-    """The best that the card can do in this dtype, float32 counting as TF32 where `tf32`."""
+    """Returns the card's peaks in this dtype. With `tf32`, float32 gets the TF32 peak."""
     for sheet in _SHEETS:
         if (
             card
@@ -56,7 +58,7 @@ def card_peaks(card: Card | None, dtype: str | None, tf32: bool) -> Peaks:
 
 
 def has_tensor_cores(card: Card | None, dtype: str | None) -> bool:
-    """Whether this is an NVIDIA card that is known to have tensor cores for the dtype."""
+    """Returns whether this is an NVIDIA card that has tensor cores for the dtype."""
     since = {"float16": 7, "bfloat16": 8, "float32": 8}.get(dtype or "")
     if not (card and since) or re.search("AMD|Radeon|GTX|MX ?[45]|\\bT\\d{3,4}\\b", card.name):
         return False

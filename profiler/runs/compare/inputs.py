@@ -1,38 +1,45 @@
-"""Anything that can be compared, as cases: a run, a classic table or a trace."""
+"""Reads a run, a classic table or a trace as a list of cases that can be compared."""
 
 import os
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from profiler.errors import InputError
+from profiler.files import FileKind, decode_text, kind_of_content, kind_of_file, read_head
 from profiler.runs.classic_reader import read_table
 from profiler.runs.compare.trace_cases import trace_cases
-from profiler.runs.folder import RUN_FILE, decode_text, find_run, load_run
+from profiler.runs.folder import RUN_FILE, find_run, load_run
 from profiler.runs.records import Case, Run, Value
 from profiler.trace.files import find_traces
 from profiler.trace.reader import read_trace
 
 Kind = Literal["run", "table", "trace"]
 
-_HEAD = 1 << 16
-_LARGEST_TABLE = 64 << 20
-_TABLE_SUFFIXES = (".csv", ".tsv", ".md", ".markdown")
+_KINDS: dict[FileKind, Kind] = {
+    FileKind.RUN: "run",
+    FileKind.TRACE: "trace",
+    FileKind.OTHER_JSON: "trace",
+    FileKind.ARCHIVE: "table",
+    FileKind.TEXT: "table",
+}
+_MAX_TABLE = 64 << 20
 
 
 @dataclass
 class Results:
+    """One side of a comparison."""
+
     path: str
     kind: Kind
-    facts: dict[str, Value | None]  # of the environment; None is unknown
+    facts: dict[str, Value | None]  # These describe the environment. None means unknown.
     cases: list[Case]
-    folder: Path | None = None  # of a run's traces
-    missing: int = 0  # the cases that an interrupted run never reached
+    folder: Path | None = None  # This folder holds a run's traces.
+    missing: int = 0  # An interrupted run never reached this many cases.
 
 
 def identify(path: Path) -> tuple[Kind, Path]:
-    """What a path holds, judged by its content, and the file that has it."""
+    """Returns what a path holds, judging by its content, and the file that holds it."""
     if path.is_dir():
         if any(path.glob(RUN_FILE)) or any(path.glob(f"*/{RUN_FILE}")):
             return "run", find_run(path)
@@ -41,17 +48,13 @@ def identify(path: Path) -> tuple[Kind, Path]:
         path = traces[0]
     if _is_stream(path):
         raise InputError(f"{path} is a pipe or a device, and is read twice. Save it to a file.")
-    head = _read(path, _HEAD)
-    text = decode_text(head, errors="replace").lstrip()
-    is_json = re.match(r'\{\s*"|\[\s*\{', text) and path.suffix.lower() not in _TABLE_SUFFIXES
-    if not (is_json or head.startswith(b"\x1f\x8b")):
-        return "table", path
-    return "run" if re.search(r'"(format_version|cases)"\s*:', text) else "trace", path
+    return _KINDS[kind_of_file(path)], path
 
 
 def read_results(path: Path) -> Results:
+    """Reads whatever the path holds."""
     if _is_stream(path):
-        return _table(path)  # which, unlike the others, is read once
+        return _table(path)  # Only a table can be read in a single pass.
     kind, file = identify(path)
     if kind == "run":
         results = run_results(load_run(file), file.parent, "")
@@ -60,12 +63,14 @@ def read_results(path: Path) -> Results:
 
 
 def run_results(run: Run, folder: Path | None, name: str) -> Results:
+    """Wraps a run. `name` is shown for one that has no folder."""
     facts = {"scenario": run.scenario, **run.environment.facts()}
     missing = max((run.planned or 0) - len(run.cases), 0)
     return Results(_shown(folder) if folder else name, "run", facts, run.cases, folder, missing)
 
 
 def trace_results(path: Path) -> Results:
+    """Reads a trace, with each of its convolutions and other ops as a case."""
     try:
         trace = read_trace(path)
         cases = trace_cases(trace)
@@ -80,7 +85,7 @@ def trace_results(path: Path) -> Results:
 
 
 def as_trace(results: Results) -> Results:
-    """To be set against a trace, a run must be down to one case, whose trace stands for it."""
+    """Replaces a run of one case with that case's trace, so that it can meet another trace."""
     if results.kind == "trace":
         return results
     traces = [case.trace for case in results.cases if case.trace]
@@ -100,24 +105,16 @@ def as_trace(results: Results) -> Results:
 def _is_stream(path: Path) -> bool:
     try:
         return path.is_fifo() or path.is_char_device()
-    except OSError:  # reading it will say why
+    except OSError:  # Reading the file will report the error.
         return False
 
 
-def _read(path: Path, most: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(most)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-
-
 def _table(path: Path) -> Results:
-    data = _read(path, _LARGEST_TABLE + 1)
+    data = read_head(path, _MAX_TABLE + 1)
     try:
-        if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        if kind_of_content(data) == FileKind.ARCHIVE:
             raise InputError("it is a spreadsheet or an archive. Save the table as CSV.")
-        if len(data) > _LARGEST_TABLE:
+        if len(data) > _MAX_TABLE:
             raise InputError("it is not a run or a trace, and is too large for a table.")
         table = read_table(decode_text(data, errors="replace"))
     except InputError as error:

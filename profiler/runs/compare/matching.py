@@ -1,4 +1,4 @@
-"""Sets two results against each other, case by case."""
+"""Matches the cases of two results, and judges each pair."""
 
 from statistics import geometric_mean
 from typing import Literal
@@ -14,12 +14,14 @@ from profiler.runs.relations import unequal
 from profiler.version import FORMAT_VERSION
 
 # The least change that earns a verdict. A spread within one process says nothing of the next one.
-_LEAST_CHANGE, _LEAST_CHANGE_WITHOUT_SPREAD = 0.02, 0.05
+_MIN_CHANGE, _MIN_CHANGE_WITHOUT_SPREAD = 0.02, 0.05
 # How much slower the host can be in one process than in another, for the same code.
 _HOST_DRIFT = 0.6
 
 
 class KernelDelta(msgspec.Struct):
+    """One kernel's time on each side."""
+
     name: str
     label: str
     a_us: float
@@ -27,39 +29,49 @@ class KernelDelta(msgspec.Struct):
 
 
 class Pair(msgspec.Struct, kw_only=True):
+    """A case that both sides measured."""
+
     params: Params
     variant: str
     a_us: float
     b_us: float
     ratio: float
-    noise: float | None  # as a share of the faster time
+    noise: float | None  # This is a share of the faster time.
     verdict: Literal["faster", "slower", "same"]
     fails: bool
     cause: str | None
-    kernels: list[KernelDelta]  # those that only one side ran, or that moved by more than noise
+    kernels: list[KernelDelta]  # These ran on one side only, or moved by more than the noise.
     unequal_work: bool
 
 
 class Unmatched(msgspec.Struct, kw_only=True):
+    """A case that only one side measured."""
+
     params: Params
     variant: str
     only_in: Literal["a", "b"]
-    reason: str | None  # why the other side has no time, if it tried
+    reason: str | None  # If the other side tried this case, this is why it has no time.
     fails: bool
 
 
 class Difference(msgspec.Struct):
+    """A fact of the environment that differs between the sides."""
+
     key: str
     a: Value
     b: Value
 
 
 class Side(msgspec.Struct):
+    """Where one side came from."""
+
     path: str
     kind: str
 
 
 class Comparison(msgspec.Struct, kw_only=True):
+    """The JSON document of `fuseprof compare`."""
+
     format_version: int = FORMAT_VERSION
     a: Side
     b: Side
@@ -73,7 +85,7 @@ class Comparison(msgspec.Struct, kw_only=True):
 
 
 def compare_results(a: Results, b: Results, fail_above: float | None = None) -> Comparison:
-    """Ratios are B ÷ A. `fail_above` is a percentage."""
+    """Compares B with A, as ratios of B ÷ A. `fail_above` is a percentage."""
     if "trace" in (a.kind, b.kind):
         a, b = as_trace(a), as_trace(b)
     limit = None if fail_above is None else fail_above / 100
@@ -103,7 +115,7 @@ def compare_results(a: Results, b: Results, fail_above: float | None = None) -> 
 def _pair(a: Case, b: Case, limit: float | None) -> Pair:
     assert a.median_us and b.median_us
     ratio, noise = b.median_us / a.median_us, _noise(a, b)
-    least = _LEAST_CHANGE_WITHOUT_SPREAD if a.iqr_us is b.iqr_us is None else _LEAST_CHANGE
+    least = _MIN_CHANGE_WITHOUT_SPREAD if a.iqr_us is b.iqr_us is None else _MIN_CHANGE
     band = max(noise or 0, least if limit is None else min(least, limit))
     moved = max(ratio, 1 / ratio) - 1 > band
     kernels = _kernel_deltas(a, b, band)
@@ -156,8 +168,9 @@ def _cause(a: Case, b: Case, deltas: list[KernelDelta]) -> str | None:
         and b.device_time_us
         and (b.device_time_us - a.device_time_us) / change < 0.5
     ):
-        launches = f", with {a.launches:g} → {b.launches:g} kernels" * (a.launches != b.launches)
-        return f"mostly host time{launches}"
+        if a.launches == b.launches:
+            return "mostly host time"
+        return f"mostly host time, with {a.launches:g} → {b.launches:g} kernels"
     swap = kernel_swap(a, b)
     top = next((delta for delta in deltas if (delta.b_us - delta.a_us) * change > 0), None)
     if swap and not (top and top.name not in a.main_kernels | b.main_kernels):
@@ -215,4 +228,5 @@ def _why(a: Results, b: Results) -> str:
         ours, theirs = (dict.fromkeys(str(point.get(key)) for point in side) for side in sides)
         if not ours.keys() & theirs.keys():
             apart.append(f"{key} is {','.join([*ours][:4])} against {','.join([*theirs][:4])}")
-    return f"Cases match by parameters and variant{': ' * bool(apart)}{'; '.join(apart)}."
+    differences = f": {'; '.join(apart)}" if apart else ""
+    return f"Cases match by parameters and variant{differences}."

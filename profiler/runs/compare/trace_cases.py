@@ -1,4 +1,4 @@
-"""A trace as cases, so that two can be compared: each convolution, each other op, and the whole."""
+"""Turns a trace into cases, one for each convolution and each other op, and one for the whole."""
 
 from collections import defaultdict
 from statistics import fmean, median, quantiles
@@ -16,13 +16,13 @@ from profiler.trace.events import DeviceEvent, Op, Trace
 
 WHOLE_STEP: Params = {"whole": "step"}
 
-_LEAST_CALLS = 5  # for a spread
+_MIN_CALLS = 5  # Fewer calls give no usable interquartile range.
 
-Calls = list[tuple[int, list[DeviceEvent]]]  # each with its nanoseconds and its kernels
+Calls = list[tuple[int, list[DeviceEvent]]]  # Each call has its nanoseconds and its kernels.
 
 
 def trace_cases(trace: Trace) -> list[Case]:
-    """Times are for one call, so the two traces may be of different lengths."""
+    """Returns the cases. Times are for one call, so two traces may differ in length."""
     evidence = Evidence(trace)
     if trace.truncated or trace.damaged or evidence.lost_launches:
         raise InputError(
@@ -46,7 +46,7 @@ def trace_cases(trace: Trace) -> list[Case]:
 
 
 def _other_work(evidence: Evidence) -> dict[tuple[str, str], Calls]:
-    """By op, or by kernel where there is no op, as under a CUDA graph."""
+    """Groups the rest by op, or by kernel where there is no op, as under a CUDA graph."""
     trace = evidence.trace
     groups: dict[tuple[str, str], Calls] = defaultdict(list)
     launched: dict[Op, list[DeviceEvent]] = defaultdict(list)
@@ -68,12 +68,10 @@ def _time(call: ConvCall, trace: Trace) -> int:
 
 
 def _case(params: Params, calls: Calls, trace: Trace, alike: bool) -> Case:
-    """Calls that are not known to be alike have a mean, and their spread is not noise."""
+    """Calls that may differ in shape get a mean, and their spread does not count as noise."""
     times = [time / 1e3 for time, _ in calls]
     events = [event for _, events in calls for event in events]
-    quartiles = (
-        quantiles(times, method="inclusive") if alike and len(times) >= _LEAST_CALLS else None
-    )
+    quartiles = quantiles(times, method="inclusive") if alike and len(times) >= _MIN_CALLS else None
     return Case(
         params=params,
         variant="",
@@ -86,8 +84,10 @@ def _case(params: Params, calls: Calls, trace: Trace, alike: bool) -> Case:
 
 
 def _describe(conv: Convolution) -> str:
-    """All that fixes the arithmetic. Layout, dtype and bias are left free to differ."""
-    words = [conv.shapes or "shapes unknown", "transposed" * bool(conv.transposed)]
+    """Describes all that fixes the arithmetic. Layout, dtype and bias may differ between traces."""
+    words = [conv.shapes or "shapes unknown"]
+    if conv.transposed:
+        words.append("transposed")
     sizes = {"stride": (conv.stride, 1), "pad": (conv.padding, 0), "dilation": (conv.dilation, 1)}
     for name, (values, usual) in sizes.items():
         if values and set(values) != {usual}:
@@ -96,4 +96,4 @@ def _describe(conv: Convolution) -> str:
             )
     if conv.gradients and len(conv.gradients) == 1:
         words.append(f"{conv.gradients[0]} only")
-    return ", ".join(filter(None, words))
+    return ", ".join(words)

@@ -1,1 +1,35 @@
-"""One rewrite a file. Each says when it is exact, and raises `NotExact` where it is not."""
+"""The registry of rewrites. To add one, write its file and add the file's name to the list.
+
+Each file's docstring says when the rewrite is exact. The files go whole into emitted files, so the
+rules in `runtime/__init__.py` apply to them too.
+"""
+
+from importlib import import_module
+
+from profiler.tuning.runtime.rewrite import CallRewrite, LayerRewrite
+
+# The order matters. It is that of the prefixes, of candidates with equal priority, and of the
+# call rewrites from the inside out.
+_FILES = [
+    "batch_norm",
+    "precision",
+    "fft",
+    "matmul",
+    "bias",
+    "folding",
+    "padding",
+    "layout",
+    "fused",
+    "autotune",
+    "cuda_graph",
+]
+
+_REWRITES = [
+    value
+    for module in (import_module(f"{__name__}.{file}") for file in _FILES)
+    for value in vars(module).values()
+    if isinstance(value, LayerRewrite | CallRewrite)
+    and value.transform.__module__ == module.__name__
+]
+LAYER_REWRITES = [rewrite for rewrite in _REWRITES if isinstance(rewrite, LayerRewrite)]
+CALL_REWRITES = [rewrite for rewrite in _REWRITES if isinstance(rewrite, CallRewrite)]

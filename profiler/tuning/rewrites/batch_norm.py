@@ -1,12 +1,22 @@
-"""Batch-norm folding: exact in inference, where its statistics are constants."""
+"""Folding a batch norm is exact in inference, where its statistics are constants."""
 
 from dataclasses import replace
 
-from profiler.tuning.runtime.layer import Layer, require
+from profiler.tuning.runtime.layer import Layer
+from profiler.tuning.runtime.rewrite import (
+    Steps,
+    layer_rewrite,
+    require,
+)
 
 
+def _fold_batch_norm_first(layer: Layer, allowed_dtype: str | None) -> Steps:
+    return ((fold_batch_norm,),)
+
+
+@layer_rewrite(prefix=_fold_batch_norm_first)
 def fold_batch_norm(layer: Layer) -> Layer:
-    """Move the batch norm's scale into the weight, and its shift into the bias."""
+    """Moves the batch norm's scale into the weight, and its shift into the bias."""
     require(layer.norm, "a batch norm")
     mean, variance, scale, shift, epsilon = layer.norm
     factor = (variance.double() + epsilon).rsqrt() * (1 if scale is None else scale)

@@ -1,8 +1,9 @@
-"""An FFT: exact, to float32's rounding, for any convolution that is not transposed.
+"""An FFT is exact, to float32's rounding, for any convolution that is not transposed.
 
 Its cost does not grow with the kernel. The transform is long enough that nothing wraps around.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -11,10 +12,19 @@ from math import prod
 import torch
 from torch import Tensor
 
-from profiler.tuning.runtime.layer import Layer, require
+from profiler.tuning.runtime.layer import Layer
+from profiler.tuning.runtime.rewrite import (
+    Candidate,
+    Priority,
+    layer_rewrite,
+    require,
+)
+
+_MIN_FFT_TAPS, _HUGE_KERNEL_TAPS = 25, 150
+_MAX_SPECTRUM = 1 << 27  # The kernel's spectrum may have this many elements.
 
 
-def multiply_spectra(sizes: list[int], layer: Layer, x: Tensor, z: Tensor | None) -> Tensor:
+def _multiply_spectra(sizes: list[int], layer: Layer, x: Tensor, residual: Tensor | None) -> Tensor:
     axes, kernel = list(range(-len(sizes), 0)), layer.weight
     padded = x.new_zeros(*x.shape[:2], *sizes, dtype=kernel.dtype.to_real())
     padded[tuple(map(slice, x.shape))] = x
@@ -24,26 +34,36 @@ def multiply_spectra(sizes: list[int], layer: Layer, x: Tensor, z: Tensor | None
     else:
         spectrum = torch.einsum("ngi...,goi...->ngo...", spectrum, kernel)
     y: Tensor = torch.fft.irfftn(spectrum.flatten(1, 2), sizes, axes, norm="forward")
-    steps = zip(layer.output, (1, 1, *layer.stride), strict=True)
+    steps = zip(layer.output_shape, (1, 1, *layer.stride), strict=True)
     y = y[tuple(slice(0, (size - 1) * stride + 1, stride) for size, stride in steps)].to(x.dtype)
     if layer.bias is not None:
         y += layer.bias.view(-1, *[1] * len(sizes))
-    return layer.finish(y, z)
+    return layer.epilogue(y, residual)
 
 
+def _fft_candidates(layer: Layer) -> Iterator[Candidate]:
+    taps = prod(layer.weight.shape[2:])
+    spectrum_elements = prod(layer.weight.shape[:2]) * prod(layer.input_shape[2:])
+    if taps >= _MIN_FFT_TAPS and spectrum_elements <= _MAX_SPECTRUM and max(layer.stride) == 1:
+        huge = taps >= _HUGE_KERNEL_TAPS
+        yield Candidate(((fft,),), Priority.NEARLY_CERTAIN if huge else Priority.PROMISING)
+
+
+@layer_rewrite(candidates=_fft_candidates, replaces_convolution=True)
 def fft(layer: Layer) -> Layer:
-    """Multiply the input's spectrum by the kernel's, which is computed once."""
+    """Multiplies the input's spectrum by the kernel's, which is computed once."""
     require(not layer.transposed, "a convolution that is not transposed")
-    weight, sizes, places = layer.weight, [], [slice(None), slice(None)]
-    axes = zip(layer.input[2:], weight.shape[2:], layer.padding, layer.dilation, strict=True)
+    weight, sizes, tap_positions = layer.weight, [], [slice(None), slice(None)]
+    axes = zip(layer.input_shape[2:], weight.shape[2:], layer.padding, layer.dilation, strict=True)
     for size, taps, padding, dilation in axes:
         span = dilation * (taps - 1) + 1
-        least = max(size + padding, size + 2 * padding - span + 1, span)
-        sizes.append(next(n for n in count(least) if 30**32 % n == 0))  # primes 2, 3 and 5 alone
-        places.append(slice(0, span, dilation))
+        min_size = max(size + padding, size + 2 * padding - span + 1, span)
+        # An FFT is quickest for lengths whose only prime factors are 2, 3 and 5.
+        sizes.append(next(n for n in count(min_size) if 30**32 % n == 0))
+        tap_positions.append(slice(0, span, dilation))
     dtype, dims = torch.promote_types(weight.dtype, torch.float32), [*range(-len(sizes), 0)]
     kernel = weight.new_zeros(*weight.shape[:2], *sizes, dtype=dtype)
-    kernel[tuple(places)] = weight
+    kernel[tuple(tap_positions)] = weight
     kernel = torch.fft.rfftn(kernel.roll([-padding for padding in layer.padding], dims), dim=dims)
     kernel = (kernel.conj() / prod(sizes)).unflatten(0, (layer.groups, -1))
-    return replace(layer, weight=kernel, compute=partial(multiply_spectra, sizes))
+    return replace(layer, weight=kernel, compute=partial(_multiply_spectra, sizes))

@@ -1,48 +1,76 @@
-"""Layout: exact for any layer. cuDNN and oneDNN pick their kernels by it."""
+"""A change of layout is exact for any layer. cuDNN and oneDNN pick their kernels by it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor
 
-from profiler.tuning.runtime.layer import Form, Layer, unchanged
+from profiler.tuning.runtime.layer import Layer, TensorTransform, unchanged
+from profiler.tuning.runtime.rewrite import Candidate, Priority, layer_rewrite
 
 
 def to_contiguous(x: Tensor) -> Tensor:
+    """Returns the tensor with its channels first in memory."""
     return x.contiguous()
 
 
 def to_channels_last(x: Tensor) -> Tensor:
+    """Returns the tensor with its channels last in memory, for any number of dimensions."""
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def add_height(x: Tensor) -> Tensor:
+def _add_height(x: Tensor) -> Tensor:
     return x.unsqueeze(2)
 
 
-def drop_height(x: Tensor) -> Tensor:
+def _drop_height(x: Tensor) -> Tensor:
     return x.squeeze(2)
 
 
-def held_as(layer: Layer, form: Form) -> Layer:
-    weight = form.enter(layer.weight)
-    return replace(layer, weight=weight, takes=(*layer.takes, form), gives=(*layer.gives, form))
+def _transform_all_tensors(layer: Layer, transform: TensorTransform) -> Layer:
+    return replace(
+        layer,
+        weight=transform.forward(layer.weight),
+        input_transforms=(*layer.input_transforms, transform),
+        output_transforms=(*layer.output_transforms, transform),
+    )
 
 
-def contiguous(layer: Layer) -> Layer:
-    """Hold the input, the weight and the output channels first."""
-    return held_as(layer, Form(to_contiguous, unchanged))
+def _channels_last_candidates(layer: Layer) -> Iterator[Candidate]:
+    yield Candidate(((channels_last,),), Priority.USUAL, fuse=True)
+    yield Candidate(((channels_last,),), Priority.LAST_RESORT)
 
 
+def _hangs_in_channels_last(layer: Layer) -> bool:
+    """oneDNN never finishes generating such a kernel (torch 2.13, bfloat16, AVX-512)."""
+    weight = layer.weight
+    narrow_depthwise = 1 < layer.groups == layer.input_shape[1] <= 16
+    return weight.is_cpu and weight.itemsize == 2 and narrow_depthwise and weight.size(-1) >= 15
+
+
+@layer_rewrite(candidates=_channels_last_candidates, unsafe_for=_hangs_in_channels_last)
 def channels_last(layer: Layer) -> Layer:
-    """Hold the input, the weight and the output channels last."""
-    if len(layer.input) == 3:  # torch makes the input of a 1-d convolution contiguous
+    """Stores the input, the weight and the output with their channels last."""
+    if len(layer.input_shape) == 3:
+        # Torch makes the input of a 1-d convolution contiguous, so this becomes a 2-d one.
         layer = replace(
-            held_as(layer, Form(add_height, drop_height)),
-            input=(*layer.input[:2], 1, layer.input[2]),
-            output=(*layer.output[:2], 1, layer.output[2]),
+            _transform_all_tensors(layer, TensorTransform(_add_height, _drop_height)),
+            input_shape=(*layer.input_shape[:2], 1, layer.input_shape[2]),
+            output_shape=(*layer.output_shape[:2], 1, layer.output_shape[2]),
             stride=(1, *layer.stride),
             padding=(0, *layer.padding),
             dilation=(1, *layer.dilation),
             output_padding=(0, *layer.output_padding),
         )
-    return held_as(layer, Form(to_channels_last, unchanged))
+    return _transform_all_tensors(layer, TensorTransform(to_channels_last, unchanged))
+
+
+def _contiguous_candidates(layer: Layer) -> Iterator[Candidate]:
+    yield Candidate(((contiguous,),), Priority.LAST_RESORT, fuse=True)
+    yield Candidate(((contiguous,),), Priority.LAST_RESORT)
+
+
+@layer_rewrite(candidates=_contiguous_candidates)
+def contiguous(layer: Layer) -> Layer:
+    """Stores the input, the weight and the output with their channels first."""
+    return _transform_all_tensors(layer, TensorTransform(to_contiguous, unchanged))

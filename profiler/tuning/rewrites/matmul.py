@@ -1,37 +1,60 @@
-"""A matrix product: exact for one group, not transposed.
+"""A matrix product is exact for one group, if the convolution is not transposed or dilated.
 
 It pays where windows do not overlap, as in 1×1 and patch layers, since no input is copied twice.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from profiler.tuning.runtime.layer import Layer, require
+from profiler.tuning.rewrites.layout import channels_last
+from profiler.tuning.runtime.layer import Layer
+from profiler.tuning.runtime.rewrite import (
+    Candidate,
+    Priority,
+    layer_rewrite,
+    require,
+)
 
 
-def multiply_windows(kernel: torch.Size, layer: Layer, x: Tensor, z: Tensor | None) -> Tensor:
+def _multiply_windows(
+    kernel: torch.Size, layer: Layer, x: Tensor, residual: Tensor | None
+) -> Tensor:
     if any(layer.padding):
-        x = F.pad(x, [size for size in reversed(layer.padding) for _ in "ab"])
+        x = F.pad(x, [size for size in reversed(layer.padding) for _side in range(2)])
     for axis, (size, stride) in enumerate(zip(kernel, layer.stride, strict=True), 2):
         x = x.unfold(axis, size, stride)
     windows = x.movedim(1, 1 + len(kernel)).reshape(-1, layer.weight.size(1))
     y = F.linear(windows, layer.weight, layer.bias)
-    return layer.finish(y.view(layer.output[0], *layer.output[2:], -1).movedim(-1, 1), z)
+    return layer.epilogue(
+        y.view(layer.output_shape[0], *layer.output_shape[2:], -1).movedim(-1, 1), residual
+    )
 
 
+def _matmul_candidates(layer: Layer) -> Iterator[Candidate]:
+    kernel = layer.weight.shape[2:]
+    if prod(kernel) == 1:
+        yield Candidate(((channels_last,), (matmul,)))
+    elif all(size <= stride for size, stride in zip(kernel, layer.stride, strict=True)):
+        yield Candidate(((matmul,),), Priority.NEARLY_CERTAIN)
+
+
+@layer_rewrite(candidates=_matmul_candidates, replaces_convolution=True)
 def matmul(layer: Layer) -> Layer:
-    """Multiply the input's windows by the flattened weight."""
+    """Multiplies the input's windows by the flattened weight."""
     require(
         layer.groups == max(layer.dilation) == 1 and not layer.transposed, "a plain convolution"
     )
     backends: Any = torch.backends
-    tf32 = [each.fp32_precision == "tf32" for each in (backends.cudnn.conv, backends.cuda.matmul)]
-    forbidden = layer.weight.is_cuda and layer.weight.dtype == torch.float32 and tf32 == [0, 1]
-    require(not forbidden, "TF32 off for matrix products, as it is for convolutions")
-    compute = partial(multiply_windows, layer.weight.shape[2:])
+    if layer.weight.is_cuda and layer.weight.dtype == torch.float32:
+        conv_tf32 = backends.cudnn.conv.fp32_precision == "tf32"
+        matmul_tf32 = backends.cuda.matmul.fp32_precision == "tf32"
+        require(conv_tf32 or not matmul_tf32, "TF32 off for products, as it is for convolutions")
+    compute = partial(_multiply_windows, layer.weight.shape[2:])
     return replace(layer, weight=layer.weight.flatten(1).contiguous(), compute=compute)

@@ -1,38 +1,58 @@
-"""Channel padding: exact for one group. The new channels have zero weights, and stay zero."""
+"""Channel padding is exact for one group. The new channels have zero weights, and stay zero."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from profiler.tuning.runtime.layer import Form, Layer, require
+from profiler.tuning.rewrites.layout import channels_last
+from profiler.tuning.runtime.layer import Layer, TensorTransform
+from profiler.tuning.runtime.rewrite import (
+    Candidate,
+    channels_per_vector,
+    layer_rewrite,
+    require,
+)
 
 
-def add_channels(x: Tensor, own: int, padded: int) -> Tensor:
-    return F.pad(x.movedim(1, -1), (0, padded - own)).movedim(-1, 1)
+def _add_channels(x: Tensor, channels: int, padded: int) -> Tensor:
+    return F.pad(x.movedim(1, -1), (0, padded - channels)).movedim(-1, 1)
 
 
-def drop_channels(x: Tensor, own: int, padded: int) -> Tensor:
-    return x[:, :own]
+def _drop_channels(x: Tensor, channels: int, padded: int) -> Tensor:
+    return x[:, :channels]
 
 
+def _padding_transforms(channels: int, padded: int) -> tuple[TensorTransform, ...]:
+    if padded == channels:
+        return ()
+    return (TensorTransform(_add_channels, _drop_channels, (channels, padded)),)
+
+
+def _padding_candidates(layer: Layer) -> Iterator[Candidate]:
+    yield Candidate(((pad_channels, channels_per_vector(layer)), (channels_last,)), fuse=True)
+
+
+@layer_rewrite(candidates=_padding_candidates, copies_input=True)
 def pad_channels(layer: Layer, multiple: int) -> Layer:
-    """Round both channel counts up to a multiple, which the fastest kernels need."""
+    """Rounds both channel counts up to a multiple, which the fastest kernels need."""
     require(layer.groups == 1 and not layer.norm, "one group, and no batch norm")
-    (batch, old_in, *before), (_, old_out, *after) = layer.input, layer.output
+    (batch, old_in, *input_sizes), (_, old_out, *output_sizes) = (
+        layer.input_shape,
+        layer.output_shape,
+    )
     new_in, new_out = old_in + -old_in % multiple, old_out + -old_out % multiple
     require((new_in, new_out) != (old_in, old_out), "channels that are not such a multiple")
     rows, columns = (new_in, new_out) if layer.transposed else (new_out, new_in)
     weight = layer.weight.new_zeros(rows, columns, *layer.weight.shape[2:])
     weight[: layer.weight.size(0), : layer.weight.size(1)] = layer.weight
-    takes = (Form(add_channels, drop_channels, (old_in, new_in)),) * (new_in > old_in)
-    gives = (Form(add_channels, drop_channels, (old_out, new_out)),) * (new_out > old_out)
     return replace(
         layer,
-        input=(batch, new_in, *before),
-        output=(batch, new_out, *after),
+        input_shape=(batch, new_in, *input_sizes),
+        output_shape=(batch, new_out, *output_sizes),
         weight=weight,
         bias=None if layer.bias is None else F.pad(layer.bias, (0, new_out - old_out)),
-        takes=layer.takes + takes,
-        gives=layer.gives + gives,
+        input_transforms=layer.input_transforms + _padding_transforms(old_in, new_in),
+        output_transforms=layer.output_transforms + _padding_transforms(old_out, new_out),
     )

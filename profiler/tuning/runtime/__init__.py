@@ -1,5 +1,6 @@
 """Applies a plan of rewrites to a module.
 
-The emitted file is made of the definitions here and in `rewrites` that its plan needs. So both
-may import only torch, the standard library and each other, and no two may define the same name.
+An emitted file is made of whole modules from this folder and from `rewrites`. These modules may
+therefore import only torch, the standard library and each other, always as `from … import name`,
+and no two of them may define the same top-level name.
 """

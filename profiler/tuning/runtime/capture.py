@@ -1,4 +1,4 @@
-"""Records what a call does, as a graph of ATen ops with no in-place op in it."""
+"""Records what a call does, as a graph of ATen ops in which none is in-place."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -6,57 +6,63 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_flatten, tree_leaves
+
+from profiler.tuning.runtime.torch_private import make_fx, op_schema, tree_flatten
 
 
 class Captured(NamedTuple):
-    graph: torch.fx.GraphModule  # from the input tensors to a list of the output tensors
+    """One call of a module, as a graph from its input tensors to a list of its output tensors."""
+
+    graph: torch.fx.GraphModule
     examples: list[Tensor]
-    strides: list[tuple[int, ...]]  # of the outputs
-    nest: Callable[[list[Tensor]], Any]  # gives those the structure of the result
+    output_strides: list[tuple[int, ...]]
+    unflatten_output: Callable[[list[Tensor]], Any]
 
 
 def tensors_of(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    """Lists the tensors in nested tuples, lists and dicts."""
+    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
 
 
-def nester(value: Any) -> Callable[[Sequence[Tensor]], Any]:
-    """A function that makes `value` again, around other tensors."""
+def unflattener(value: Any) -> Callable[[Sequence[Tensor]], Any]:
+    """Returns a function that rebuilds `value` with other tensors in the place of its own."""
     if isinstance(value, Tensor):
         return lambda tensors: tensors[0]
     leaves, spec = tree_flatten(value)
     for leaf in leaves:
         if not isinstance(leaf, Tensor | bool | int | float | str | None):
             raise ValueError(f"it takes or returns a {type(leaf).__name__}; use a tuple or a dict")
-    rest = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    template = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
-    def nest(tensors: Sequence[Tensor]) -> Any:
-        each = iter(tensors)
-        return spec.unflatten([next(each) if leaf is ... else leaf for leaf in rest])
+    def unflatten(tensors: Sequence[Tensor]) -> Any:
+        remaining = iter(tensors)
+        return spec.unflatten([next(remaining) if leaf is ... else leaf for leaf in template])
 
-    return nest
+    return unflatten
 
 
 def capture(module: Callable[..., Any], inputs: Sequence[Any]) -> Captured:
-    if isinstance(module, torch.jit.ScriptModule):  # a warm one may run kernels that leave no op
+    """Traces one call. The graph holds its own copy of the weights."""
+    if isinstance(module, torch.jit.ScriptModule):
+        # A warmed module may run fused kernels that leave no op, so a fresh copy is traced.
         torch.jit.save(module, saved := io.BytesIO())
         module = torch.jit.load(io.BytesIO(saved.getvalue()))
     examples = [x.detach().clone() for x in tensors_of(tuple(inputs))]
-    nest, results = nester(tuple(inputs)), []
+    unflatten_inputs, results = unflattener(tuple(inputs)), []
 
     def flat(*tensors: Tensor) -> list[Tensor]:
-        results.append(module(*nest(tensors)))
+        results.append(module(*unflatten_inputs(tensors)))
         return tensors_of(results)
 
     with torch.jit.optimized_execution(False):
         graph = make_fx(flat)(*examples)
-    with torch.autocast(examples[0].device.type, enabled=False):  # its casts are in the graph
+    with torch.autocast(examples[0].device.type, enabled=False):  # The graph has its casts already.
         graph = make_fx(torch.func.functionalize(graph))(*examples)
-    if any(hasattr(n.target, "_schema") and n.target._schema.is_mutable for n in graph.graph.nodes):
+    if any(schema and schema.is_mutable for schema in map(op_schema, graph.graph.nodes)):
         raise ValueError("it writes to its inputs or to its own state")
     for name in {node.target for node in graph.graph.find_nodes(op="get_attr")}:
         constant = getattr(graph, name).detach().clone()
         delattr(graph, name)
         setattr(graph, name, constant)
-    return Captured(graph, examples, [y.stride() for y in tensors_of(results)], nester(results[0]))
+    strides = [y.stride() for y in tensors_of(results)]
+    return Captured(graph, examples, strides, unflattener(results[0]))

@@ -1,4 +1,4 @@
-"""A convolution with what follows it, as the rewrites see it."""
+"""A convolution and the ops that follow it, as the rewrites see them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,41 +8,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Step = tuple[Any, ...]  # a rewrite, then its arguments
 
+class TensorTransform(NamedTuple):
+    """A reversible change to how a tensor is stored, such as its layout or its padding.
 
-class NotExact(ValueError):
-    """The rewrite would change what this layer computes."""
+    If one layer's output and the next layer's input share a transform, it is never undone.
+    """
 
-
-def require(condition: object, what: str) -> None:
-    if not condition:
-        raise NotExact(f"this rewrite needs {what}")
-
-
-class Form(NamedTuple):
-    """A way to hold a tensor. Between layers that share one, nothing is converted."""
-
-    enter: Callable[..., Tensor]
-    leave: Callable[..., Tensor]
-    args: tuple[Any, ...] = ()
+    forward: Callable[..., Tensor]
+    inverse: Callable[..., Tensor]
+    args: tuple[Any, ...] = ()  # Both functions get these after the tensor.
 
 
 def unchanged(x: Tensor, *_: object) -> Tensor:
+    """The inverse of a transform that changes only strides."""
     return x
 
 
-def convolve(layer: "Layer", x: Tensor, z: Tensor | None) -> Tensor:
+def convolve(layer: "Layer", x: Tensor, residual: Tensor | None) -> Tensor:
+    """Computes a layer with torch's own convolution."""
     geometry = layer.stride, layer.padding, layer.dilation, layer.transposed, layer.output_padding
-    return layer.finish(torch.convolution(x, layer.weight, layer.bias, *geometry, layer.groups), z)
+    y = torch.convolution(x, layer.weight, layer.bias, *geometry, layer.groups)
+    return layer.epilogue(y, residual)
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """activation(norm(conv(x)) + z). All but the convolution are optional."""
+    """Computes activation(norm(conv(x)) + residual). All but the convolution are optional."""
 
-    input: Sequence[int]
-    output: Sequence[int]
+    input_shape: Sequence[int]
+    output_shape: Sequence[int]
     weight: Tensor
     bias: Tensor | None
     stride: Sequence[int]
@@ -51,47 +46,44 @@ class Layer:
     output_padding: Sequence[int]
     transposed: bool
     groups: int
-    norm: tuple[Any, ...] = ()  # mean, variance, scale, shift and epsilon
-    residual: bool = False
-    activation: tuple[Any, ...] = ()  # an in-place op, its arguments and its keywords
-    takes: tuple[Form, ...] = ()  # the forms of x
-    gives: tuple[Form, ...] = ()  # the forms of z and of the result
+    norm: tuple[Any, ...] = ()  # A batch norm's mean, variance, scale, shift and epsilon.
+    has_residual: bool = False
+    activation: tuple[Any, ...] = ()  # An in-place op, its arguments and its keywords.
+    input_transforms: tuple[TensorTransform, ...] = ()
+    output_transforms: tuple[TensorTransform, ...] = ()  # The residual has these too.
     compute: Callable[["Layer", Tensor, Tensor | None], Tensor] = convolve
 
-    def __call__(self, x: Tensor, z: Tensor | None = None) -> Tensor:
-        return self.compute(self, x, z)
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Computes the layer on tensors to which its transforms have been applied."""
+        return self.compute(self, x, residual)
 
-    def finish(self, y: Tensor, z: Tensor | None) -> Tensor:
+    def epilogue(self, y: Tensor, residual: Tensor | None) -> Tensor:
+        """Applies the batch norm, the add and the activation to the convolution's output."""
         if self.norm:
             mean, variance, scale, shift, epsilon = self.norm
             y = F.batch_norm(y, mean, variance, scale, shift, eps=epsilon)
-        if z is not None:
-            y += z
+        if residual is not None:
+            y += residual
         if self.activation:
             op, args, keywords = self.activation
             op(y, *args, **keywords)
         return y
 
     def __str__(self) -> str:
-        """A plan knows it by this."""
-        sizes = [self.input, self.weight.shape, self.stride, self.padding, self.dilation]
+        """Describes the layer. A plan uses this text as the layer's key."""
+        sizes = [self.input_shape, self.weight.shape, self.stride, self.padding, self.dilation]
         x, w, stride, pad, dilation = ("x".join(map(str, each)) for each in sizes)
         words = {
             f"{x} * {w} {str(self.weight.dtype).removeprefix('torch.')}": True,
-            f"transposed to {'x'.join(map(str, self.output[2:]))}": self.transposed,
+            f"transposed to {'x'.join(map(str, self.output_shape[2:]))}": self.transposed,
             f"stride {stride}": max(self.stride) > 1,
             f"pad {pad}": any(self.padding),
             f"dilation {dilation}": max(self.dilation) > 1,
             f"groups {self.groups}": self.groups > 1,
             "+bias": self.bias is not None,
             "+batch_norm": self.norm,
-            "+add": self.residual,
-            "".join(f"+{op.__name__[:-1]}" for op in self.activation[:1]): self.activation,
+            "+add": self.has_residual,
         }
-        return " ".join(word for word, holds in words.items() if holds)
-
-
-def rewritten(layer: Layer, steps: Sequence[Step]) -> Layer:
-    for step, *args in steps:
-        layer = step(layer, *args)
-    return layer
+        if self.activation:
+            words[f"+{self.activation[0].__name__.removesuffix('_')}"] = True
+        return " ".join(word for word, applies in words.items() if applies)

@@ -1,5 +1,6 @@
 """Finds the layers in a captured graph."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,70 +9,120 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from profiler.tuning.runtime.layer import Layer
+from profiler.tuning.runtime.torch_private import op_schema
 
-# Each maps 0 to 0, so channels that were added as padding stay empty.
 ACTIVATIONS = {"relu", "hardtanh", "leaky_relu", "gelu", "silu", "hardswish", "mish", "tanh"}
 
 
-class Site(NamedTuple):
-    layer: Layer  # sites with the same weights share one
-    operands: list[Node]  # x, and z if there is one
-    last: Node
+class LayerMatch(NamedTuple):
+    """One place in the graph where a layer is called."""
+
+    layer: Layer  # Matches that use the same weights share one `Layer`.
+    operands: list[Node]  # The input, and the residual if there is one.
+    output: Node
 
 
 def op_name(node: Node) -> str:
+    """Returns the name of a node's op without its overload, such as "add"."""
     return str(getattr(node.target, "__name__", "")).partition(".")[0]
 
 
-def follower(node: Node) -> Any:
+def find_layers(graph: GraphModule) -> list[LayerMatch]:
+    """Returns each convolution with constant weights, with the ops that only it feeds."""
+    constants: set[Node | None] = {None}
+    for node in graph.graph.nodes:
+        if node.op != "placeholder" and constants.issuperset(node.all_input_nodes):
+            constants.add(node)
+
+    @cache
+    def evaluate(node: Any) -> Any:
+        if node is None or node.op == "get_attr":
+            return node and getattr(graph, node.target)
+        args, keywords = map_arg((node.args, node.kwargs), evaluate)
+        return node.target(*args, **keywords)
+
+    matches = []
+    distinct: dict[object, Layer] = {}
+    claimed_adds: set[Node] = set()
+    for node in graph.graph.nodes:
+        if op_name(node) in ("convolution", "_convolution") and constants >= {*node.args[1:3]}:
+            match = _match_convolution(node, evaluate)
+            match = _extend_with_batch_norm(match, constants, evaluate)
+            match = _extend_with_activation(_extend_with_residual(match, claimed_adds))
+            layer = match.layer
+            key = (
+                str(layer),
+                str(layer.activation),
+                *map(id, (layer.weight, layer.bias, *layer.norm)),
+            )
+            matches.append(match._replace(layer=distinct.setdefault(key, layer)))
+    return matches
+
+
+def _only_user(node: Node) -> Any:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def find_sites(graph: GraphModule) -> list[Site]:
-    """Each convolution whose weights do not depend on the inputs, with what it alone feeds."""
-    fixed: set[Node | None] = {None}
-    for node in graph.graph.nodes:
-        if node.op != "placeholder" and fixed.issuperset(node.all_input_nodes):
-            fixed.add(node)
+def _match_convolution(conv: Any, evaluate: Callable[[Any], Any]) -> LayerMatch:
+    x, weight, bias, stride, padding, dilation, transposed, output_padding, groups = conv.args[:9]
+    output_shape = conv.meta["val"].shape
 
-    @cache
-    def value(node: Any) -> Any:
-        if node is None or node.op == "get_attr":
-            return node and getattr(graph, node.target)
-        args, keywords = map_arg((node.args, node.kwargs), value)
-        return node.target(*args, **keywords)
+    def per_axis(sizes: list[int]) -> list[int]:
+        return [*sizes] * (len(output_shape) - 2) if len(sizes) == 1 else [*sizes]
 
-    sites: dict[Node, Site] = {}
-    layers: dict[object, Layer] = {}
-    claimed: set[Node] = set()
+    layer = Layer(
+        input_shape=x.meta["val"].shape,
+        output_shape=output_shape,
+        weight=evaluate(weight),
+        bias=evaluate(bias),
+        stride=per_axis(stride),
+        padding=per_axis(padding),
+        dilation=per_axis(dilation),
+        output_padding=per_axis(output_padding),
+        transposed=transposed,
+        groups=groups,
+    )
+    return LayerMatch(layer, [x], conv)
 
-    for conv in graph.graph.nodes:
-        if op_name(conv) not in ("convolution", "_convolution") or not fixed >= {*conv.args[1:3]}:
-            continue
-        x, weight, bias, stride, padding, dilation, transposed, extra, groups = conv.args[:9]
-        y, last, operands = conv.meta["val"], conv, [x]
-        sizes = [[*v] * ((y.dim() - 2) // len(v)) for v in (stride, padding, dilation, extra)]
-        shapes = x.meta["val"].shape, y.shape
-        layer = Layer(*shapes, value(weight), value(bias), *sizes, transposed, groups)  # type: ignore[call-arg,arg-type]
-        if (node := follower(last)) and "batch_norm" in op_name(node):
-            names = [argument.name for argument in node.target._schema.arguments]
-            given = dict(zip(names, node.args, strict=False))
-            stats = [given.get(name) for name in ("running_mean", "running_var", "weight", "bias")]
-            used = [user for user in node.users if user.users]
-            if not given.get("training") and fixed >= {*stats} and [u.args[1] for u in used] == [0]:
-                epsilon = given.get("eps", given.get("epsilon"))
-                layer, last = replace(layer, norm=(*map(value, stats), epsilon)), used[0]
-        if (node := follower(last)) and op_name(node) == "add" and node not in claimed:
-            z = node.args[node.args[0] is last]
-            other = z.meta.get("val") if isinstance(z, Node) and z is not last else None
-            alike = other is not None and (other.shape, other.dtype) == (y.shape, y.dtype)
-            if alike and node.kwargs.get("alpha", 1) == 1:
-                claimed.add(node)
-                layer, last, operands = replace(layer, residual=True), node, [x, z]
-        if (node := follower(last)) and op_name(node) in ACTIVATIONS:
-            activation = getattr(torch.ops.aten, f"{op_name(node)}_"), node.args[1:], node.kwargs
-            if not activation[0](torch.zeros(()), *node.args[1:], **node.kwargs):
-                layer, last = replace(layer, activation=activation), node
-        same = str(layer), str(layer.activation), *map(id, (layer.weight, layer.bias, *layer.norm))
-        sites[last] = Site(layers.setdefault(same, layer), operands, last)
-    return list(sites.values())
+
+def _extend_with_batch_norm(
+    match: LayerMatch, constants: set[Node | None], evaluate: Callable[[Any], Any]
+) -> LayerMatch:
+    node = _only_user(match.output)
+    if not (node and "batch_norm" in op_name(node)):
+        return match
+    args = dict(zip([each.name for each in op_schema(node).arguments], node.args, strict=False))
+    statistics = [args.get(name) for name in ("running_mean", "running_var", "weight", "bias")]
+    # The op returns a tuple, of which only the first item, the output, may be used.
+    used = [user for user in node.users if user.users]
+    if args.get("training") or not constants >= {*statistics} or [u.args[1] for u in used] != [0]:
+        return match
+    norm = (*map(evaluate, statistics), args.get("eps", args.get("epsilon")))
+    return LayerMatch(replace(match.layer, norm=norm), match.operands, used[0])
+
+
+def _extend_with_residual(match: LayerMatch, claimed_adds: set[Node]) -> LayerMatch:
+    """Where two convolutions meet in an add, the first one claims it."""
+    node = _only_user(match.output)
+    if not (node and op_name(node) == "add") or node in claimed_adds:
+        return match
+    other = node.args[1] if node.args[0] is match.output else node.args[0]
+    if not isinstance(other, Node) or other is match.output or node.kwargs.get("alpha", 1) != 1:
+        return match
+    y, residual = match.output.meta["val"], other.meta.get("val")
+    if residual is None or (residual.shape, residual.dtype) != (y.shape, y.dtype):
+        return match
+    claimed_adds.add(node)
+    return LayerMatch(replace(match.layer, has_residual=True), [*match.operands, other], node)
+
+
+def _extend_with_activation(match: LayerMatch) -> LayerMatch:
+    node = _only_user(match.output)
+    if not (node and op_name(node) in ACTIVATIONS):
+        return match
+    in_place_op, args = getattr(torch.ops.aten, f"{op_name(node)}_"), node.args[1:]
+    # It must map 0 to 0, so that channels which were added as padding stay zero.
+    if in_place_op(torch.zeros(()), *args, **node.kwargs):
+        return match
+    layer = replace(match.layer, activation=(in_place_op, args, node.kwargs))
+    return LayerMatch(layer, match.operands, node)

@@ -1,4 +1,4 @@
-"""Builds the graph again around rewritten layers, converting a tensor only where it must."""
+"""Rebuilds a graph around rewritten layers, and converts a tensor only where that is needed."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,16 +9,18 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from profiler.tuning.runtime.capture import Captured
-from profiler.tuning.runtime.layer import Form, Step, rewritten, unchanged
-from profiler.tuning.runtime.matching import Site, op_name
+from profiler.tuning.runtime.layer import TensorTransform, unchanged
+from profiler.tuning.runtime.matching import LayerMatch, op_name
+from profiler.tuning.runtime.rewrite import Step, apply_steps
 
-Plan = Mapping[str, Sequence[Step]]  # the rewrites of each distinct layer
+Plan = Mapping[str, Sequence[Step]]  # The rewrites of each distinct layer, by its description.
 
-# These take any layout, as pointwise ops do. Any other op gets the strides that it was seen with.
+# These ops accept any layout, as pointwise ops do. Others get the strides they were captured with.
 ANY_LAYOUT = r".*_pool.d.*|upsample.*|.*_pad(_nd|.d)|cat|mean|pixel_shuffle|getitem|_to_copy"
 
 
 def restride(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """Returns the same values with these strides. It copies only if the memory order differs."""
     if x.stride() == strides:
         return x
     if all(a == b or size == 1 for a, b, size in zip(x.stride(), strides, x.shape, strict=True)):
@@ -26,44 +28,52 @@ def restride(x: Tensor, strides: Sequence[int]) -> Tensor:
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
-def rewire(captured: Captured, sites: Sequence[Site], plan: Plan) -> GraphModule:
-    chosen = {site.last: site for site in sites if str(site.layer) in plan}
-    layers = {old: rewritten(old, plan[str(old)]) for old in {s.layer for s in chosen.values()}}
-    graph, parts = Graph(), dict[str, Any]()
-    held: dict[Node, dict[tuple[Form, ...], Node]] = {}  # each value, first as it was made
-    loose: set[Node] = set()  # those whose strides may have changed
+def rewire(captured: Captured, matches: Sequence[LayerMatch], plan: Plan) -> GraphModule:
+    """Returns a new graph in which each layer that the plan names has been rewritten."""
+    planned = {match.output: match for match in matches if str(match.layer) in plan}
+    layers = {old: apply_steps(old, plan[str(old)]) for old in {m.layer for m in planned.values()}}
+    graph, attributes = Graph(), dict[str, Any]()
+    # For each old node, these are its new nodes, by the transforms that have been applied to them.
+    # The first entry is the one that was computed. The others were converted from it.
+    versions: dict[Node, dict[tuple[TensorTransform, ...], Node]] = {}
+    strides_may_differ: set[Node] = set()
 
-    def fetch(node: Node, forms: tuple[Form, ...] = ()) -> Node:
-        if forms not in held[node]:
-            made = next(iter(held[node]))
-            if made[: len(forms)] == forms:
-                form, source = made[len(forms)], fetch(node, made[: len(forms) + 1])
-                held[node][forms] = graph.call_function(form.leave, (source, *form.args))
+    def transformed(node: Node, wanted: tuple[TensorTransform, ...] = ()) -> Node:
+        if wanted not in versions[node]:
+            computed = next(iter(versions[node]))
+            if computed[: len(wanted)] == wanted:  # Undo one transform that is not wanted.
+                transform = computed[len(wanted)]
+                fn, source = transform.inverse, transformed(node, computed[: len(wanted) + 1])
             else:
-                form, source = forms[-1], fetch(node, forms[:-1])
-                held[node][forms] = graph.call_function(form.enter, (source, *form.args))
-        return held[node][forms]
+                transform = wanted[-1]
+                fn, source = transform.forward, transformed(node, wanted[:-1])
+            versions[node][wanted] = graph.call_function(fn, (source, *transform.args))
+        return versions[node][wanted]
 
-    def as_seen(node: Node, strides: Sequence[int] | None = None) -> Node:
-        if node not in loose and not strides:
-            return fetch(node)
-        return fetch(node, (Form(restride, unchanged, (strides or node.meta["val"].stride(),)),))
+    def with_captured_strides(node: Node, strides: Sequence[int] | None = None) -> Node:
+        if node not in strides_may_differ and not strides:
+            return transformed(node)
+        strides = strides or node.meta["val"].stride()
+        return transformed(node, (TensorTransform(restride, unchanged, (strides,)),))
 
     for node in captured.graph.graph.nodes:
-        if site := chosen.get(node):
-            parts[node.name] = layer = layers[site.layer]
-            operands = tuple(map(fetch, site.operands, (layer.takes, layer.gives)))
-            held[node] = {layer.gives: graph.call_module(node.name, operands)}
-            loose.add(node)
+        if match := planned.get(node):
+            attributes[node.name] = layer = layers[match.layer]
+            transforms = layer.input_transforms, layer.output_transforms
+            operands = tuple(map(transformed, match.operands, transforms))
+            versions[node] = {layer.output_transforms: graph.call_module(node.name, operands)}
+            strides_may_differ.add(node)
         elif node.op == "output":
-            graph.output(list(map(as_seen, node.args[0], captured.strides)))
+            graph.output(list(map(with_captured_strides, node.args[0], captured.output_strides)))
         else:
-            easy = torch.Tag.pointwise in getattr(node.target, "tags", ())
-            easy = easy or bool(re.fullmatch(ANY_LAYOUT, op_name(node)))
-            args, keywords = map_arg((node.args, node.kwargs), fetch if easy else as_seen)
-            held[node] = {(): graph.create_node(node.op, node.target, args, keywords)}
-            loose |= {node} if easy and loose & {*node.all_input_nodes} else set()
+            pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+            any_layout = pointwise or re.fullmatch(ANY_LAYOUT, op_name(node))
+            convert = transformed if any_layout else with_captured_strides
+            args, keywords = map_arg((node.args, node.kwargs), convert)
+            versions[node] = {(): graph.create_node(node.op, node.target, args, keywords)}
+            if any_layout and strides_may_differ.intersection(node.all_input_nodes):
+                strides_may_differ.add(node)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     for node in graph.find_nodes(op="get_attr"):
-        parts[node.target] = getattr(captured.graph, node.target)
-    return GraphModule(parts, graph)
+        attributes[node.target] = getattr(captured.graph, node.target)
+    return GraphModule(attributes, graph)

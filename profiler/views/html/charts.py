@@ -14,13 +14,14 @@ from profiler.views import units
 from profiler.views.html.parts import Chart
 from profiler.views.run_remarks import Namer
 
-_MOST_POINTS = 3000
-_LONGEST_LABEL, _LONGEST_DETAIL = 56, 110
+_MAX_POINTS = 3000
+_MAX_LABEL, _MAX_DETAIL = 56, 110
 _LOG = {"type": "log", "minorloglabels": "complete", "dtick": "D2"}
-_ROOM = 0.5  # decades around the points
+_ROOM = 0.5  # The axis extends this many decades beyond the points.
 
 
 def spread_chart(cases: Sequence[Case], name: Namer) -> list[Chart]:
+    """Draws each case's median as a bar, with its interquartile range and its GPU time."""
     if not (cases := [case for case in cases if case.median_us]):
         return []
     scale, unit = _time_unit(max(case.median_us or 0 for case in cases))
@@ -45,7 +46,7 @@ def spread_chart(cases: Sequence[Case], name: Namer) -> list[Chart]:
         "marker": {"symbol": "diamond", "size": 9},
         "hovertext": [f"GPU time {units.duration(case.device_time_us)}" for case in cases],
     }
-    labels = [_plain(name(case), _LONGEST_LABEL) for case in cases]
+    labels = [_plain(name(case), _MAX_LABEL) for case in cases]
     layout = {
         "height": 100 + 28 * len(cases),
         "xaxis": _axis(f"one call, {unit}"),
@@ -57,17 +58,17 @@ def spread_chart(cases: Sequence[Case], name: Namer) -> list[Chart]:
             "automargin": True,
         },
     }
-    traces = [medians, *[on_gpu] * any(case.device_time_us for case in cases)]
+    traces = [medians, on_gpu] if any(case.device_time_us for case in cases) else [medians]
     note = "A whisker is as wide as the interquartile range. A case of under 5 samples has none."
     return [Chart("figure", {"data": traces, "layout": layout}, "", note)]
 
 
 def roofline_chart(rows: Iterable[tuple[str, str, ConvRow]]) -> list[Chart]:
-    """Each row comes with the name of its series, and that of its case."""
+    """Draws each conv row, which comes with the names of its series and its case."""
     rated = sorted(
         (it for it in rows if _are_rates(it[2].tflops, it[2].gbps)), key=lambda it: -it[2].total_us
     )
-    if not (shown := rated[:_MOST_POINTS]):
+    if not (shown := rated[:_MAX_POINTS]):
         return []
     series: dict[str, list[tuple[float, float, float, str]]] = defaultdict(list)
     for group, case, row in shown:
@@ -99,24 +100,25 @@ def roofline_chart(rows: Iterable[tuple[str, str, ConvRow]]) -> list[Chart]:
     for group, points in sorted(series.items()):
         x, y, sizes, texts = zip(*points, strict=True)
         marks = {"mode": "markers", "marker": {"size": sizes, "opacity": 0.75}, "hovertext": texts}
-        traces.append({"name": _plain(group, _LONGEST_LABEL), "x": x, "y": y} | marks)
+        traces.append({"name": _plain(group, _MAX_LABEL), "x": x, "y": y} | marks)
     layout = {
         "height": 420,
         "xaxis": _axis("FLOP for each byte that must move", range=[left, right], **_LOG),
         "yaxis": _axis("TFLOP/s", **_LOG),
     }
-    notes = [
-        "A point is one convolution, helper kernels included. A larger one takes more time.",
-        "No peaks are known for this device, so there is no roof." * (not roofs),
-        f"These are the {len(shown):,} costliest of {len(rated):,}." * (len(shown) < len(rated)),
-    ]
+    notes = ["A point is one convolution, helper kernels included. A larger one takes more time."]
+    if not roofs:
+        notes.append("No peaks are known for this device, so there is no roof.")
+    if len(shown) < len(rated):
+        notes.append(f"These are the {len(shown):,} costliest of {len(rated):,}.")
     return [Chart("figure", {"data": traces, "layout": layout}, "", " ".join(notes))]
 
 
 def ratio_chart(rows: Sequence[Pair]) -> Chart:
+    """Draws B ÷ A against the time in A."""
     traces = []
     for verdict in ("same", "slower", "faster"):
-        pairs = [row for row in rows[:_MOST_POINTS] if row.verdict == verdict]
+        pairs = [row for row in rows[:_MAX_POINTS] if row.verdict == verdict]
         texts = [
             _lines(
                 f"{row.variant} {units.assignments(row.params)}",
@@ -133,18 +135,19 @@ def ratio_chart(rows: Sequence[Pair]) -> Chart:
         "yaxis": _axis("B ÷ A"),
         "shapes": [level | {"line": {"color": "gray", "width": 1}}],
     }
-    note = f"The first {_MOST_POINTS:,} rows." * (len(rows) > _MOST_POINTS)
+    note = f"The first {_MAX_POINTS:,} rows." if len(rows) > _MAX_POINTS else ""
     return Chart("figure", {"data": traces, "layout": layout}, "", note)
 
 
 def timeline_chart(timeline: Timeline, caption: str = "") -> list[Chart]:
+    """Returns the data from which the page's script draws the timeline."""
     if not timeline.tracks:
         return []
     data = {
         "end": max(timeline.end, 1),
-        "tracks": [(_plain(track.title, _LONGEST_LABEL), track.spans) for track in timeline.tracks],
+        "tracks": [(_plain(track.title, _MAX_LABEL), track.spans) for track in timeline.tracks],
         "names": [
-            (_plain(name.label, _LONGEST_DETAIL), _plain(name.detail, _LONGEST_DETAIL), name.kind)
+            (_plain(name.label, _MAX_DETAIL), _plain(name.detail, _MAX_DETAIL), name.kind)
             for name in timeline.names
         ],
     }
@@ -152,11 +155,11 @@ def timeline_chart(timeline: Timeline, caption: str = "") -> list[Chart]:
         "This trace marks no steps." if timeline.step is None else f"Step {timeline.step}.",
         "Drag to zoom, and double-click to see it all. The profiler slows the host, so gaps are "
         "wider here than without it.",
-        f"Only the first {units.duration(timeline.end / 1e3)} fit in this page."
-        * timeline.cut_short,
-        f"{timeline.left_out:,} events of further levels, threads or streams are left out."
-        * bool(timeline.left_out),
     ]
+    if timeline.cut_short:
+        notes.append(f"Only the first {units.duration(timeline.end / 1e3)} fit in this page.")
+    if count := timeline.left_out:
+        notes.append(f"{count:,} events of further levels, threads or streams are left out.")
     return [Chart("timeline", data, caption, " ".join(notes))]
 
 
@@ -174,10 +177,10 @@ def _time_unit(longest_us: float) -> tuple[float, str]:
 
 
 def _lines(*texts: str) -> str:
-    return "<br>".join(_plain(text, _LONGEST_DETAIL) for text in texts if text)
+    return "<br>".join(_plain(text, _MAX_DETAIL) for text in texts if text)
 
 
 def _plain(text: str, longest: int) -> str:
-    """Plotly reads tags in its text, links among them."""
+    """Shortens and escapes text, since Plotly would read tags and links in it."""
     text = units.printable(text)
     return html.escape(text if len(text) <= longest else f"{text[: longest - 1]}…", quote=False)

@@ -9,7 +9,10 @@ from profiler.views.blocks import Block, Table
 
 @dataclass(frozen=True)
 class Chart:
-    kind: Literal["figure", "timeline"]  # a Plotly figure, or tracks that are drawn at each zoom
+    """A chart, as the data that the page's script draws it from."""
+
+    # A figure is Plotly's own. A timeline is redrawn at each zoom.
+    kind: Literal["figure", "timeline"]
     data: dict[str, Any]
     caption: str
     note: str = ""
@@ -24,7 +27,7 @@ class CaseList:
 
 @dataclass(frozen=True)
 class Panels:
-    """One for each case, of which one shows at a time."""
+    """The details of each case. The page shows one at a time."""
 
     names: Sequence[str]
     contents: Sequence[Sequence["Part"]]
@@ -36,6 +39,8 @@ Part = Block | Chart | CaseList | Panels
 
 @dataclass(frozen=True)
 class Report:
+    """A whole page."""
+
     title: str
     header: Sequence[Part]
-    sections: dict[str, Sequence[Part]]  # an empty one is left out
+    sections: dict[str, Sequence[Part]]  # An empty section is left out.

@@ -21,11 +21,14 @@ _SCRIPTS = ("tables.js", "charts.js", "timeline.js", "page.js")
 
 
 class Page(NamedTuple):
+    """A rendered report."""
+
     html: str
-    policy: str  # its content security policy, which the page repeats for when it is a file
+    policy: str  # The page repeats this content security policy, for when it is opened as a file.
 
 
 def render(report: Report) -> Page:
+    """Returns one HTML document that holds the report, its styles and its scripts."""
     scripts = _scripts()
     digests = [b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
     # Nothing can be fetched, and no script runs but these. Plotly's bundle builds functions.
@@ -63,7 +66,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _packed(panels: Sequence[Sequence[Part]]) -> str:
-    """A sweep's panels repeat each other, and shrink to a twentieth."""
+    """Compresses a sweep's panels, which repeat each other and shrink to a twentieth."""
     draw = vars(_environment().get_template("parts.html").module)["parts"]
     drawn = msgspec.json.encode([str(draw(panel)) for panel in panels])
     return b64encode(gzip.compress(drawn, 6, mtime=0)).decode()

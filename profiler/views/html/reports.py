@@ -33,13 +33,13 @@ from profiler.views.tables import Detail, alert, primitives_table, rows_table
 from profiler.views.trace_page import trace_heading
 from profiler.views.tuning_page import gains_table, tuning_blocks
 
-_MOST_BARS = 32
-_MOST_NEIGHBOURS = 12
+_MAX_BARS = 32
+_MAX_NEIGHBOURS = 12
 _NO_FINDING = Line("No finding: none of the known causes of a slow convolution shows here.")
 
 
 def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -> Report:
-    """`timelines` has one for each case, or else the reason why it has none."""
+    """Builds a run's report. Each case comes with a timeline, or the reason why it has none."""
     cases, name, detail = run.cases, case_namer(run), Detail(top, in_browser=True)
     heading, *facts = run_heading(run)
     header: list[Part] = [heading, *facts, Line(f"Recorded {run.created}.")]
@@ -77,14 +77,14 @@ def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -
     fusing = any(case.fusion for case in measured)
     sections: dict[str, Sequence[Part]] = {
         "Findings": [
-            *(findings_by_cause(measured, name) or [_NO_FINDING] * bool(measured)),
+            *((findings_by_cause(measured, name) or [_NO_FINDING]) if measured else []),
             *(finding_counts(cases) if grid else []),
-            *unmeasured(cases, name, Detail(_MOST_NEIGHBOURS)),
+            *unmeasured(cases, name, Detail(_MAX_NEIGHBOURS)),
             *(Line(f"Warning: {text}", "plain") for text in case_warnings(run)),
         ],
         "Heat maps": _heat_maps(cases, worst) if grid else [],
         "Cases" if axes else "Variants": [
-            *(charts.spread_chart(cases, name) if len(cases) <= _MOST_BARS else []),
+            *(charts.spread_chart(cases, name) if len(cases) <= _MAX_BARS else []),
             CaseList(summary_table(run, axes)),
             *remarks(run),
             *([costs_table(measured)] if measured and not axes else []),
@@ -98,8 +98,9 @@ def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -
 
 
 def trace_report(overview: Overview, top: int | None) -> Report:
+    """Builds a trace's report."""
     trace, tables, detail = overview.trace, overview.tables, Detail(top, in_browser=True)
-    own = " (own CPU time)" * (trace.clock == "cpu")
+    own = " (own CPU time)" if trace.clock == "cpu" else ""
     modules = [row for row in tables["module"] if isinstance(row, ModuleRow)]
     convs = [row for row in tables["conv"] if isinstance(row, ConvRow)]
     sections: dict[str, Sequence[Part]] = {
@@ -116,6 +117,7 @@ def trace_report(overview: Overview, top: int | None) -> Report:
 
 
 def compare_report(result: Comparison, top: int | None) -> Report:
+    """Builds a comparison's report."""
     blocks = compare_page(result, Detail(top))
     table = next(index for index, block in enumerate(blocks) if isinstance(block, Table))
     gate = [] if result.fail_above is None else [gate_message(result)]
@@ -133,21 +135,25 @@ def _table(rows: Sequence[AnyRow], title: str, detail: Detail, caption: str = ""
 
 def _roofline(cases: Sequence[Case], name: Namer) -> list[Part]:
     chart = charts.roofline_chart(
-        (case.variant + f", {row.pass_}" * (row.pass_ != "forward"), name(case), row)
+        (
+            case.variant if row.pass_ == "forward" else f"{case.variant}, {row.pass_}",
+            name(case),
+            row,
+        )
         for case in cases
         for row in case.convs
     )
     tuned = any(case.convs and case.tuning and case.tuning.layers for case in cases)
     note = Line("A tuned case's arithmetic includes the zeros that its rewrites added.")
-    return [*chart, *[note] * bool(chart and tuned)]
+    return [*chart, note] if chart and tuned else [*chart]
 
 
 def _heat_maps(cases: Sequence[Case], worst: list[Step]) -> list[Block]:
-    """One for each variant and pass, which leaves room for the other parameters."""
-    marked = {step.end.key for step in worst[:_MOST_NEIGHBOURS]}
+    """Returns one map for each variant and pass, which leaves room for the other parameters."""
+    marked = {step.end.key for step in worst[:_MAX_NEIGHBOURS]}
     facets = defaultdict(list)
     for case in cases:
         facets[f"{case.variant} {case.params.get('pass', '')}".strip()].append(case)
     maps = (pivot(group, marked, BROWSER, title) for title, group in facets.items())
-    scales = [Line("Each map has its own scale of colours.")] * (len(facets) > 1)
-    return [*scales, *chain(*maps), *neighbour_tables(cases, worst, _MOST_NEIGHBOURS)]
+    scales = [Line("Each map has its own scale of colours.")] if len(facets) > 1 else []
+    return [*scales, *chain(*maps), *neighbour_tables(cases, worst, _MAX_NEIGHBOURS)]

@@ -1,0 +1,51 @@
+"""Decides what an exception means for a case, and for the process that ran it."""
+
+import torch
+
+from profiler.errors import InputError, summarise
+from profiler.jobs.protocol import CaseResult
+from profiler.measure.case import Stage
+from profiler.measure.case_spec import CaseSpec
+from profiler.runs.records import EAGER, Case
+from profiler.workload.building import build_workload, is_out_of_memory
+from profiler.workload.input_errors import EagerFailure, find_eager_failure
+from profiler.workload.scenario import Variant
+
+_STARTING_STAGES = (Stage.PREPARING, Stage.WARMING_UP)
+
+
+def result_of_error(case: Case, spec: CaseSpec, error: BaseException, stage: Stage) -> CaseResult:
+    """Skips a variant that cannot start, and fails the case for anything else that went wrong."""
+    built = stage != Stage.BUILDING
+    if isinstance(error, InputError):
+        return CaseResult(case.without_figures("failed", str(error)), built)
+    if is_out_of_memory(error):
+        if spec.loaded.is_user_model:
+            remedy = "a smaller input or a 16-bit dtype"
+        else:
+            remedy = "smaller sizes with --set"
+        reason = f"out of memory on {case.device} while {stage}; try {remedy}"
+        return CaseResult(case.without_figures("failed", reason), built)
+
+    unusable_backend = spec.backend.failure_needs_restart and stage == Stage.PREPARING
+    device_fault = isinstance(error, torch.AcceleratorError) and not unusable_backend
+    could_not_start = stage in _STARTING_STAGES and not device_fault
+    if could_not_start and spec.loaded.is_user_model and (failure := _eager_failure(spec)):
+        # Even an eager call fails, so the fault is in the input and not in the variant.
+        restart = unusable_backend or isinstance(failure.error, torch.AcceleratorError)
+        case = case.without_figures("failed", failure.message)
+        return CaseResult(case, built=False, needs_restart=restart)
+    skipped = could_not_start and case.variant != EAGER
+    reason = summarise(error, spec.loaded.path)
+    case = case.without_figures("skipped" if skipped else "failed", reason)
+    # An error after warm-up may have left the profiler running.
+    after_warmup = stage not in (Stage.BUILDING, *_STARTING_STAGES)
+    return CaseResult(case, built, needs_restart=device_fault or unusable_backend or after_warmup)
+
+
+def _eager_failure(spec: CaseSpec) -> EagerFailure | None:
+    try:
+        workload = build_workload(spec.loaded.scenario, Variant(), spec.params, spec.device)
+    except Exception:
+        return None
+    return find_eager_failure(workload, spec.loaded.path)

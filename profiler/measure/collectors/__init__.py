@@ -1,0 +1,1 @@
+"""Each collector records one kind of evidence about a call, without affecting its timing."""

@@ -1,0 +1,62 @@
+"""Measures the peak tensor memory of one call."""
+
+import gc
+from collections import Counter
+from itertools import accumulate
+
+import torch
+
+from profiler.torch_compat import cpu_allocations
+from profiler.workload.building import resident_tensors
+from profiler.workload.passes import Call
+from profiler.workload.scenario import Workload
+
+PoolId = tuple[int, ...]
+
+
+class PeakMemory:
+    """Create it before the workload is prepared, so that older CUDA graphs are not counted."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self._workload, self._device = workload, device
+        self._older_pools = _graph_pools(device).keys()
+        self._allocated_at_start = 0
+
+    def start(self) -> None:
+        """Resets the GPU's statistics. Call it just before the call that is to be measured."""
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+            self._allocated_at_start = torch.cuda.memory_allocated(self._device)
+
+    def read_bytes(self, call: Call) -> int | None:
+        """Returns the size of the inputs and weights, plus the most that the call allocated.
+
+        A CPU keeps no statistics, so there `call` runs once more under a profiler of its own.
+        """
+        if self._workload.pass_ == "backward":
+            return None  # Its autograd graph is kept between calls, and not freed as in training.
+        tensors = [t for t in resident_tensors(self._workload) if t.device == self._device]
+        storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+        if self._device.type == "cuda":
+            allocated = self._gpu_peak() - self._allocated_at_start
+        else:
+            allocated = max(accumulate(cpu_allocations(call), initial=0))
+        return sum(storages.values()) + allocated
+
+    def _gpu_peak(self) -> int:
+        peak, pools = torch.cuda.max_memory_allocated(self._device), _graph_pools(self._device)
+        if pools.keys() - self._older_pools:
+            # The pool of a discarded graph stays until the cache is emptied.
+            gc.collect()
+            torch.cuda.empty_cache()
+            pools = _graph_pools(self._device)
+        return peak + sum(size for pool, size in pools.items() if pool not in self._older_pools)
+
+
+def _graph_pools(device: torch.device) -> Counter[PoolId]:
+    """Returns the bytes of each CUDA graph's pool. A replay uses that, and allocates nothing."""
+    pools = Counter[PoolId]()
+    for segment in torch.cuda.memory_snapshot() if device.type == "cuda" else ():
+        if segment["device"] == device.index and any(segment["segment_pool_id"]):
+            pools[tuple(segment["segment_pool_id"])] += segment["total_size"]
+    return pools

@@ -1,0 +1,103 @@
+"""Records calls with torch.profiler, and reads the saved trace back."""
+
+import gzip
+import os
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, chdir
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile, schedule
+
+from profiler.measure.environment import synchronise
+from profiler.torch_compat import can_tear_down_cupti, without_lazy_inductor_import
+from profiler.trace.categories import for_tensorboard
+from profiler.trace.events import Trace
+from profiler.trace.reader import read_trace
+from profiler.workload.passes import Call
+
+TRACED_STEPS = 3
+_MAX_ATTEMPTS = 3
+
+
+def tracing_slows_process(device: torch.device) -> bool:
+    """Returns whether launches stay slower after a trace, as they do until CUPTI is torn down."""
+    return device.type == "cuda" and not can_tear_down_cupti()
+
+
+def collect_trace(
+    call: Call,
+    device: torch.device,
+    file: Path,
+    steps: int,
+    warmup: Call,
+    with_modules: bool = False,
+) -> Trace:
+    """Records a trace, and records it again while kernels seem to be missing from it.
+
+    The last attempt is returned even if it is incomplete.
+    """
+    for _ in range(_MAX_ATTEMPTS):
+        record_trace(call, device, file, steps, warmup, with_modules)
+        trace = read_trace(file)
+        trace.uses_device = device.type == "cuda"
+        if not trace.uses_device or _seems_complete(trace, steps):
+            break
+    return trace
+
+
+def _seems_complete(trace: Trace, steps: int) -> bool:
+    # A CUDA graph's kernels share one launch, so there a loss shows only as uneven steps.
+    counts = Counter(event.name for event in trace.events)
+    even = all(count % steps == 0 for count in counts.values())
+    return bool(counts) and even and not any(launch.lost for launch in trace.launches)
+
+
+def record_trace(
+    call: Call,
+    device: torch.device,
+    file: Path,
+    steps: int,
+    warmup: Call,
+    with_modules: bool = False,
+) -> profile:
+    """Writes a gzipped trace of `steps` calls. `warmup` runs first, in a step that is not kept."""
+    activities = [ProfilerActivity.CPU]
+    if device.type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
+        os.environ["TEARDOWN_CUPTI"] = "1" if can_tear_down_cupti() else "0"
+    profiler = profile(
+        activities=activities,
+        record_shapes=True,
+        with_modules=with_modules,
+        schedule=schedule(wait=0, warmup=1, active=steps, repeat=1),
+        on_trace_ready=lambda finished: _export(finished, file),
+    )
+    with ExitStack() as stack:
+        with without_lazy_inductor_import():
+            stack.enter_context(profiler)
+        for step in [warmup, *[call] * steps]:
+            step()
+            synchronise(device)
+            profiler.step()
+    if device.type == "cuda":
+        _wait_for_cupti_teardown(device)
+    return profiler
+
+
+def _wait_for_cupti_teardown(device: torch.device) -> None:
+    """The teardown runs on a thread, inside a later CUDA call. A trace that races it is empty."""
+    for _ in range(3):
+        time.sleep(0.02)
+        synchronise(device)
+
+
+def _export(profiler: profile, file: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        with chdir(scratch):  # A trace records its own path, which should not name this machine's.
+            profiler.export_chrome_trace(file.stem)
+        with Path(scratch, file.stem).open("rb") as plain, gzip.open(file, "wb", 6) as packed:
+            while lines := plain.readlines(1 << 20):
+                packed.write(for_tensorboard(b"".join(lines)))

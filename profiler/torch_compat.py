@@ -1,0 +1,121 @@
+"""All use of torch's private API, and everything that differs between its versions.
+
+When a new torch breaks fuseprof, look here first. The code that goes into an emitted file cannot
+import this module, so it has its own in `tuning/runtime/torch_private.py`.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.benchmark import Measurement, Timer
+from torch.utils.benchmark.utils.common import TaskSpec
+
+ConvolutionModule = torch.nn.modules.conv._ConvNd
+
+_EXPECTED_WARNINGS = r"`torch\.jit\.\w+` is deprecated|.*Profiler clears events"
+
+
+def ignore_expected_warnings() -> None:
+    """Hides the warnings that some versions give about fuseprof's own use of torch."""
+    warnings.filterwarnings("ignore", _EXPECTED_WARNINGS)
+
+
+def map_tensors(fn: Callable[[torch.Tensor], Any], nested: Any) -> Any:
+    """Returns a copy of nested tuples, lists and dicts with `fn` applied to each tensor."""
+    return tree_map_only(torch.Tensor, fn, nested)
+
+
+def time_block(timer: Timer, calls: int) -> float:
+    """Returns the seconds that this many calls take.
+
+    Timer's public methods warm up again before each sample, which triples a slow case's cost.
+    """
+    return timer._timeit(calls)
+
+
+def measurement_of(calls_per_block: int, block_times_s: list[float]) -> Measurement:
+    """Returns torch.utils.benchmark's statistics for these blocks."""
+    return Measurement(calls_per_block, block_times_s, TaskSpec("call()", ""))
+
+
+def convolutions_allow_tf32() -> bool:
+    """Reads the flag through `fp32_precision`, the one getter that is right however it was set."""
+    cudnn: Any = torch.backends.cudnn
+    return bool(cudnn.conv.fp32_precision == "tf32")
+
+
+def matmuls_allow_tf32() -> bool:
+    """Returns whether float32 matrix products on a GPU may use TF32."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def set_tf32(allowed: bool) -> None:
+    """Allows or forbids TF32 for convolutions and matrix products."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
+
+
+def backend_flags() -> list[tuple[object, str]]:
+    """Lists the owner and the attribute name of each flag that affects the choice of kernels."""
+    cudnn: Any = torch.backends.cudnn
+    precisions = (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul)
+    return [
+        *((cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+        *((owner, "fp32_precision") for owner in precisions),
+    ]
+
+
+def can_tear_down_cupti() -> bool:
+    """Returns whether CUPTI can be removed after a trace. Before CUDA 12.6, that can crash."""
+    return tuple(map(int, (torch.version.cuda or "0").split(".")[:2])) >= (12, 6)
+
+
+@contextmanager
+def without_lazy_inductor_import() -> Iterator[None]:
+    """Stops a starting profiler from importing Inductor, which takes seconds.
+
+    The profiler only asks whether torch has the attribute `_inductor`, but asking imports it.
+    """
+    lazy_modules: set[str] = getattr(torch, "_lazy_modules", set())
+    hidden = lazy_modules & {"_inductor"}
+    lazy_modules -= hidden
+    try:
+        yield
+    finally:
+        lazy_modules |= hidden
+
+
+def cpu_allocations(call: Callable[[], object]) -> list[int]:
+    """Runs `call`, and returns the bytes of each allocation and, negated, of each release."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile.kineto_results
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def last_jit_graph() -> Any:
+    """Returns the graph that TorchScript last ran on this thread, or None."""
+    return torch.jit.last_executed_optimized_graph()
+
+
+def inline_jit_calls(module: Any) -> None:
+    """Replaces each method call in a scripted module's graph with the method's body."""
+    torch._C._jit_pass_inline(module.graph)
+
+
+def nnc_has_llvm() -> bool:
+    """Returns whether this build has LLVM, without which NNC fuses nothing on a CPU."""
+    return bool(torch._C._llvm_enabled())
+
+
+def inductor_files() -> list[Path]:
+    """Lists the Python files that Inductor has generated for whole graphs, oldest first."""
+    cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
+    modules = getattr(cache, "modules", [])
+    return [Path(module.__file__) for module in modules if hasattr(module, "call")]

@@ -1,1 +1,0 @@
-"""The program that a lane starts as its worker process."""

@@ -1,0 +1,33 @@
+"""Copies of a user's module and inputs, so that measuring never changes the originals."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from profiler.torch_compat import map_tensors
+
+
+def copy_module(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Deep-copies a module, including the computed tensors that torch refuses to copy.
+
+    The older weight_norm and spectral_norm keep such a tensor as the module's weight.
+    """
+    modules = fn.modules() if isinstance(fn, torch.nn.Module) else ()
+    values = [value for module in modules for value in vars(module).values()]
+    computed = [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]
+    return copy.deepcopy(fn, {id(tensor): tensor.detach().clone() for tensor in computed})
+
+
+def copy_inputs(inputs: Any, device: torch.device | None = None) -> Any:
+    """Copies each tensor with its strides, since a slice or a transpose can take another kernel."""
+
+    def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
+        tensor, requires_grad = tensor.detach(), tensor.requires_grad
+        if 0 in tensor.stride() or (device and device != tensor.device):
+            return tensor.to(device or tensor.device, copy=True).requires_grad_(requires_grad)
+        result = tensor.new_empty_strided(tensor.shape, tensor.stride())
+        return result.copy_(tensor).requires_grad_(requires_grad)
+
+    return map_tensors(copy_tensor, inputs)

@@ -1,0 +1,24 @@
+"""Temporary hooks around each module of a workload."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+
+
+@contextmanager
+def module_hooks(
+    fn: object, enter: Callable[..., None], leave: Callable[..., None]
+) -> Iterator[None]:
+    """Calls `enter(path, module, inputs)` before each module runs, and `leave` after it.
+
+    Scripted modules refuse hooks, so they are left out.
+    """
+    with ExitStack() as stack:
+        for path, module in fn.named_modules() if isinstance(fn, torch.nn.Module) else ():
+            if not isinstance(module, torch.jit.ScriptModule):
+                before = partial(enter, path)
+                stack.enter_context(module.register_forward_pre_hook(before, prepend=True))
+                stack.enter_context(module.register_forward_hook(leave))
+        yield

@@ -1,0 +1,113 @@
+"""Turns a user's layer or model into a scenario, so that it is measured like any other."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+
+from profiler.errors import InputError
+from profiler.workload.building import module_tensors, name_of_dtype, tensors_in
+from profiler.workload.copying import copy_inputs
+from profiler.workload.loaded_scenario import LoadedScenario
+from profiler.workload.parameters import parameters
+from profiler.workload.scenario import Scenario, Workload
+from profiler.workload.sources.input_text import FLOAT_DTYPES, Input
+from profiler.workload.user_model import UserModel
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_PARAMETER_TYPES: dict[str, Any] = {
+    "dtype": Literal["float32", "float16", "bfloat16", "float64"],
+    "autocast": Literal["off", "float16", "bfloat16"],
+    "layout": Literal["contiguous", "channels_last"],
+    "pass_": Literal["forward", "forward_backward"],
+}
+
+
+def model_scenario(model: UserModel, inputs: Sequence[Input]) -> LoadedScenario:
+    """Makes a scenario whose parameters are the dtype, autocast, the layout and the pass.
+
+    With no `inputs`, the model is called with copies of its example inputs.
+    """
+    examples = [] if inputs else tensors_in(model.example_inputs)
+    existing = [*module_tensors(model.original), *model.captured_tensors, *examples]
+    own_dtype = _default_dtype(existing, inputs)
+    own_layout = "channels_last" if any(map(_is_channels_last, existing)) else "contiguous"
+
+    def build(params: Any, device: torch.device) -> Workload:
+        fn, dtype = model.copy_to(device), getattr(torch, params.dtype)
+        drawn = [_random_input(each, dtype, device) for each in inputs]
+        # Examples from a file move to the device. A caller's own inputs stay where they are.
+        arguments = drawn or copy_inputs(model.example_inputs, device if model.file else None)
+        tensors, weights = tensors_in(arguments), module_tensors(fn)
+        if params.layout != own_layout and not any(t.dim() in _CHANNELS_LAST for t in tensors):
+            raise InputError("a layout is for inputs with 4 or 5 sizes; leave out --layout")
+        if params.dtype != own_dtype:
+            _convert_dtype(weights if drawn else weights + tensors, dtype)
+        _convert_layout(drawn if params.layout == own_layout else weights + tensors, params.layout)
+        training = params.pass_ != "forward"
+        # A layer's input gets a gradient, as it does inside a network. A model's gets one only
+        # if there would otherwise be no backward pass.
+        trainable = any(t.requires_grad for t in [*weights, *model.captured_tensors, *tensors])
+        if training and (model.kind == "layer" or not trainable):
+            for tensor in tensors:
+                tensor.requires_grad_(tensor.is_floating_point())
+        autocast = None if params.autocast == "off" else getattr(torch, params.autocast)
+        return Workload(fn, arguments, pass_=params.pass_ if training else None, autocast=autocast)
+
+    defaults = {
+        model.kind: model.name,
+        "input": " ".join(map(str, inputs or map(_describe_example, examples))),
+        "dtype": own_dtype,
+        "autocast": "off",
+        "layout": own_layout,
+        "pass_": "forward",
+    }
+    fields = [
+        (name, _PARAMETER_TYPES.get(name, str), dataclasses.field(default=default))
+        for name, default in defaults.items()
+    ]
+    scenario = Scenario(params=dataclasses.make_dataclass("Params", fields), build=build)
+    return LoadedScenario(
+        scenario, parameters(scenario), model.file, is_user_model=True, notes=model.notes
+    )
+
+
+def _default_dtype(existing: list[torch.Tensor], inputs: Sequence[Input]) -> str:
+    dtypes = [name_of_dtype(tensor.dtype) for tensor in existing]
+    # An input that names no dtype takes the default, so it must not inherit another input's.
+    if all(each.dtype for each in inputs):
+        dtypes += [each.dtype or "" for each in inputs]
+    return next((dtype for dtype in dtypes if dtype in FLOAT_DTYPES), "float32")
+
+
+def _describe_example(tensor: torch.Tensor) -> Input:
+    dtype = None if tensor.is_floating_point() else name_of_dtype(tensor.dtype)
+    return Input(tuple(tensor.shape), dtype)
+
+
+def _random_input(input: Input, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    dtype = getattr(torch, input.dtype) if input.dtype else dtype
+    if dtype.is_floating_point:
+        return torch.randn(input.shape, dtype=dtype, device=device)
+    return torch.randint(input.limit, input.shape, dtype=dtype, device=device)
+
+
+def _convert_dtype(tensors: list[torch.Tensor], dtype: torch.dtype) -> None:
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype)
+
+
+def _convert_layout(tensors: list[torch.Tensor], layout: str) -> None:
+    for tensor in tensors:
+        if channels_last := _CHANNELS_LAST.get(tensor.dim()):
+            wanted = channels_last if layout == "channels_last" else torch.contiguous_format
+            tensor.data = torch.empty_like(tensor.data, memory_format=wanted).copy_(tensor.data)
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    layout = _CHANNELS_LAST.get(tensor.dim())
+    return bool(
+        layout and tensor.is_contiguous(memory_format=layout) and not tensor.is_contiguous()
+    )

@@ -1,0 +1,40 @@
+"""Builds the layers that a text describes."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+
+import torch
+
+from profiler.errors import InputError, summarise
+from profiler.workload.sources.input_text import FLOAT_DTYPES, Input, dtype_name
+from profiler.workload.sources.layer_text import LayerCall, parse_layers
+from profiler.workload.user_model import UserModel
+
+
+def load_layers(text: str, inputs: Sequence[Input]) -> UserModel:
+    """Builds one layer, or a Sequential of several, in the dtype that the text or input names."""
+    if len(inputs) != 1:
+        raise InputError(f"A layer takes one input, not {len(inputs)}. Give one --input SHAPE.")
+    calls = parse_layers(text)
+    layers = list(map(_layer, calls))
+    module = layers[0] if len(layers) == 1 else torch.nn.Sequential(*layers)
+    named = [
+        dtype_name(str(call.keywords["dtype"])) for call in calls if call.keywords.get("dtype")
+    ]
+    if dtype := next((name for name in [*named, inputs[0].dtype] if name in FLOAT_DTYPES), None):
+        module.to(getattr(torch, dtype))
+    name = ", ".join(map(repr, layers))
+    return UserModel("layer", name, module, lambda device: copy.deepcopy(module).to(device))
+
+
+def _layer(call: LayerCall) -> torch.nn.Module:
+    kind = getattr(torch.nn, call.name)
+    keywords = {name: value for name, value in call.keywords.items() if name != "dtype"}
+    if keywords.get("bias") is True and "bias" not in inspect.signature(kind).parameters:
+        del keywords["bias"]  # Newer versions of torch print it for a normalisation layer.
+    try:
+        layer: torch.nn.Module = kind(*call.args, **keywords)
+    except Exception as error:
+        raise InputError(f"Cannot make this {call.name}: {summarise(error)}.") from None
+    return layer
