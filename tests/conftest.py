@@ -1,10 +1,11 @@
+import gc
 import os
 import shutil
 
 import pytest
 from hypothesis import settings
 
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests run side by side on few cores
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Tests run side by side on few cores.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -22,6 +23,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_garbage_collection():
+    """Measuring collects garbage often, and each time would walk all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")

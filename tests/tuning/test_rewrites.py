@@ -17,9 +17,10 @@ from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.rewrites.matmul import matmul
 from profiler.tuning.rewrites.padding import pad_channels
 from profiler.tuning.rewrites.precision import lower_precision
-from profiler.tuning.runtime.applying import apply_plan
+from profiler.tuning.runtime.applying import Rewritten, apply_plan
 from profiler.tuning.runtime.capture import capture
 from profiler.tuning.runtime.matching import find_layers
+from profiler.tuning.runtime.rewiring import rewire
 from profiler.tuning.runtime.rewrite import NotExact
 
 ACTIVATIONS = [nn.Identity(), nn.ReLU(True), nn.ReLU6(), nn.GELU("tanh"), nn.LeakyReLU(0.3, True)]
@@ -92,9 +93,11 @@ def layers_of(module, inputs):
         return [match.layer for match in find_layers(capture(module, inputs).graph)]
 
 
-def assert_same(module, inputs, plan, tolerance=1e-10):
-    """The plan's steps must all run, and the result must be the module's."""
-    applied = set()
+@torch.no_grad()
+def assert_same(module, inputs, choose, tolerance=1e-10):
+    """Rewrites each distinct layer with the steps that `choose` gives it. They must all run."""
+    captured, applied = capture(module, inputs), set()
+    matches = find_layers(captured.graph)
 
     def noted(layer, name):
         def compute(_, x, residual):
@@ -103,21 +106,26 @@ def assert_same(module, inputs, plan, tolerance=1e-10):
 
         return replace(layer, compute=compute)
 
-    plan = {name: [*steps, (noted, name)] for name, steps in plan.items()}
-    tuned = apply_plan(module, inputs, plan, [], tolerance=1e9)
-    assert applied == plan.keys()
+    layers = {str(match.layer): match.layer for match in matches}
+    chosen = {name: choose(layer) for name, layer in layers.items()}
+    plan = {name: [*steps, (noted, name)] for name, steps in chosen.items() if steps}
+    assume(plan)
+    tuned = Rewritten(module, inputs, captured, rewire(captured, matches, plan).forward)
     fresh = [torch.randn_like(x) for x in inputs]
-    with torch.no_grad():
-        ours, theirs = tuned(*fresh), module(*fresh)
+    ours, theirs = tuned(*fresh), module(*fresh)
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, check_stride=True)
+    assert applied == plan.keys()
 
 
 def assert_exact(chain, *steps, tolerance=1e-10):
     module, inputs = chain
-    [layer] = layers_of(module, inputs)
-    assert (bool(layer.norm), layer.has_residual) == (hasattr(module.norm, "eps"), len(inputs) == 2)
-    steps = [(fold_batch_norm,), *steps] if layer.norm else steps
-    assert_same(module, inputs, {str(layer): steps}, tolerance)
+
+    def choose(layer):
+        assert bool(layer.norm) == hasattr(module.norm, "eps")
+        assert layer.has_residual == (len(inputs) == 2)
+        return [(fold_batch_norm,), *steps] if layer.norm else steps
+
+    assert_same(module, inputs, choose, tolerance)
 
 
 quick = settings(max_examples=30)
@@ -212,9 +220,7 @@ def test_a_rewrite_refuses_a_layer_that_it_is_not_exact_for(conv, step):
 @quick
 @given(chains(), st.data())
 def test_every_candidate_that_is_offered_is_exact(chain, data):
-    module, inputs = chain
-    [layer] = layers_of(module, inputs)
-    assert_same(module, inputs, {str(layer): data.draw(st.sampled_from(candidates(layer, None)))})
+    assert_same(*chain, lambda layer: data.draw(st.sampled_from(candidates(layer, None))))
 
 
 def test_applying_a_plan_checks_its_result():
@@ -258,12 +264,9 @@ def test_any_mix_of_candidates_in_a_network(data, channels, activation, batch):
     torch.manual_seed(0)
     module = randomised(Network(channels, activation))
     inputs = [torch.randn(batch, 3, 8, 24, dtype=torch.float64)]
-    layers = {str(layer): layer for layer in layers_of(module, inputs)}
-    plan = {
-        name: data.draw(st.sampled_from([(), *candidates(it, None)])) for name, it in layers.items()
-    }
-    assume(any(plan.values()))
-    assert_same(module, inputs, {name: steps for name, steps in plan.items() if steps}, 1e-8)
+    assert_same(
+        module, inputs, lambda it: data.draw(st.sampled_from([(), *candidates(it, None)])), 1e-8
+    )
 
 
 @pytest.mark.parametrize(

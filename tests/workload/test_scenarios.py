@@ -14,7 +14,8 @@ CHAIN = load_scenario(ROOT / "scenarios/conv_add_relu.py")
 
 
 def test_list():
-    [chain] = cli_json("list", "conv_add_relu")["scenarios"]
+    scenarios = {each["name"]: each for each in cli_json("list")["scenarios"]}
+    chain, precision = scenarios["conv_add_relu"], scenarios["depthwise_precision"]
     assert {p["name"]: (p["default"], p["cpu_default"]) for p in chain["params"]} == {
         "batch": (16, 4),
         "size": (244, 100),
@@ -24,9 +25,8 @@ def test_list():
         "dtype": ("float32",) * 2,
         "layout": ("contiguous",) * 2,
     }
-    [precision] = cli_json("list", "depthwise_precision")["scenarios"]
     assert {p["name"]: p["default_grid"] for p in precision["params"]}["stride"] == [1, 3]
-    assert "compile (on request)" in cli("list").stdout
+    assert "compile (on request)" in cli("list", "conv_add_relu").stdout
 
 
 def test_the_grid_and_narrowing_it():
