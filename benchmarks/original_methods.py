@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.benchmark import Timer
 
+from profiler.torch_compat import jit_script
+
 
 def chain(x: torch.Tensor, weight: torch.Tensor, padding: int) -> torch.Tensor:
     """Applies 100 layers of conv, add and relu."""
@@ -28,7 +30,7 @@ def conv_add_relu(p: dict[str, Any]) -> list[float]:
     layout = torch.channels_last if p["layout"] == "channels_last" else torch.contiguous_format
     x = torch.rand(p["batch"], channels, size, size, device="cuda").to(memory_format=layout)
     weight = torch.rand(channels, channels, kernel, kernel, device="cuda").to(memory_format=layout)
-    fn, args = torch.jit.script(chain), (x, weight, kernel // 2)
+    fn, args = jit_script(chain), (x, weight, kernel // 2)
     for _ in range(20):
         fn(*args)
     return [Timer("fn(*args)", globals={"fn": fn, "args": args}).blocked_autorange().median * 1e6]

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.benchmark import Timer
 
+from profiler.torch_compat import jit_script
+
 
 def median_us(variant: str, case: dict[str, Any]) -> float:
     """Times one chain of depth 10, after 20 warm-up calls."""
@@ -25,7 +27,7 @@ def median_us(variant: str, case: dict[str, Any]) -> float:
     x = torch.rand(16, channels, size, size, device="cuda").to(memory_format=layout)
     weight = torch.randn(channels, channels, kernel, kernel, device="cuda") / 200
     args = (x, weight.to(memory_format=layout), kernel // 2, 10)
-    fn = torch.jit.script(chain) if variant == "script" else chain
+    fn = jit_script(chain) if variant == "script" else chain
     with torch.no_grad():
         for _ in range(20):
             fn(*args)

@@ -4,12 +4,13 @@ When a new torch breaks fuseprof, look here first. The code that goes into an em
 import this module, so it has its own in `tuning/runtime/torch_private.py`.
 """
 
+import io
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -18,7 +19,12 @@ from torch.utils.benchmark.utils.common import TaskSpec
 
 ConvolutionModule = torch.nn.modules.conv._ConvNd
 
-_EXPECTED_WARNINGS = r"`torch\.jit\.\w+` is deprecated|.*Profiler clears events"
+_EXPECTED_WARNINGS = (
+    r"`torch\.jit\.\w+` is deprecated|.*with_modules.* is deprecated|.*Profiler clears events"
+)
+
+# In torch 2.16, `torch.jit.script` and its kin are gone, but the modules that define them remain.
+_jit: Any = torch.jit
 
 
 def ignore_expected_warnings() -> None:
@@ -97,6 +103,36 @@ def cpu_allocations(call: Callable[[], object]) -> list[int]:
     assert profile.kineto_results
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def jit_script(fn: Callable[..., Any]) -> Any:
+    """Does what `torch.jit.script` does."""
+    return _jit._script.script(fn)
+
+
+def jit_trace(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+    """Does what `torch.jit.trace` does, without its own check and with containers allowed."""
+    return _jit._trace.trace(fn, inputs, check_trace=False, strict=False)
+
+
+def jit_freeze(module: Any) -> Any:
+    """Does what `torch.jit.freeze` does."""
+    return _jit._freeze.freeze(module)
+
+
+def jit_optimize_for_inference(module: Any) -> Any:
+    """Does what `torch.jit.optimize_for_inference` does."""
+    return _jit._freeze.optimize_for_inference(module)
+
+
+def jit_load(file: IO[bytes], device: torch.device | None = None) -> Any:
+    """Does what `torch.jit.load` does."""
+    return _jit._serialization.load(file, device)
+
+
+def jit_cold_copy(module: Any) -> Any:
+    """Saves and reloads a module, since scripting the same code again reuses its optimised plan."""
+    return jit_load(io.BytesIO(module.save_to_buffer()))
 
 
 def last_jit_graph() -> Any:

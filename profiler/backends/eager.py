@@ -9,8 +9,8 @@ import torch
 from torch.autograd.profiler import record_function
 
 from profiler.backends.interface import Backend, Prepared, Target
-from profiler.backends.torchscript.scripting import cold_copy
 from profiler.runs.records import EAGER
+from profiler.torch_compat import jit_cold_copy
 from profiler.trace.events import scope_name
 from profiler.workload.hooks import module_hooks
 from profiler.workload.passes import call_of
@@ -23,7 +23,7 @@ def prepare_eager(workload: Workload, target: Target) -> Prepared:
     if not isinstance(fn, torch.jit.ScriptModule):
         mark_modules = partial(_module_scopes, fn)
         return Prepared(call_of(fn, workload), shape_generic_fn=fn, mark_modules=mark_modules)
-    call = call_of(cold_copy(fn), workload)
+    call = call_of(jit_cold_copy(fn), workload)
 
     def interpreted() -> Any:
         with torch.jit.optimized_execution(False):

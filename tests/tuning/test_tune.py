@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import profiler
+from profiler.torch_compat import jit_script, jit_trace
 from profiler.tuning import search
 from profiler.tuning.timing import RaceResult
 from tests.data import nets
@@ -280,8 +281,8 @@ def test_tune_returns_a_drop_in_and_leaves_the_caller_alone():
 def test_any_form_of_a_module_is_tuned(form):
     net, x = slow_net().eval(), torch.randn(2, 8, 40, 31)
     fn = {
-        "scripted": lambda: torch.jit.script(net),
-        "traced": lambda: torch.jit.trace(net, x),
+        "scripted": lambda: jit_script(net),
+        "traced": lambda: jit_trace(net, (x,)),
         "exported": lambda: torch.export.export(net, (x,)).module(),
         "function": lambda: lambda x: net(x),
         "autocast": lambda: net,
@@ -310,7 +311,7 @@ def test_the_budget_ends_the_search():
     [
         (nets.Branching, r"depends on the values in a tensor \(nets.py"),
         (nets.Counting, "depends on the values"),
-        (lambda: torch.jit.script(nets.Deciding()), "depends on the values"),
+        (lambda: jit_script(nets.Deciding()), "depends on the values"),
         (lambda: nn.Sequential(nn.ReLU(True), nets.conv()), "writes to its inputs"),
         (lambda: (lambda net: lambda x: net(x))(nets.Block()), "own state|training mode"),
         (lambda: lambda x: nets.Scores(x, {}), "returns a Scores"),

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from profiler.torch_compat import jit_trace
 from tests.support import NETS, by_variant, cli, cli_json, explained, refused
 
 QUICK = ["--device=cpu", "--max-time=0.05"]
@@ -20,7 +21,7 @@ def files(tmp_path_factory):
     )
     example = (torch.randn(2, 3, 32, 32),)
     with warnings.catch_warnings(action="ignore"):
-        torch.jit.save(torch.jit.trace(net, example), folder / "script.pt")
+        jit_trace(net, example).save(folder / "script.pt")
         torch.export.save(torch.export.export(net, example), folder / "program.pt2")
     torch.save(net.state_dict(), folder / "weights.pth")
     torch.save(torch.nn.Conv2d(1, 1, 1), folder / "pickled.pt")

@@ -2,12 +2,10 @@
 
 from functools import partial
 
-import torch
-
 from profiler.backends.interface import Backend, Prepared, Target
 from profiler.backends.torchscript.graph_reader import Freezing, read_executed_graph
 from profiler.backends.torchscript.scripting import script_or_trace
-from profiler.torch_compat import inline_jit_calls
+from profiler.torch_compat import inline_jit_calls, jit_freeze, jit_optimize_for_inference
 from profiler.workload.passes import call_of
 from profiler.workload.scenario import Skip, Workload
 
@@ -33,9 +31,9 @@ def prepare_frozen(workload: Workload, target: Target) -> Prepared:
     # Freezing deletes the methods that it inlines, but its nodes go on pointing at them, so
     # building an error's traceback would crash. Methods that were inlined earlier stay alive.
     inline_jit_calls(scripted.module)
-    module = torch.jit.freeze(scripted.module.eval())
+    module = jit_freeze(scripted.module.eval())
     freezing = Freezing.record(scripted.module, module)
-    module = torch.jit.optimize_for_inference(module)
+    module = jit_optimize_for_inference(module)
     # `with_modules` stays off. A frozen module has lost some of its module names, and asking for
     # them can crash the process if the module was frozen elsewhere.
     return Prepared(

@@ -1,12 +1,12 @@
 """Makes a TorchScript copy of a workload, by scripting it or, where that is safe, by tracing it."""
 
-import io
 import warnings
 from typing import Any, NamedTuple
 
 import torch
 
 from profiler.errors import summarise
+from profiler.torch_compat import jit_cold_copy, jit_script, jit_trace
 from profiler.workload.building import autocast_context
 from profiler.workload.data_dependence import DataDependenceDetector
 from profiler.workload.scenario import Skip, Workload
@@ -23,7 +23,7 @@ class Scripted(NamedTuple):
 def script_or_trace(workload: Workload, may_trace: bool) -> Scripted:
     """Raises `Skip` if scripting fails and a trace would depend on the input's values."""
     try:
-        return Scripted(cold_copy(torch.jit.script(workload.fn)), traced=False, notes=[])
+        return Scripted(jit_cold_copy(jit_script(workload.fn)), traced=False, notes=[])
     except Exception as error:
         if not may_trace or isinstance(error, torch.OutOfMemoryError):
             raise
@@ -36,23 +36,13 @@ def script_or_trace(workload: Workload, may_trace: bool) -> Scripted:
         raise _cannot_trace(cause, detector.value_read_at)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        module = torch.jit.trace(
-            workload.fn, tuple(workload.inputs), check_trace=False, strict=False
-        )
+        module = jit_trace(workload.fn, tuple(workload.inputs))
     # The tracer warns whenever Python reads a size. That matters only if data can set a size.
     read_a_size = any(warning.category is torch.jit.TracerWarning for warning in caught)
     if read_a_size and detector.dynamic_shape_at:
         raise _cannot_trace(cause, detector.dynamic_shape_at)
     note = f"Traced, for these shapes only, since scripting failed: {cause}."
-    return Scripted(cold_copy(module), traced=True, notes=[note])
-
-
-def cold_copy(module: Any) -> Any:
-    """Saves and reloads a module, since scripting the same code again reuses its optimised plan."""
-    saved = io.BytesIO()
-    torch.jit.save(module, saved)
-    saved.seek(0)
-    return torch.jit.load(saved)
+    return Scripted(jit_cold_copy(module), traced=True, notes=[note])
 
 
 def _cannot_trace(cause: str, line: str) -> Skip:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, chdir
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile, schedule
@@ -68,12 +69,14 @@ def record_trace(
     if device.type == "cuda":
         activities.append(ProfilerActivity.CUDA)
         os.environ["TEARDOWN_CUPTI"] = "1" if can_tear_down_cupti() else "0"
+    # From torch 2.15, passing `with_modules` warns even when it is False.
+    options: dict[str, Any] = {"with_modules": True} if with_modules else {}
     profiler = profile(
         activities=activities,
         record_shapes=True,
-        with_modules=with_modules,
         schedule=schedule(wait=0, warmup=1, active=steps, repeat=1),
         on_trace_ready=lambda finished: _export(finished, file),
+        **options,
     )
     with ExitStack() as stack:
         with without_lazy_inductor_import():

@@ -1,13 +1,17 @@
 """Records what a call does, as a graph of ATen ops in which none is in-place."""
 
-import io
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from profiler.tuning.runtime.torch_private import make_fx, op_schema, tree_flatten
+from profiler.tuning.runtime.torch_private import (
+    make_fx,
+    op_schema,
+    reload_script_module,
+    tree_flatten,
+)
 
 
 class Captured(NamedTuple):
@@ -45,8 +49,7 @@ def capture(module: Callable[..., Any], inputs: Sequence[Any]) -> Captured:
     """Traces one call. The graph holds its own copy of the weights."""
     if isinstance(module, torch.jit.ScriptModule):
         # A warmed module may run fused kernels that leave no op, so a fresh copy is traced.
-        torch.jit.save(module, saved := io.BytesIO())
-        module = torch.jit.load(io.BytesIO(saved.getvalue()))
+        module = reload_script_module(module)
     examples = [x.detach().clone() for x in tensors_of(tuple(inputs))]
     unflatten_inputs, results = unflattener(tuple(inputs)), []
 

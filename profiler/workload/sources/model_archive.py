@@ -3,13 +3,13 @@
 import logging
 import zipfile
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from profiler.errors import InputError
+from profiler.torch_compat import jit_load
 from profiler.workload.user_model import UserModel
 
 _USE_A_PYTHON_FILE = (
@@ -26,9 +26,7 @@ def load_archive(file: Path) -> UserModel:
     if members & {"archive_format", "serialized_exported_program.json"}:
         return _load_exported_program(file)
     if "constants.pkl" in members:
-        load: Any = partial(torch.jit.load, file)
-        note = "In a TorchScript file, eager is the interpreter with its optimisations off."
-        return UserModel("model", file.name, load("cpu"), load, file, notes=[note])
+        return _load_torchscript(file)
     saved = None
     with suppress(Exception):
         saved = torch.load(file, "meta", weights_only=True)
@@ -42,6 +40,15 @@ def load_archive(file: Path) -> UserModel:
         f"{file.name} is not a whole TorchScript file or exported program. Save it again with "
         "torch.jit.save or torch.export.save, or give FILE.py:NAME."
     )
+
+
+def _load_torchscript(file: Path) -> UserModel:
+    def copy_to(device: torch.device) -> Any:
+        with file.open("rb") as data:
+            return jit_load(data, device)
+
+    note = "In a TorchScript file, eager is the interpreter with its optimisations off."
+    return UserModel("model", file.name, copy_to(torch.device("cpu")), copy_to, file, notes=[note])
 
 
 def _load_exported_program(file: Path) -> UserModel:
