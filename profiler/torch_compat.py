@@ -135,6 +135,14 @@ def jit_cold_copy(module: Any) -> Any:
     return jit_load(io.BytesIO(module.save_to_buffer()))
 
 
+def jit_attribute_names(module: Any) -> set[str]:
+    """Returns the names of the attributes that a TorchScript module and its submodules read."""
+    if not hasattr(module, "forward"):
+        return set()
+    graph = module.inlined_graph  # Its nodes are valid only while the graph is alive.
+    return {node.s("name") for node in graph.findAllNodes("prim::GetAttr")}
+
+
 def last_jit_graph() -> Any:
     """Returns the graph that TorchScript last ran on this thread, or None."""
     return torch.jit.last_executed_optimized_graph()

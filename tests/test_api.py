@@ -84,6 +84,16 @@ def test_rounding_that_a_model_magnifies_passes_and_a_wrong_result_does_not():
         assert (recheck_against_float64(verdict, outputs, eager, exact).failure is None) == passes
 
 
+@pytest.mark.parametrize(("eager_error", "tolerance"), [(2e-4, 6e-4), (0.05, None)])
+def test_a_check_is_never_widened_until_it_cannot_fail(eager_error, tolerance):
+    exact = [torch.linspace(1, 2, 100, dtype=torch.float64)]
+    eager, outputs = ([(exact[0] * (1 + sign * eager_error)).float()] for sign in (1, -1))
+    failed = compare_outputs(outputs, eager, set(), tf32=False, reference_in_float64=False)
+    result = recheck_against_float64(failed, outputs, eager, exact)
+    assert result.tolerance == pytest.approx(tolerance, rel=0.01)
+    assert ("could not be checked" in result.warning) == (tolerance is None)
+
+
 def test_a_flag_that_the_function_changes_is_put_back():
     def meddling(x):
         torch.backends.cudnn.benchmark = True

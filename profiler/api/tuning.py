@@ -12,6 +12,7 @@ from profiler.errors import InputError, check_seconds
 from profiler.jobs.caller_state import preserve_process_state, preserve_tensors
 from profiler.measure.environment import describe_environment
 from profiler.runs.records import Environment
+from profiler.tuning.python_state import PythonState
 from profiler.tuning.search import TuningOutcome, tune_workload
 from profiler.tuning.search_log import SearchLog
 from profiler.workload.building import set_mode
@@ -71,8 +72,9 @@ def tune(
     ):
         workload = Workload(model.copy_to(device), copy_inputs(inputs), autocast=autocast)
         set_mode(workload)
-        if failure := find_eager_failure(workload, None):
-            raise InputError(f"Cannot run {model.name}: {failure.message}.")
+        with PythonState(workload.fn):  # The search must see what a first call does to the state.
+            if failure := find_eager_failure(workload, None):
+                raise InputError(f"Cannot run {model.name}: {failure.message}.")
         environment = describe_environment(device, None, cold=False)
         try:
             dtype = _ALLOWED_DTYPES[allow] if allow else None

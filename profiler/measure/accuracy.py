@@ -11,8 +11,11 @@ from profiler.workload.building import name_of_dtype
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TF32_TOLERANCE = 5e-3
 # A deep model can magnify rounding. An output may then be this many times as far from float64 as
-# eager's own output is, provided that eager's error is under the second figure.
-ROUNDING_MARGIN, MAX_ROUNDING_ERROR = 3, 0.2
+# eager's own output is.
+_ROUNDING_MARGIN = 3
+# A wider check would pass wrong results, so a tolerance grows by at most this factor, to this size.
+_MAX_WIDENING, MAX_TOLERANCE = 10, 0.1
+_MAX_EAGER_ERROR = 0.2  # If eager is further than this from float64, rounding is not the cause.
 _CHUNK_ELEMENTS = 1 << 24  # Only this many elements are widened to 64 bits at a time.
 
 
@@ -30,6 +33,15 @@ def tolerance_of(dtype: torch.dtype, tf32: bool) -> float:
     """Returns the relative error that rounding in this dtype can explain. Integers get none."""
     dtype = dtype.to_real() if dtype.is_complex else dtype
     return _TF32_TOLERANCE if tf32 and dtype == torch.float32 else _TOLERANCES.get(dtype, 0.0)
+
+
+def widened_tolerance(tolerance: float, eager_error: float) -> float | None:
+    """Returns the tolerance against float64 for a model whose own error is `eager_error`.
+
+    Returns None if that would be too wide to catch a wrong result.
+    """
+    widened = max(_ROUNDING_MARGIN * eager_error, tolerance)
+    return widened if widened <= min(_MAX_WIDENING * tolerance, MAX_TOLERANCE) else None
 
 
 def relative_error(output: torch.Tensor, reference: torch.Tensor) -> float:
@@ -85,7 +97,10 @@ def recheck_against_float64(
     eager: list[torch.Tensor],
     exact: list[torch.Tensor],
 ) -> CheckResult:
-    """Passes a failed check, with a warning, if eager is about as far from float64 as it is."""
+    """Excuses a failed check, with a warning, if eager is about as far from float64 as it is.
+
+    If eager is so far off that no check can tell right from wrong, the result has no tolerance.
+    """
     if not _same_shapes(outputs, exact):
         return failed
     errors = [
@@ -93,16 +108,17 @@ def recheck_against_float64(
         for output, eager_output, truth in zip(outputs, eager, exact, strict=True)
     ]
     for error, eager_error in errors:
-        allowed = max(ROUNDING_MARGIN * eager_error, failed.tolerance or 0)
-        if not (error <= allowed and eager_error < MAX_ROUNDING_ERROR):
+        allowed = max(_ROUNDING_MARGIN * eager_error, failed.tolerance or 0)
+        if not (error <= allowed and eager_error < _MAX_EAGER_ERROR):
             return failed
     error, eager_error = max(errors)
-    warning = (
-        f"This model magnifies rounding: its output is {error:.2g} from float64's, and eager's is "
-        f"{eager_error:.2g}. For a tighter check, use float32 with --tf32 off."
-    )
-    tolerance = max((ROUNDING_MARGIN + 1) * eager_error, failed.relative_error or 0)
-    return CheckResult(None, failed.relative_error, tolerance, warning)
+    figures = f"its output is {error:.2g} from float64's, and eager's is {eager_error:.2g}"
+    remedy = "For a tighter check, use real weights, or float32 with --tf32 off."
+    if tolerance := widened_tolerance(failed.tolerance or 0, eager_error):
+        warning = f"This model magnifies rounding: {figures}. {remedy}"
+        return CheckResult(None, error, tolerance, warning)
+    warning = f"It could not be checked, since the model magnifies rounding: {figures}. {remedy}"
+    return CheckResult(None, failed.relative_error, None, warning)
 
 
 def _same_shapes(a: list[torch.Tensor], b: list[torch.Tensor]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from profiler.measure.accuracy import MAX_ROUNDING_ERROR, ROUNDING_MARGIN, relative_error
+from profiler.measure.accuracy import relative_error, widened_tolerance
 from profiler.torch_compat import map_tensors
 from profiler.tuning.runtime.capture import tensors_of
 from profiler.tuning.search_log import WrongResult
@@ -25,19 +25,21 @@ class CallCheck:
     def __init__(self, workload: Workload, call_s: float, tolerance: float) -> None:
         self._example = workload
         self._fresh = dataclasses.replace(
-            workload, inputs=map_tensors(_fresh_values, tuple(workload.inputs))
+            workload, inputs=map_tensors(fresh_values, tuple(workload.inputs))
         )
         self._original_outputs = [
             y.clone() for y in tensors_of(call_of(workload.fn, self._fresh)())
         ]
         if not all(y.isfinite().all() for y in self._original_outputs):
             raise ValueError("its output is not finite on fresh inputs, so nothing can be checked")
+        self.all_zeros = not any(y.any() for y in self._original_outputs)
+        self.reference_name, self._reference = "original", self._original_outputs
+        self.tolerance = tolerance
         exact = self._in_float64() if call_s < _MAX_CALL_S_FOR_FLOAT64 else None
-        self.reference_name = "float64" if exact else "original"
-        self._reference = exact or self._original_outputs
-        # A deep model can magnify rounding. A candidate may then be about as far off as it is.
-        rounding = self._error(self._original_outputs)
-        self.tolerance = max(tolerance, min(ROUNDING_MARGIN * rounding, MAX_ROUNDING_ERROR))
+        # A deep model can magnify rounding, and a candidate may be about as far from float64 as
+        # the original is. If that is too far for a useful check, it must match the original.
+        if exact and (widened := widened_tolerance(tolerance, _worst(self._reference, exact))):
+            self.reference_name, self._reference, self.tolerance = "float64", exact, widened
 
     def error(self, tuned: Callable[..., Any]) -> float:
         """Returns the relative error, or raises `WrongResult` if the outputs are not acceptable."""
@@ -47,14 +49,10 @@ class CallCheck:
             (y.shape, y.dtype) for y in self._original_outputs
         ]:
             raise WrongResult("its outputs have other shapes or types")
-        error = self._error(outputs)
+        error = _worst(outputs, self._reference)
         if not error <= self.tolerance:
             raise WrongResult(f"relative error {error:.2g}, tolerance {self.tolerance:.2g}")
         return error
-
-    def _error(self, outputs: list[Tensor]) -> float:
-        errors = list(map(relative_error, outputs, self._reference))
-        return float(torch.tensor(errors).max())  # Unlike Python's max, this keeps a NaN.
 
     def _in_float64(self) -> list[Tensor] | None:
         try:
@@ -66,7 +64,12 @@ class CallCheck:
             return None
 
 
-def _fresh_values(example: Tensor) -> Tensor:
+def _worst(outputs: list[Tensor], reference: list[Tensor]) -> float:
+    errors = list(map(relative_error, outputs, reference))
+    return float(torch.tensor(errors).max())  # Unlike Python's max, this keeps a NaN.
+
+
+def fresh_values(example: Tensor) -> Tensor:
     """Draws other values from the example's range. Indices and masks are shuffled instead."""
     fresh = torch.empty_like(example)
     if not (example.is_floating_point() and example.numel() and example.isfinite().all()):

@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
+from profiler.measure.accuracy import MAX_TOLERANCE
 from profiler.runs.records import Environment
 from profiler.runs.tuning import Tuning
 from profiler.tuning.bundling import bundle
@@ -46,7 +47,7 @@ def emit(
         plan="".join(entries),
         call_rewrites=", ".join(rewrite.name for rewrite in call_rewrites),
         # The file's reference is the original module, which has rounding errors of its own.
-        tolerance=2 * tolerance,
+        tolerance=min(2 * tolerance, MAX_TOLERANCE),
     )
     functions = [rewrite.transform for steps in plan.values() for rewrite in rewrites_in(steps)]
     modules = [fn.__module__ for fn in (*functions, *(each.transform for each in call_rewrites))]

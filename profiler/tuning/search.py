@@ -28,6 +28,7 @@ from profiler.tuning.runtime.rewiring import rewire
 from profiler.tuning.runtime.rewrite import CallRewrite, Steps
 from profiler.tuning.safe_capture import safe_capture
 from profiler.tuning.search_log import SearchLog, WrongResult
+from profiler.tuning.state_check import find_state
 from profiler.tuning.timing import MIN_GAIN, quick_seconds, race
 from profiler.workload.building import autocast_context, is_out_of_memory
 from profiler.workload.passes import call_of
@@ -70,7 +71,8 @@ def tune_workload(
     if workload.pass_:
         raise Skip("tuning is for inference only, and this case runs with autograd on")
     with torch.no_grad():
-        call_of(workload.fn, workload)()  # An error here is the workload's own, so it is raised.
+        if reason := find_state(workload, device.type == "cuda" and environment.any_tf32):
+            raise Skip(f"it cannot be tuned, since {reason}")
         try:
             search = _Search(workload, device, environment, log, allow, budget_s)
         except (ValueError, RuntimeError, TypeError) as error:
@@ -122,6 +124,11 @@ class _Search:
             record.notes.append(
                 f"Left as written: {unmatched} of {self.convolutions} convolutions, whose weights "
                 "come from the inputs or which use a library's own op."
+            )
+        if self.check.all_zeros:
+            record.notes.append(
+                "The output is all zeros, so only the checks of single layers say anything. "
+                "Try real weights or inputs."
             )
         LayerSearch(self.log, record.allow, self.tf32, self.try_limit_s).run(self.groups)
         self.plans = propose_plans(self.groups) | {_AS_WRITTEN: {}}

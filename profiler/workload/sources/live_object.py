@@ -44,7 +44,7 @@ def _captured_tensors(fn: object, depth: int) -> list[torch.Tensor]:
         return _captured_tensors(fn.func, depth)
     if not (inspect.isfunction(fn) and depth):
         return []
-    values = [*(fn.__defaults__ or ()), *map(fn.__globals__.get, _names_used(fn.__code__))]
+    values = [*(fn.__defaults__ or ()), *map(fn.__globals__.get, names_used(fn.__code__))]
     for cell in fn.__closure__ or ():
         with suppress(ValueError):  # The variable has no value yet.
             values.append(cell.cell_contents)
@@ -62,6 +62,7 @@ def _captured_tensors(fn: object, depth: int) -> list[torch.Tensor]:
     ]
 
 
-def _names_used(code: CodeType) -> set[str]:
-    inner = [_names_used(constant) for constant in code.co_consts if inspect.iscode(constant)]
+def names_used(code: CodeType) -> set[str]:
+    """Returns the global and attribute names that a function and its inner functions use."""
+    inner = [names_used(constant) for constant in code.co_consts if inspect.iscode(constant)]
     return set(code.co_names).union(*inner)
