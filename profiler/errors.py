@@ -2,9 +2,12 @@
 
 import difflib
 import math
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+
+_OWN_FOLDERS = (Path(__file__).parent, Path(sysconfig.get_path("stdlib")))
 
 
 class InputError(Exception):
@@ -32,11 +35,20 @@ def check_seconds(name: str, seconds: float | None) -> None:
 
 
 def summarise(error: BaseException, file: Path | None = None) -> str:
-    """Describes an exception in one line, with the last line of `file` that it passed through."""
+    """Describes an exception in one line, with the last line of the user's code that it passed.
+
+    That is `file`, or any other that belongs neither to fuseprof nor to an installed package.
+    """
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     # TorchScript's interpreter puts a traceback first and the cause last.
     text = lines[-1 if "TorchScript interpreter" in lines[0] else 0] if lines else ""
     frames = traceback.extract_tb(error.__traceback__)
-    inside = [frame for frame in frames if file and frame.filename == str(file)]
+    inside = [frame for frame in frames if _is_users(Path(frame.filename), file)]
     where = f" ({Path(inside[-1].filename).name}, line {inside[-1].lineno})" if inside else ""
     return f"{type(error).__name__}: {text[:300].rstrip(':.')}".rstrip(": ") + where
+
+
+def _is_users(source: Path, file: Path | None) -> bool:
+    installed = {"site-packages", "dist-packages"} & set(source.parts)
+    ours_or_pythons = any(map(source.is_relative_to, _OWN_FOLDERS))
+    return source == file or (source.is_absolute() and not (installed or ours_or_pythons))

@@ -63,7 +63,17 @@ def matmuls_allow_tf32() -> bool:
 
 def set_tf32(allowed: bool) -> None:
     """Allows or forbids TF32 for convolutions and matrix products."""
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
+    backends: Any = torch.backends
+    backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = allowed
+    # Off, those flags leave the choice to `torch.backends.fp32_precision`, which may be "tf32".
+    for owner in (
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+        backends.mkldnn.conv,
+        backends.mkldnn.matmul,
+    ):
+        if not allowed and owner.fp32_precision == "tf32":
+            owner.fp32_precision = "ieee"
 
 
 def backend_flags() -> list[tuple[object, str]]:
@@ -94,6 +104,11 @@ def without_lazy_inductor_import() -> Iterator[None]:
         yield
     finally:
         lazy_modules |= hidden
+
+
+def all_threads_config() -> Any:
+    """Returns the profiler's `experimental_config` that records the ops of every thread."""
+    return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
 
 
 def cpu_allocations(call: Callable[[], object]) -> list[int]:
@@ -141,6 +156,33 @@ def jit_attribute_names(module: Any) -> set[str]:
         return set()
     graph = module.inlined_graph  # Its nodes are valid only while the graph is alive.
     return {node.s("name") for node in graph.findAllNodes("prim::GetAttr")}
+
+
+def _tensor_constants(module: Any) -> list[Any]:
+    nodes = module.graph.findAllNodes("prim::Constant") if hasattr(module, "forward") else []
+    return [node for node in nodes if node.output().type().kind() == "TensorType"]
+
+
+def jit_constants(module: Any) -> list[torch.Tensor]:
+    """Returns the tensors that a module's graph holds, other than scalars. They are not copies."""
+    return [tensor for node in _tensor_constants(module) if (tensor := node.t("value")).dim()]
+
+
+def retype_jit_constants(module: Any) -> None:
+    """Updates what a graph knows about its constants, after their dtype or layout has changed."""
+    for node in _tensor_constants(module):
+        node.output().inferTypeFrom(node.t("value"))
+
+
+def autocast_traced_convolutions(module: Any, device_type: str, dtype: torch.dtype) -> None:
+    """Writes autocast's casts into a traced graph.
+
+    A trace holds `aten::_convolution`, which on a CPU is cast only by the JIT's optimiser.
+    """
+    if module.inlined_graph.findNode("aten::_convolution"):
+        inline_jit_calls(module)
+        with torch.autocast(device_type, dtype):
+            torch._C._jit_pass_autocast(module.graph)  # type: ignore[attr-defined]
 
 
 def last_jit_graph() -> Any:

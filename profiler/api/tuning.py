@@ -18,6 +18,7 @@ from profiler.tuning.search_log import SearchLog
 from profiler.workload.building import set_mode
 from profiler.workload.copying import copy_inputs
 from profiler.workload.input_errors import find_eager_failure
+from profiler.workload.lazy import materialise
 from profiler.workload.scenario import Skip, Workload
 from profiler.workload.sources.live_object import load_live_object
 
@@ -72,6 +73,7 @@ def tune(
     ):
         workload = Workload(model.copy_to(device), copy_inputs(inputs), autocast=autocast)
         set_mode(workload)
+        materialise(workload, None, None)
         with PythonState(workload.fn):  # The search must see what a first call does to the state.
             if failure := find_eager_failure(workload, None):
                 raise InputError(f"Cannot run {model.name}: {failure.message}.")

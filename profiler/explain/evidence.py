@@ -8,7 +8,7 @@ from profiler.explain.attribution.conv_calls import ConvCall, conv_calls
 from profiler.explain.ops.conv_arguments import read_flag
 from profiler.explain.ops.conv_table import ConvRow, conv_rows
 from profiler.explain.ops.onednn import Primitive
-from profiler.explain.ops.peaks import Peaks
+from profiler.explain.ops.peaks import Peaks, is_amd
 from profiler.explain.tables import KernelRow, kernel_rows
 from profiler.trace.activity import Activity, device_activity
 from profiler.trace.events import Op, Trace
@@ -53,7 +53,15 @@ class Evidence:
     @cached_property
     def lost_launches(self) -> int:
         """The launches with no kernel. A cut-off file has none, as theirs may follow the cut."""
-        return 0 if self.trace.truncated else sum(launch.lost for launch in self.trace.launches)
+        trace = self.trace
+        lost = 0 if trace.truncated else sum(launch.lost for launch in trace.launches)
+        return max(lost, trace.untimed)  # A CUDA graph's kernels have no launch of their own.
+
+    @cached_property
+    def on_rocm(self) -> bool:
+        """Whether the trace is from an AMD card."""
+        launched_by_hip = any(launch.name.startswith("hip") for launch in self.trace.launches[:1])
+        return launched_by_hip or any(map(is_amd, self.trace.cards.values()))
 
     @cached_property
     def activity(self) -> list[Activity]:

@@ -10,19 +10,22 @@ from profiler.explain.attribution.modules import ModuleRow, module_rows
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import Finding, find_causes
 from profiler.explain.fusion.groups import Fused, fused_groups
-from profiler.explain.kernels.rules import CONV_ROLES
+from profiler.explain.kernels.rules import CONV_ROLES, Role
 from profiler.explain.ops.conv_table import ConvRow
+from profiler.explain.ops.matmul_table import MatmulRow, matmul_rows
 from profiler.explain.ops.peaks import Peaks
 from profiler.explain.tables import KernelRow, Row, category_rows, op_rows
 from profiler.explain.timeline import Timeline, step_timeline
+from profiler.trace.events import MATMUL_OP
 
-By = Literal["kernel", "op", "conv", "module", "category"]
-AnyRow = Row | ConvRow | ModuleRow
+By = Literal["kernel", "op", "conv", "matmul", "module", "category"]
+AnyRow = Row | ConvRow | MatmulRow | ModuleRow
 
 _TABLES: dict[By, Callable[[Evidence], Sequence[AnyRow]]] = {
     "kernel": lambda evidence: evidence.kernels,
     "op": lambda evidence: op_rows(evidence.trace),
     "conv": lambda evidence: evidence.convs,
+    "matmul": lambda evidence: matmul_rows(evidence.trace, evidence.owners),
     "module": module_rows,
     "category": lambda evidence: category_rows(evidence.trace),
 }
@@ -115,6 +118,9 @@ def _searchable(row: AnyRow) -> str:
     if isinstance(row, ConvRow):
         shapes = ("x".join(map(str, shape or ())) for shape in (row.input, row.weight))
         return " ".join(filter(None, [*shapes, row.pass_, row.algorithm, row.main_kernel]))
+    if isinstance(row, MatmulRow):
+        shapes = ("x".join(map(str, shape)) for shape in row.operands)
+        return " ".join([*shapes, row.kind, row.pass_, row.op])
     return f"{row.name} {row.label} {row.library or ''}" if isinstance(row, KernelRow) else row.name
 
 
@@ -140,7 +146,9 @@ def _conv_notes(evidence: Evidence) -> list[str]:
             "Some convolutions have no shapes, and are grouped by their kernels. "
             "Record with record_shapes=True."
         )
-    if any(row.input and row.stride is None for row in rows):
+    if any(row.input and not row.weight for row in rows):
+        notes.append("A quantised convolution's weight is packed, so its FLOPs are unknown.")
+    if any(row.weight and row.stride is None for row in rows):
         notes.append(
             "This trace has no strides or padding, so FLOPs are known only where it has the "
             "output's shape, and a row can hold convolutions that differ in those alone."
@@ -153,4 +161,20 @@ def _conv_notes(evidence: Evidence) -> list[str]:
     return notes
 
 
-_NOTES = {"conv": _conv_notes, "module": _module_notes}
+def _matmul_notes(evidence: Evidence) -> list[str]:
+    names = {
+        row.name for row in evidence.kernels if row.role in (Role.MATRIX_PRODUCT, Role.ATTENTION)
+    }
+    loose = sum(
+        event.name in names
+        and event.op not in evidence.owners
+        and not (event.op and any(MATMUL_OP.fullmatch(op.name) for op in event.op.lineage()))
+        for event in evidence.trace.events
+    )
+    note = (
+        f"{loose:,} kernels of products or attention have no op that is known here, and so no row."
+    )
+    return [f"{note} --by kernel lists them."] if loose else []
+
+
+_NOTES = {"conv": _conv_notes, "matmul": _matmul_notes, "module": _module_notes}

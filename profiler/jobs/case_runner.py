@@ -44,12 +44,15 @@ class CaseRunner:
         if job.settings.max_time:
             self._limits = dataclasses.replace(self._limits, max_time_s=job.settings.max_time)
         driver = gpu_health.driver if gpu_health else None
+        notes = loaded.notes
+        if self._flags["tf32"] and (cause := environment.why_no_tf32(device)):
+            notes = [*notes, f"TF32 is off, since {cause}."]
         self.ready = Ready(
             environment=environment.describe_environment(device, driver, job.settings.cold),
             device_uuid=environment.device_uuid(device),
             source_sha256=_sha256(loaded.path),
             baseline=loaded.scenario.baseline,
-            notes=loaded.notes,
+            notes=notes,
             cases=plan_cases(job, loaded, self._variants, on_gpu=device.type == "cuda"),
         )
 

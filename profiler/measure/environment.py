@@ -1,5 +1,6 @@
 """Chooses the device, sets torch's flags, and records the versions."""
 
+import os
 import platform
 import re
 from functools import cache
@@ -62,9 +63,25 @@ def current_flags() -> dict[str, Any]:
     }
 
 
+def why_no_tf32(device: torch.device) -> str | None:
+    """Returns why this GPU's convolutions cannot use TF32, whatever torch's flag says."""
+    if device.type != "cuda":
+        return None
+    if torch.version.hip:
+        return "torch's flag does not reach MIOpen"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "this card does not have it"
+    return "NVIDIA_TF32_OVERRIDE is 0" if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" else None
+
+
 def describe_environment(device: torch.device, driver: str | None, cold: bool) -> Environment:
     """Records the device, the flags and the versions that figures are measured with."""
     on_gpu = device.type == "cuda"
+    flags = current_flags()
+    if why_no_tf32(device):
+        flags["tf32"] = False
+        if not torch.version.hip:  # ROCm's matrix products do follow their own flag.
+            flags["tf32_matmul"] = False
     return Environment(
         device=str(device),
         device_name=device_name(device),
@@ -76,7 +93,7 @@ def describe_environment(device: torch.device, driver: str | None, cold: bool) -
         platform=f"{platform.system()} {platform.machine()}",
         fuseprof=__version__,
         cold=cold,
-        **current_flags(),
+        **flags,
     )
 
 

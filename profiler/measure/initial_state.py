@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from profiler.workload.building import seed, tensors_in
 from profiler.workload.scenario import Workload
@@ -31,4 +32,8 @@ class InitialState:
 
 def _buffers(fn: object) -> dict[str, torch.Tensor]:
     named = fn.named_buffers() if isinstance(fn, torch.nn.Module) else ()
-    return {name: tensor.detach() for name, tensor in named if tensor.layout == torch.strided}
+    return {
+        name: tensor.detach()
+        for name, tensor in named
+        if not is_lazy(tensor) and tensor.layout == torch.strided
+    }

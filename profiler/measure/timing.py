@@ -87,8 +87,9 @@ def time_single_call(call: Call, device: torch.device) -> CallTime:
 
 def warm_up(call: Call, device: torch.device, limits: TimingLimits) -> Warmup:
     """Calls until TorchScript has finished optimising, and calls have stopped getting faster."""
+    earlier_graph = last_jit_graph()  # This stays the last one if the call runs no TorchScript.
     first_call_s, calls, jit_calls_s = time_single_call(call, device).total_s, 1, 0.0
-    while (jit_profiling := _jit_is_profiling()) and calls < _MAX_JIT_CALLS:
+    while (jit_profiling := _jit_is_profiling(earlier_graph)) and calls < _MAX_JIT_CALLS:
         jit_calls_s += time_single_call(call, device).total_s
         calls += 1
     best_s, elapsed_s, since_improvement_s = math.inf, 0.0, 0.0
@@ -193,6 +194,6 @@ def _summarise(block_calls: int, blocks: list[float], limits: TimingLimits) -> T
     return Timing(measurement.median, None, samples, None)
 
 
-def _jit_is_profiling() -> bool:
+def _jit_is_profiling(earlier_graph: object) -> bool:
     graph = last_jit_graph()
-    return graph is not None and bool(graph.findAllNodes("prim::profile"))
+    return graph not in (None, earlier_graph) and bool(graph.findAllNodes("prim::profile"))

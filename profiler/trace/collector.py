@@ -12,10 +12,10 @@ import msgspec
 
 from profiler.errors import InputError
 from profiler.trace.decoding import RawArgs, RawEvent
-from profiler.trace.events import SCOPE, DeviceEvent, Inputs, Launch, Op, Step, Thread
+from profiler.trace.events import MATMUL_OP, SCOPE, DeviceEvent, Inputs, Launch, Op, Step, Thread
 from profiler.trace.framing import NOT_A_TRACE, EventStream
 
-_IGNORED, _OP, _CONV_OP, _ANNOTATION, _STEP, _LAUNCH, _DEVICE, _SCOPE = range(8)
+_IGNORED, _OP, _OP_WITH_INPUTS, _ANNOTATION, _STEP, _LAUNCH, _DEVICE, _SCOPE = range(8)
 _CATEGORIES = {
     **dict.fromkeys(["cpu_op", "operator"], _OP),
     "user_annotation": _ANNOTATION,
@@ -108,7 +108,14 @@ class Collector:
                 stream = raw.tid if args.stream is None else args.stream
                 self.events.append(
                     DeviceEvent(
-                        name, device, stream, start, duration, args.correlation, external_id
+                        name,
+                        device,
+                        stream,
+                        start,
+                        duration,
+                        args.correlation,
+                        external_id,
+                        raw.pid,
                     )
                 )
                 continue
@@ -124,7 +131,7 @@ class Collector:
                 self.launches.append(
                     Launch(name, thread, start, end, args.correlation, external_id)
                 )
-            elif kind == _CONV_OP:
+            elif kind == _OP_WITH_INPUTS:
                 inputs = self._shared_inputs(args)
                 add_op(
                     Op(name, thread, start, end, external_id, inputs, args.sequence, args.hierarchy)
@@ -156,7 +163,8 @@ def _kind(raw: RawEvent) -> int:
         return _STEP
     if kind == _ANNOTATION and SCOPE.fullmatch(raw.name):
         return _SCOPE
-    return _CONV_OP if kind == _OP and "conv" in raw.name else kind
+    needs_inputs = "conv" in raw.name or MATMUL_OP.fullmatch(raw.name)
+    return _OP_WITH_INPUTS if kind == _OP and needs_inputs else kind
 
 
 @lru_cache(maxsize=4096)

@@ -8,9 +8,14 @@ from typing import Any
 
 import msgspec
 
-Thread = str
+Pid = int | str | None
+Thread = str  # This is "pid/tid".
 
 SCOPE = re.compile(r"module: (.*) \((.*)\)")
+MATMUL_OP = re.compile(
+    r"aten::((add|b|baddb|_int_)?mm_?|_addmm_activation"
+    r"|_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?)"
+)
 
 
 def scope_name(path: str, kind: str) -> str:
@@ -91,6 +96,7 @@ class DeviceEvent(msgspec.Struct, gc=False):
     duration: int
     correlation: int | None
     external_id: int
+    pid: Pid = None
     launch: Launch | None = None
     op: Op | None = None
 
@@ -124,6 +130,7 @@ class Trace(msgspec.Struct):
     uses_device: bool  # This is true even if the device's events are missing.
     truncated: bool
     damaged: int  # This many stretches of the file could not be read.
+    untimed: int = 0  # This many kernels had no time, and are left out of `events`.
     scopes: list[Op] = []  # These are the calls of eager modules, each linked to its parent.
 
 

@@ -21,7 +21,11 @@ _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*\{")
 _EVENT_START = re.compile(rb'\{\s*"ph"\s*:')
 # A string ends with its line, so that an odd quote spoils one line and not the rest of the file.
-_TOKEN = re.compile(rb'"(?:[^"\\\n]++|\\.?)*+"?|[][{}]')
+_STRING_OR_BRACKET = rb'"(?:[^"\\\n]++|\\.?)*+"?|[][{}]'
+# Kineto does not escape a name, so that runs to the "pid" key, whatever lines and quotes it holds.
+_NAME_UP_TO = rb'"cat": "\w*", "name": "(?s:(?!"ph"\s*:).)*?(?:%b)|'
+_TOKEN = re.compile(_NAME_UP_TO % rb'", +"pid"' + _STRING_OR_BRACKET)
+_TOKEN_OR_CUT_NAME = re.compile(_NAME_UP_TO % rb'", +"pid"|\Z' + _STRING_OR_BRACKET)
 
 NOT_A_TRACE = "Give a file that torch.profiler's export_chrome_trace wrote."
 
@@ -52,7 +56,7 @@ class EventStream:
                 yield events
                 buffer = buffer[cut:]
             if events is None or not more:
-                events, buffer = self._scan(buffer)
+                events, buffer = self._scan(buffer, more)
                 yield events
             if len(buffer) > _MAX_PIECE_BYTES:
                 raise InputError(
@@ -95,11 +99,11 @@ class EventStream:
             )
         self.tail = buffer
 
-    def _scan(self, buffer: bytes) -> tuple[list[RawEvent], bytes]:
-        """The whole events in `buffer`, and what is left after them."""
+    def _scan(self, buffer: bytes, more: bool) -> tuple[list[RawEvent], bytes]:
+        """Returns the whole events in `buffer`, and what is left. `more` says that more follows."""
         events: list[RawEvent] = []
         depth = start = done = 0
-        for token in _TOKEN.finditer(buffer):
+        for token in (_TOKEN_OR_CUT_NAME if more else _TOKEN).finditer(buffer):
             mark, at = buffer[token.start()], token.start()
             if mark in b"{[":
                 if depth == 0 or _EVENT_START.match(buffer, at):

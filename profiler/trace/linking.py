@@ -5,6 +5,7 @@ from collections import defaultdict
 from operator import attrgetter
 
 from profiler.trace.events import DeviceEvent, Launch, Op, Thread, Trace
+from profiler.trace.ranks import Process, split_by_process
 
 # Old traces round starts and durations to microseconds, so a child can seem to outlast its parent.
 _ROUNDING_NS = 1000
@@ -13,12 +14,17 @@ _START = attrgetter("start")
 
 def link(trace: Trace) -> None:
     """Fills in each op's parent, each launch's op, and each device event's launch and op."""
-    threads = _nest(trace.ops)
     _nest(trace.scopes)
-    by_id = {op.external_id: op for op in trace.ops if op.external_id}
+    for process in split_by_process(trace):
+        _link_process(process)
+
+
+def _link_process(process: Process) -> None:
+    threads = _nest(process.ops)
+    by_id = {op.external_id: op for op in process.ops if op.external_id}
     launches: dict[int | None, list[Launch]] = defaultdict(list)
     capturing = 0
-    for launch in trace.launches:
+    for launch in process.launches:
         # While a CUDA graph is being captured, a launch is recorded and nothing runs.
         if "Capture" in launch.name:
             capturing = max(0, capturing + (1 if "Begin" in launch.name else -1))
@@ -26,10 +32,14 @@ def link(trace: Trace) -> None:
         launch.op = _op_of(launch, by_id, threads)
         # Empty copies and memsets leave no device event, so only kernels can count as lost.
         launch.lost = "Launch" in launch.name and not capturing
+        # ROCm can write 0 for a correlation id, and then nothing shows whether the kernel ran.
+        if launch.correlation == 0 and process.events:
+            launch.lost = False
+            continue
         launches[launch.correlation].append(launch)
     launches.pop(None, None)
 
-    for event in trace.events:
+    for event in process.events:
         if candidates := launches.get(event.correlation):
             event.launch = _launch_of(event, candidates)
             event.op = event.launch.op
@@ -50,9 +60,7 @@ def _nest(ops: list[Op]) -> dict[Thread, list[Op]]:
 
 
 def _op_of(launch: Launch, by_id: dict[int, Op], threads: dict[Thread, list[Op]]) -> Op | None:
-    """Returns the op that the launch names if that is credible, or else the innermost one around
-    it.
-    """
+    """Returns the op that the launch names, if credible, or else the innermost one around it."""
     # Some Kineto versions write the correlation id in place of the op's id.
     op = by_id.get(launch.external_id) if launch.external_id != launch.correlation else None
     if op and op.start - _ROUNDING_NS <= launch.start <= op.end + _ROUNDING_NS:
@@ -64,7 +72,7 @@ def _op_of(launch: Launch, by_id: dict[int, Op], threads: dict[Thread, list[Op]]
 
 
 def _launch_of(event: DeviceEvent, candidates: list[Launch]) -> Launch:
-    """Ids repeat in merged traces, where the launch is the last one before the event."""
+    """Ids repeat in traces that were joined end to end. The launch is the last before the event."""
     if len(candidates) == 1:
         candidates[0].lost = False
         return candidates[0]

@@ -10,11 +10,13 @@ from typing import Any
 import msgspec
 
 from profiler.errors import InputError
+from profiler.trace.card_names import with_model_name
 from profiler.trace.collector import Collector
 from profiler.trace.decoding import mend
-from profiler.trace.events import Card, Trace
+from profiler.trace.events import Card, DeviceEvent, Trace
 from profiler.trace.framing import NOT_A_TRACE
 from profiler.trace.linking import link
+from profiler.trace.ranks import separate_devices
 from profiler.trace.shards import read_shards
 from profiler.trace.source import read_chunks
 
@@ -41,25 +43,36 @@ def _assemble(found: Collector) -> Trace:
     if len(set(map(by_start, found.ops))) < len(found.ops):
         found.ops.sort(key=lambda op: (-op.end, op.external_id))
     metadata = mend(found.head + found.tail).decode()
+    events = _timed(found.events)
     trace = Trace(
-        events=sorted(found.events, key=by_start),
+        events=sorted(events, key=by_start),
         launches=sorted(found.launches, key=by_start),
         ops=sorted(found.ops, key=by_start),
         steps=sorted(found.steps, key=by_start),
-        cards=_cards(_value(metadata, "deviceProperties")),
+        cards=_cards(_value(metadata, "deviceProperties"), events),
         rank=_rank(_value(metadata, "distributedInfo")),
         uses_device=bool(found.events or found.launches)
         or any(op.name.startswith(("aten::cudnn_", "aten::miopen_")) for op in found.ops),
         truncated=found.truncated,
         damaged=found.damaged,
+        untimed=len(found.events) - len(events),
         scopes=sorted(found.scopes, key=lambda scope: (scope.start, -scope.end)),
     )
+    separate_devices(trace)
     link(trace)
     return trace
 
 
+def _timed(events: list[DeviceEvent]) -> list[DeviceEvent]:
+    """Leaves out events for which CUPTI had no time. Old traces round a short one down to 0."""
+    if all(event.duration for event in events):
+        return events
+    rounded = not any(event.duration % 1000 for event in events)
+    return [e for e in events if e.duration or (e.start and (rounded or e.name.startswith("Mem")))]
+
+
 def _value(text: str, key: str) -> Any:
-    """The value of a key in JSON text that need not be whole, or None."""
+    """Returns the value of a key in JSON text that need not be whole, or None."""
     match = re.search(rf'"{key}"\s*:\s*', text)
     try:
         return json.JSONDecoder().raw_decode(text, match.end())[0] if match else None
@@ -67,11 +80,16 @@ def _value(text: str, key: str) -> Any:
         return None
 
 
-def _cards(properties: Any) -> dict[int | str | None, Card]:
+def _cards(properties: Any, events: list[DeviceEvent]) -> dict[int | str | None, Card]:
     try:
-        return {card.id: card for card in msgspec.convert(properties, list[Card])}
+        listed = [with_model_name(card) for card in msgspec.convert(properties, list[Card])]
     except msgspec.ValidationError:
         return {}
+    # ROCm numbers an event's device among all agents, CPUs included, and so not as it lists the
+    # cards. Where every card is of one model, the number does not matter.
+    alike = len({(card.name, card.num_sms) for card in listed}) == 1
+    unlisted = dict.fromkeys({event.device for event in events}, listed[0]) if alike else {}
+    return unlisted | {card.id: card for card in listed}
 
 
 def _rank(info: Any) -> int | None:

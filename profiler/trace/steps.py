@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 
 import msgspec
 
@@ -24,10 +25,11 @@ def select_steps(trace: Trace, wanted: Sequence[range]) -> Trace:
             )
     steps = [step for step in trace.steps if any(step.number in numbers for numbers in wanted)]
     starts = [step.start for step in steps]
+    ends = list(accumulate((step.end for step in steps), max))  # Merged ranks' steps overlap.
 
     def inside(time: int) -> bool:
         index = bisect_right(starts, time)
-        return index > 0 and time < steps[index - 1].end
+        return index > 0 and time < ends[index - 1]
 
     return msgspec.structs.replace(
         trace,

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy
 import torch
+from torch.nn.parameter import is_lazy
 
 from profiler.torch_compat import jit_attribute_names
 from profiler.workload.sources.live_object import names_used
@@ -101,7 +102,8 @@ class PythonState:
         """Records one value, and returns the slots that it leads to."""
         value = slot.value
         if isinstance(value, torch.Tensor):
-            if value.layout == torch.strided and not (value.is_quantized or value.is_meta):
+            opaque = is_lazy(value) or value.is_quantized or value.is_meta
+            if not opaque and value.layout == torch.strided:
                 self._arrays.append((slot, value.detach().clone()))
             return []
         if isinstance(value, numpy.ndarray):

@@ -13,6 +13,7 @@ from profiler.explain.explanation import Explanation
 from profiler.explain.files import Unreadable
 from profiler.explain.fusion.report import FusionReport
 from profiler.explain.ops.conv_table import ConvRow
+from profiler.explain.ops.matmul_table import MatmulRow
 from profiler.explain.tables import KernelRow, OpRow, Row
 from profiler.runs.compare.matching import Comparison, Pair, Unmatched
 from profiler.runs.records import Case, Run
@@ -24,6 +25,7 @@ _ROW_TYPES: dict[str, type[msgspec.Struct]] = {
     "kernel": KernelRow,
     "op": OpRow,
     "conv": ConvRow,
+    "matmul": MatmulRow,
     "module": ModuleRow,
     "category": Row,
 }
@@ -151,7 +153,8 @@ def _header(params: list[str], own: list[str]) -> list[str]:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        value = ("x" if value and isinstance(value[0], int) else "; ").join(map(str, value))
+        items = (_cell(item) if isinstance(item, tuple) else item for item in value)
+        value = ("x" if value and isinstance(value[0], int) else "; ").join(map(str, items))
     if isinstance(value, str):
         # A leading quote stops a spreadsheet from running the text as a formula.
         formula = value.lstrip().startswith(("=", "+", "-", "@"))

@@ -8,6 +8,7 @@ from profiler.explain.explanation import AnyRow
 from profiler.explain.findings import Finding
 from profiler.explain.kernels.names import decode_kernel
 from profiler.explain.ops.conv_table import ConvRow
+from profiler.explain.ops.matmul_table import MatmulRow
 from profiler.explain.ops.onednn import Primitive
 from profiler.explain.tables import KernelRow, OpRow, Row
 from profiler.views import units
@@ -28,12 +29,14 @@ class Detail:
 def rows_table(
     rows: Sequence[AnyRow], title: str, detail: Detail, caption: str = ""
 ) -> list[Block]:
-    """Returns a kernel, op, category, conv or module table, and what it leaves out."""
+    """Returns a kernel, op, category, conv, matmul or module table, and what it leaves out."""
     shown, rest = rows[: detail.top], rows[detail.top or len(rows) :]
     convs = [row for row in shown if isinstance(row, ConvRow)]
     plain = [row for row in shown if isinstance(row, Row)]
     if modules := [row for row in shown if isinstance(row, ModuleRow)]:
         columns = _module_columns(modules, detail.full_names)
+    elif matmuls := [row for row in shown if isinstance(row, MatmulRow)]:
+        columns = _matmul_columns(matmuls)
     else:
         columns = _conv_columns(convs) if convs else _time_columns(plain, title, detail)
     commands = [f"{n:<2} {row.command}" for n, row in enumerate(convs, 1) if row.command]
@@ -127,6 +130,7 @@ def _conv_columns(rows: list[ConvRow]) -> list[Column]:
     return [
         Column("input ∗ weight", [_describe(row) for row in rows], "text"),
         Column("calls", [units.count(row.calls) for row in rows]),
+        Column("per call", [units.duration(row.total_us / row.calls) for row in rows]),
         Column("total", [units.duration(row.total_us) for row in rows]),
         *figures("maths", [units.duration(row.maths_us) for row in rows], 3),
         *figures("helpers", [units.duration(row.helper_us) for row in rows]),
@@ -135,6 +139,23 @@ def _conv_columns(rows: list[ConvRow]) -> list[Column]:
         *figures("TFLOP/s", [units.number(row.tflops) for row in rows], 1),
         *figures("GB/s", [units.number(row.gbps) for row in rows], 2),
         *figures("roofline", [units.percent(row.roofline_share) for row in rows]),
+    ]
+
+
+def _matmul_columns(rows: list[MatmulRow]) -> list[Column]:
+    def describe(row: MatmulRow) -> str:
+        shapes = (" @ " if row.kind == "matmul" else ", ").join(map(units.shape, row.operands))
+        name = row.op if row.kind == "matmul" else row.kind
+        details = ", ".join(filter(None, [name, row.pass_, row.dtype]))
+        return f"{shapes or 'shapes unknown'}\n{details}"
+
+    return [
+        Column("operands", [*map(describe, rows)], "text"),
+        Column("calls", [units.count(row.calls) for row in rows]),
+        Column("per call", [units.duration(row.total_us / row.calls) for row in rows]),
+        Column("total", [units.duration(row.total_us) for row in rows]),
+        Column("GFLOP", [units.number(row.flops and row.flops / 1e9) for row in rows], spare=1),
+        Column("TFLOP/s", [units.number(row.tflops) for row in rows]),
     ]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.nn.parameter import is_lazy
 
 from profiler.runs.records import Params
 from profiler.torch_compat import map_tensors
@@ -91,8 +92,9 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def module_tensors(fn: object) -> list[torch.Tensor]:
-    """Returns a module's parameters and buffers. Anything else has none."""
-    return [*fn.parameters(), *fn.buffers()] if isinstance(fn, torch.nn.Module) else []
+    """Returns a module's parameters and buffers, but for lazy ones. Anything else has none."""
+    tensors = [*fn.parameters(), *fn.buffers()] if isinstance(fn, torch.nn.Module) else []
+    return [tensor for tensor in tensors if not is_lazy(tensor)]
 
 
 def resident_tensors(workload: Workload) -> list[torch.Tensor]:

@@ -5,19 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parameter import UninitializedBuffer, is_lazy
 
 from profiler.torch_compat import map_tensors
 
 
 def copy_module(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Deep-copies a module, including the computed tensors that torch refuses to copy.
+    """Deep-copies a module, including the tensors that torch refuses to copy.
 
-    The older weight_norm and spectral_norm keep such a tensor as the module's weight.
+    These are lazy buffers, and the computed weights of the older weight_norm and spectral_norm.
     """
-    modules = fn.modules() if isinstance(fn, torch.nn.Module) else ()
+    modules = list(fn.modules()) if isinstance(fn, torch.nn.Module) else []
     values = [value for module in modules for value in vars(module).values()]
     computed = [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]
-    return copy.deepcopy(fn, {id(tensor): tensor.detach().clone() for tensor in computed})
+    copies = {id(tensor): tensor.detach().clone() for tensor in computed}
+    for buffer in filter(is_lazy, (each for m in modules for each in m.buffers(recurse=False))):
+        copies[id(buffer)] = UninitializedBuffer()
+        copies[id(buffer)].data = buffer.data.clone()  # It is empty, but has a device and a dtype.
+    return copy.deepcopy(fn, copies)
 
 
 def copy_inputs(inputs: Any, device: torch.device | None = None) -> Any:

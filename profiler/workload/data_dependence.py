@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ _VALUE_READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "_
 _VALUE_READS |= {"__bool__", "__int__", "__float__", "__index__", "__complex__", "__array__"}
 _DYNAMIC_SHAPE_OPS = {"nonzero", "argwhere", "masked_select", "bincount"}
 _DYNAMIC_SHAPE_OPS |= {"unique", "unique_consecutive"}
-_TORCH_FOLDER = str(Path(torch.__file__).parent)
+_TORCH_FOLDER, _OWN_FOLDER = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
 
 
 class DataDependenceDetector(TorchFunctionMode):
@@ -36,6 +37,8 @@ class DataDependenceDetector(TorchFunctionMode):
 
 
 def _calling_line() -> str:
-    skipped = (_TORCH_FOLDER, __file__)
-    frames = [f for f in traceback.extract_stack() if not f.filename.startswith(skipped)]
-    return f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}"
+    # The innermost frames are this detector's, and the outermost are those that called the model.
+    frames = [frame for frame in traceback.extract_stack() if frame.filename != __file__]
+    called = list(takewhile(lambda f: not f.filename.startswith(_OWN_FOLDER), reversed(frames)))
+    line = next((f for f in called if not f.filename.startswith(_TORCH_FOLDER)), frames[-1])
+    return f"{Path(line.filename).name}, line {line.lineno}"

@@ -7,8 +7,10 @@ from typing import Any, Literal
 import torch
 
 from profiler.errors import InputError
+from profiler.torch_compat import autocast_traced_convolutions, jit_constants, retype_jit_constants
 from profiler.workload.building import module_tensors, name_of_dtype, tensors_in
 from profiler.workload.copying import copy_inputs
+from profiler.workload.lazy import materialise
 from profiler.workload.loaded_scenario import LoadedScenario
 from profiler.workload.parameters import parameters
 from profiler.workload.scenario import Scenario, Workload
@@ -30,7 +32,7 @@ def model_scenario(model: UserModel, inputs: Sequence[Input]) -> LoadedScenario:
     With no `inputs`, the model is called with copies of its example inputs.
     """
     examples = [] if inputs else tensors_in(model.example_inputs)
-    existing = [*module_tensors(model.original), *model.captured_tensors, *examples]
+    existing = [*_weights(model.original), *model.captured_tensors, *examples]
     own_dtype = _default_dtype(existing, inputs)
     own_layout = "channels_last" if any(map(_is_channels_last, existing)) else "contiguous"
 
@@ -39,11 +41,13 @@ def model_scenario(model: UserModel, inputs: Sequence[Input]) -> LoadedScenario:
         drawn = [_random_input(each, dtype, device) for each in inputs]
         # Examples from a file move to the device. A caller's own inputs stay where they are.
         arguments = drawn or copy_inputs(model.example_inputs, device if model.file else None)
-        tensors, weights = tensors_in(arguments), module_tensors(fn)
+        tensors = tensors_in(arguments)
         if params.layout != own_layout and not any(t.dim() in _CHANNELS_LAST for t in tensors):
             raise InputError("a layout is for inputs with 4 or 5 sizes; leave out --layout")
         if params.dtype != own_dtype:
-            _convert_dtype(weights if drawn else weights + tensors, dtype)
+            _convert_dtype(_weights(fn) + ([] if drawn else tensors), dtype)
+        materialise(Workload(fn, arguments), dtype, model.file)
+        weights = _weights(fn)
         _convert_layout(drawn if params.layout == own_layout else weights + tensors, params.layout)
         training = params.pass_ != "forward"
         # A layer's input gets a gradient, as it does inside a network. A model's gets one only
@@ -53,6 +57,10 @@ def model_scenario(model: UserModel, inputs: Sequence[Input]) -> LoadedScenario:
             for tensor in tensors:
                 tensor.requires_grad_(tensor.is_floating_point())
         autocast = None if params.autocast == "off" else getattr(torch, params.autocast)
+        if isinstance(fn, torch.jit.ScriptModule):
+            retype_jit_constants(fn)
+            if autocast:
+                autocast_traced_convolutions(fn, device.type, autocast)
         return Workload(fn, arguments, pass_=params.pass_ if training else None, autocast=autocast)
 
     defaults = {
@@ -71,6 +79,12 @@ def model_scenario(model: UserModel, inputs: Sequence[Input]) -> LoadedScenario:
     return LoadedScenario(
         scenario, parameters(scenario), model.file, is_user_model=True, notes=model.notes
     )
+
+
+def _weights(fn: object) -> list[torch.Tensor]:
+    """Returns a module's parameters and buffers, and the constants that freezing made of them."""
+    constants = jit_constants(fn) if isinstance(fn, torch.jit.ScriptModule) else []
+    return [*module_tensors(fn), *constants]
 
 
 def _default_dtype(existing: list[torch.Tensor], inputs: Sequence[Input]) -> str:

@@ -49,8 +49,10 @@ def test_flags_reach_cudnn():
     assert "failed" not in {case["status"] for case in run["cases"]}
     assert {case["status"] for case in run["cases"] if case["variant"] == "script"} == {"ok"}
     assert run["cases"][0]["tolerance"] == 1e-4
-    single = [case for case in run["cases"] if case["params"]["dtype"] == "float32"]
-    assert [k["name"] for case in single for k in case["kernels"] if k["dtype"] == "tf32"] == []
+    # PyTorch applies the flag only to float32 inputs. For bfloat16, one of the autotuner's
+    # candidates is a TF32 kernel, which can win and loses nothing, as bfloat16 fits in TF32.
+    others = [case for case in run["cases"] if case["params"]["dtype"] != "bfloat16"]
+    assert [k["name"] for case in others for k in case["kernels"] if k["dtype"] == "tf32"] == []
 
 
 def test_faults_cost_one_case_each():

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import profiler
-from profiler.torch_compat import jit_script
 from profiler import Workload
+from profiler.torch_compat import jit_script
 from profiler.tuning.call_check import CallCheck
 from profiler.tuning.search_log import WrongResult
 from tests.support import by_variant, cli_json

@@ -33,14 +33,18 @@ def prepare_frozen(workload: Workload, target: Target) -> Prepared:
     inline_jit_calls(scripted.module)
     module = jit_freeze(scripted.module.eval())
     freezing = Freezing.record(scripted.module, module)
-    module = jit_optimize_for_inference(module)
+    notes = scripted.notes
+    if workload.autocast:
+        notes = [*notes, "It leaves out optimize_for_inference, whose ops ignore autocast."]
+    else:
+        module = jit_optimize_for_inference(module)
     # `with_modules` stays off. A frozen module has lost some of its module names, and asking for
     # them can crash the process if the module was frozen elsewhere.
     return Prepared(
         call_of(module, workload),
         shape_generic_fn=None if scripted.traced else module,
         module_copy=module,
-        notes=scripted.notes,
+        notes=notes,
         read_graph=partial(read_executed_graph, module, workload, target.device, freezing),
     )
 

@@ -4,6 +4,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from profiler.errors import summarise
 from profiler.torch_compat import jit_cold_copy, jit_script, jit_trace
@@ -22,7 +23,10 @@ class Scripted(NamedTuple):
 
 def script_or_trace(workload: Workload, may_trace: bool) -> Scripted:
     """Raises `Skip` if scripting fails and a trace would depend on the input's values."""
+    modules = workload.fn.modules() if isinstance(workload.fn, torch.nn.Module) else ()
     try:
+        if any(map(is_parametrized, modules)):  # It would script, and then fail on its first call.
+            raise TypeError("TorchScript cannot compute a parametrised weight")
         return Scripted(jit_cold_copy(jit_script(workload.fn)), traced=False, notes=[])
     except Exception as error:
         if not may_trace or isinstance(error, torch.OutOfMemoryError):

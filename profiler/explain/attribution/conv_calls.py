@@ -12,6 +12,13 @@ from profiler.explain.ops.conv_arguments import read_convolution, signatures
 from profiler.explain.ops.convolution import Convolution, Shape
 from profiler.trace.events import DeviceEvent, Op, Trace
 
+# These ops are given the input after any change of its layout.
+_LIBRARY_OPS = {
+    f"aten::{library}_convolution{ending}"
+    for library in ("cudnn", "miopen")
+    for ending in ("", "_transpose")
+}
+
 
 @dataclass(slots=True, eq=False)
 class ConvCall:
@@ -27,13 +34,15 @@ class ConvCall:
 def conv_calls(trace: Trace) -> dict[Op | None, ConvCall]:
     """Maps each op that is part of a convolution to that convolution's call."""
     owners: dict[Op | None, ConvCall] = {}
-    calls = []
+    calls, wrappers = [], redispatching_ops(trace)
     for op in trace.ops:
         if call := owners.get(op.parent):
             owners[op] = call
-            if op.inputs:
+            if "conv" in op.name:
                 call.inner_ops.add(op.name)
-        elif op.inputs and signatures(op.name):
+            if op.name in _LIBRARY_OPS:
+                call.conv = _with_layout_of(call.conv, read_convolution(op.name, op.inputs))
+        elif op.inputs and signatures(op.name) and op not in wrappers:
             owners[op] = ConvCall(op, read_convolution(op.name, op.inputs))
             calls.append(owners[op])
     for event in trace.events:
@@ -44,6 +53,22 @@ def conv_calls(trace: Trace) -> dict[Op | None, ConvCall]:
             call.lost_kernels = True
     _infer_unrecorded(calls)
     return owners
+
+
+def redispatching_ops(trace: Trace) -> set[Op]:
+    """Returns the ops that call themselves again, as autocast does once it has cast the inputs."""
+    return {op.parent for op in trace.ops if op.inputs and op.parent and op.parent.name == op.name}
+
+
+@lru_cache(maxsize=4096)
+def _with_layout_of(conv: Convolution, inner: Convolution) -> Convolution:
+    """A library may lack the layout that was asked for, as cuDNN does in float64."""
+    shape = inner.input
+    # With one channel or one pixel, the strides fit both layouts.
+    telling = shape and shape == conv.input and shape[1] > 1 and max(shape[2:]) > 1
+    if telling and {inner.layout, conv.layout} == {"contiguous", "channels_last"}:
+        return replace(conv, layout=inner.layout)
+    return conv
 
 
 def _infer_unrecorded(calls: list[ConvCall]) -> None:

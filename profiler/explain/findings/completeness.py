@@ -42,9 +42,13 @@ def kernels_lost(evidence: Evidence) -> Finding | None:
     if not lost:
         return None
     launched = sum("Launch" in launch.name for launch in trace.launches)
+    if trace.untimed == lost:
+        fault = f"{lost} of {lost + len(trace.events)} kernels have no time"
+    else:
+        fault = f"{lost} of {launched} launches have no kernel"
     return Finding(
         "kernels_lost",
-        f"{lost} of {launched} launches have no kernel in the trace, so its GPU time is too low.",
+        f"{fault} in the trace, so its GPU time is too low.",
         None,
         "Record again with fewer steps, and call torch.cuda.synchronize() before the profiler "
         "stops.",

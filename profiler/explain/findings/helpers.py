@@ -4,10 +4,16 @@ from collections import Counter
 
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings.finding import Finding, matters, share
+from profiler.explain.findings.layout_advice import channels_last, is_1d
 from profiler.explain.fusion.groups import unfused_chains
 from profiler.explain.kernels.rules import Role
 
 _NARROW_CHANNELS = 32
+_FOR_BOTH = "Try {} for both the input and the weights, and measure it"
+_AS_2D = (
+    "A 1-d convolution has no channels-last format. Try a 2-d one of height 1 in {}, and "
+    "measure it."
+)
 
 
 def layout_transposes(evidence: Evidence) -> Finding | None:
@@ -19,16 +25,15 @@ def layout_transposes(evidence: Evidence) -> Finding | None:
         return None
     worst = max(evidence.convs, key=lambda row: row.helper_us or 0, default=None)
     shapes = [row.input for row in evidence.convs if row.input]
+    if worst and not worst.helper_us:  # The changes of layout belong to no convolution's op.
+        worst = None
     if worst and worst.layout == "channels_last":
         remedy = "the contiguous layout" if evidence.flag("benchmark") else "cudnn.benchmark"
-        advice = f"The input is channels last already. Try {remedy}, or another dtype."
-    elif shapes and all(len(shape) == 3 for shape in shapes):
-        advice = (
-            "A 1-d convolution has no channels-last format. Try a 2-d one of height 1 in "
-            "channels last, and measure it."
-        )
+        advice = f"It runs in channels last already. Try {remedy}, or another dtype."
+    elif worst and is_1d(worst):
+        advice = _AS_2D.format(channels_last(evidence, None))
     else:
-        advice = "Try channels last for both the input and the weights, and measure it: "
+        advice = f"{_FOR_BOTH.format(channels_last(evidence, None))}: "
         advice += (
             "with so few channels it can get a slower kernel, unless cudnn.benchmark is on."
             if shapes
@@ -45,11 +50,21 @@ def _onednn_reorders(evidence: Evidence) -> Finding | None:
     total = sum(p.total_us for p in evidence.primitives)
     if not matters(evidence, cost, 0.1):
         return None
+    worst = evidence.convs[0] if evidence.convs else None
+    if worst and is_1d(worst):
+        advice = _AS_2D.format("channels last")
+    elif worst and worst.layout == "channels_last":
+        advice = (
+            "It runs in channels last already. The weights are reordered on every call: for "
+            "inference, a frozen TorchScript module reorders them once."
+        )
+    else:
+        advice = f"{_FOR_BOTH.format('channels last')}."
     return Finding(
         "layout_transposes",
         f"{cost / total:.0%} of oneDNN's CPU time reorders tensors to and from its own formats.",
         cost,
-        "Try channels last for both the input and the weights, and measure it.",
+        advice,
     )
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from profiler.explain.attribution.conv_calls import ConvCall
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings.finding import Finding, matters, share
+from profiler.explain.findings.layout_advice import alternatives, channels_last, is_1d
 from profiler.explain.kernels.names import decode_kernel
 from profiler.explain.kernels.rules import CONV_ROLES, DEPTHWISE, DIRECT, Role
 from profiler.explain.ops.conv_table import ConvRow
@@ -49,7 +50,12 @@ def no_tensor_cores(evidence: Evidence) -> Finding | None:
     elif odd:
         advice = f"Try padding {odd[0]} channels to {-(-odd[0] // 8) * 8}{autotune}."
     else:
-        advice = f"Try channels last, or channel counts that are multiples of 8{autotune}."
+        options = alternatives(
+            channels_last(evidence, conv),
+            not channels and "channel counts that are multiples of 8",
+            not evidence.flag("benchmark") and "cudnn.benchmark",
+        )
+        advice = f"Try {options or 'another dtype'}."
     message = f"{share(evidence, cost)} convolves without tensor cores{_mostly(conv)}."
     return Finding("no_tensor_cores", message, cost, advice)
 
@@ -85,15 +91,16 @@ def native_fallback(evidence: Evidence) -> Finding | None:
     if not matters(evidence, cost):
         return None
     [(conv, _)] = times.most_common(1)
+    layout = channels_last(evidence, conv)
+    library = "MIOpen" if evidence.on_rocm else "cuDNN"
     if conv and conv.weight and min(conv.weight[2:]) > 11:
         advice = "For a kernel this large, try a convolution by FFT (torch.fft), and measure it."
     elif conv and conv.depthwise and conv.dtype == "bfloat16":
-        advice = "Try channels last, or float16: either can reach cuDNN. Measure it."
+        advice = f"Try {alternatives(layout, 'float16')}, which can reach {library}. Measure it."
     else:
-        advice = (
-            "Check that cuDNN is enabled, then try channels last, which can reach it. Measure it: "
-            "PyTorch's kernel is sometimes the faster one."
-        )
+        advice = f"Check that {library} is enabled"
+        advice += f", then try {layout}, which can reach it. " if layout else ". "
+        advice += "Measure it: PyTorch's kernel is sometimes the faster one."
     message = f"{share(evidence, cost)} convolves with PyTorch's own kernels{_mostly(conv)}."
     return Finding("native_fallback", message, cost, advice)
 
@@ -117,9 +124,9 @@ def far_from_roofline(evidence: Evidence) -> Finding | None:
     worst = max(gaps, key=lambda row: gaps[row])
     reached = 1 - gaps[worst] / (worst.maths_us or 0)
     advice = "" if evidence.flag("benchmark") else "Try cudnn.benchmark, in a fresh process; then "
-    advice += "try the other layout"
-    if "16" not in (worst.dtype or ""):
-        advice += " or a 16-bit dtype"
+    other_layout = channels_last(evidence, worst) or (not is_1d(worst) and "the contiguous layout")
+    options = alternatives(other_layout, "16" not in (worst.dtype or "") and "a 16-bit dtype")
+    advice += f"try {options or 'a larger batch'}"
     advice += ". Narrow layers rarely fill a kernel's tiles."
     return Finding(
         "far_from_roofline",

@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from itertools import count
 from typing import TypeVar
 
 import msgspec
+import pycxxfilt
 
 from profiler.explain.kernels import rules
 from profiler.explain.kernels.rules import Role
@@ -15,8 +17,9 @@ from profiler.explain.kernels.rules import Role
 T = TypeVar("T")
 
 _MAX_NAME = 3000  # Beyond this a name has only arguments, which would slow the patterns.
+_MAX_LABEL = 200
 _RETURN_TYPE = re.compile(r"^std::enable_if<.*?>::type ")
-_WRAPPER = re.compile(r"(cutlass|xmma|cask)\w*::(\w+::)*(device_)?[kK]ernel2?$")
+_WRAPPER = re.compile(r"(cutlass|xmma|cask)\w*::(\w+::)*(device_)?[kK]ernel2?$|^ck_tile::kentry$")
 _TILE = re.compile(r"(?:tilesize|_tile|_MT|_bt|_)(\d{2,3}x\d{1,3}(?:x\d{1,3})?)(?:_|$)")
 _DTYPE = re.compile("|".join(f"(?P<{name}>{marks})" for name, marks in rules.DTYPE_MARKS.items()))
 _FUNCTOR = re.compile(
@@ -43,10 +46,24 @@ class KernelInfo(msgspec.Struct, frozen=True):
 @lru_cache(maxsize=1 << 14)
 def decode_kernel(name: str) -> KernelInfo:
     """Applies the first rule that matches the name."""
+    info = _decode(_demangled(name))
+    if len(info.label) <= _MAX_LABEL:
+        return info
+    return msgspec.structs.replace(info, label=info.label[: _MAX_LABEL - 1] + "…")
+
+
+def _demangled(name: str) -> str:
+    """Kineto leaves a name mangled if it is long, or newer than its C++ library."""
+    with suppress(ValueError):
+        return (name.startswith("_Z") and pycxxfilt.demangle(name.removesuffix(".kd"))) or name
+    return name
+
+
+def _decode(name: str) -> KernelInfo:
     name = name[:_MAX_NAME].removeprefix("void ").replace("(anonymous namespace)::", "")
     name = _RETURN_TYPE.sub("", name)
     function = re.split(r"[<(]", name, maxsplit=1)[0].strip()
-    subject = name.split("(")[0] if _WRAPPER.search(function) else function
+    subject = re.sub(r"\([^()]*(\)|$)", "", name) if _WRAPPER.search(function) else function
     rule = next((rule for rule in rules.RULES if re.search(rule.pattern, subject)), None)
     if rule is None or (rule.library == "NNC" and name != function):
         return KernelInfo(function or name)

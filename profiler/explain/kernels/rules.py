@@ -50,6 +50,8 @@ class Rule(NamedTuple):
     tensor_cores: bool | None = None  # TENSOR_CORE_MARKS overrides this.
 
 
+_CK = r"(^ck(_tile)?::|^_ZN2ck).*"  # Composable Kernel's names can defeat the demangler.
+
 RULES = [
     Rule(r"^Memcpy|^memcpy\d*|^__amd_rocclr_copy", "runtime", Role.COPY),
     Rule(r"^Memset|^memset\d*|^__amd_rocclr_fill", "runtime", Role.FILL, "memset"),
@@ -90,7 +92,11 @@ RULES = [
     Rule(r"^at(_cuda_detail)?::", "ATen", None),
     # These come from MIOpen, Composable Kernel and rocBLAS.
     Rule(r"^igemm_(fwd|bwd|wrw)", "MIOpen", Role.CONVOLUTION, None, IMPLICIT_GEMM),
-    Rule(r"ck::.*conv_(fwd|bwd)", "MIOpen", Role.CONVOLUTION, None, IMPLICIT_GEMM),
+    Rule(rf"{_CK}(conv_(fwd|bwd)|bwd_weight)", "MIOpen", Role.CONVOLUTION, None, IMPLICIT_GEMM),
+    Rule(rf"{_CK}(Fmha|softmax_gemm)", "CK", Role.ATTENTION, "attention"),
+    Rule(rf"{_CK}[gG]emm", "CK", Role.MATRIX_PRODUCT, None, GEMM),
+    Rule(rf"{_CK}kernel_(batched_)?elementwise", "CK", Role.ELEMENTWISE),
+    Rule(_CK, "CK", None),
     Rule(r"^miopenSp3AsmConv", "MIOpen", Role.CONVOLUTION, None, WINOGRAD),
     Rule(r"^naive_conv_|^MIOpenConv", "MIOpen", Role.CONVOLUTION, None, DIRECT, False),
     Rule(r"^batched_transpose_|^transpose_[NC]{2}HW", "MIOpen", Role.LAYOUT_CHANGE),
@@ -194,9 +200,10 @@ TENSOR_CORE_MARKS = [
 
 DTYPE_MARKS = {
     "tf32": r"tf32|tfloat32_t",
-    "bfloat16": r"bf16|BFloat16|bfloat16|^nvjet_(sm\d+_)?t|^Cijk_\w{4}_\w{4}_B",
+    "bfloat16": r"bf16|BFloat16|bfloat16|^nvjet_(sm\d+_)?t|^Cijk_\w{4}_\w{4}_B"
+    r"|^ck::.*unsigned short",
     "float16": r"(?<![bc])fp?16|c10::Half|__half|half_t|_h(884|1688|16816|gemm)|^nvjet_(sm\d+_)?h"
-    r"|^Cijk_\w{4}_\w{4}_H",
+    r"|^Cijk_\w{4}_\w{4}_H|\b_Float16",
     "float8": r"e4m3|e5m2|_f8_|Float8",
     "complex64": r"cf32|cgemm|complex<float>",
     "float32": r"\bfloat\b|_fp?32|sgemm(?!<)|_scudnn|^Cijk_\w{4}_\w{4}_S",

@@ -11,6 +11,7 @@ _GENERIC = "input weight bias stride padding dilation transposed output_padding 
 _CUDNN = "input weight padding stride dilation groups _ _"
 _CUDNN_TRANSPOSE = "input weight padding output_padding stride dilation groups _ _"
 _BIASED = "input weight bias padding stride dilation groups"
+_QUANTISED = "input _ _ weight _ _ {}bias stride padding dilation groups" + " _" * 6
 _NATIVE = "input weight _ bias stride padding"
 
 # An op's arguments, in each form that PyTorch has had, longest first. `aten::conv2d` and its kin
@@ -22,7 +23,8 @@ _SIGNATURES = {
         f"{_GENERIC} benchmark deterministic _",
     ],
     "convolution_backward": [
-        "output input weight _ stride padding dilation transposed output_padding groups mask"
+        "output input weight bias_sizes stride padding dilation transposed output_padding "
+        "groups mask"
     ],
     "cudnn_convolution": [f"{_CUDNN} _", _CUDNN],
     "cudnn_convolution_transpose": [f"{_CUDNN_TRANSPOSE} _", _CUDNN_TRANSPOSE],
@@ -47,11 +49,25 @@ _SIGNATURES = {
     "thnn_conv_depthwise2d_backward": ["output input weight _ _ _ _ _"],
     "mkldnn_convolution_backward": ["input output weight _ _ _ _ _"],
 }
+# `quantized::` ops take packed weights, whose shape, stride and padding are not recorded.
+_QUANTISED_SIGNATURES = {
+    r"quantized::conv(_transpose)?[123]d(_relu)?": ["input _ _ _"],
+    r"quantized::conv2d_add(_relu)?": ["input _ _ _ _"],
+    r"quantized::conv(_transpose)?[123]d_dynamic": ["input _ _"],
+    r"onednn::qconv([123]d)?_pointwise": [
+        _QUANTISED.format("_ ") + " _" * 4,
+        _QUANTISED.format(""),
+    ],
+}
 _DTYPES = {
     "float": "float32",
     "double": "float64",
     "c10::Half": "float16",
     "c10::BFloat16": "bfloat16",
+    "c10::quint8": "quint8",
+    "c10::qint8": "qint8",
+    "unsigned char": "uint8",
+    "signed char": "int8",
 }
 _ABSENT = Argument(None, None, None, None)
 
@@ -60,10 +76,10 @@ _ABSENT = Argument(None, None, None, None)
 def signatures(op_name: str) -> list[list[str]]:
     """Returns each list of argument names that a convolution op has had. Other ops have none."""
     namespace, _, name = op_name.partition("::")
-    if namespace in ("aten", "mkldnn"):
-        for pattern, forms in _SIGNATURES.items():
-            if re.fullmatch(pattern, name):
-                return [form.split() for form in forms]
+    plain = namespace in ("aten", "mkldnn")
+    for pattern, forms in (_SIGNATURES if plain else _QUANTISED_SIGNATURES).items():
+        if re.fullmatch(pattern, name if plain else op_name):
+            return [form.split() for form in forms]
     return []
 
 
@@ -71,11 +87,11 @@ def signatures(op_name: str) -> list[list[str]]:
 def read_convolution(op_name: str, inputs: Inputs | None) -> Convolution:
     """Returns what an op's recorded arguments say about its convolution."""
     args = _named(op_name, inputs)
-    fused = re.search("convolution_((?:add_)?relu)$", op_name)
+    fused = re.search("(?:convolution|[123]d)_(add|relu|add_relu)$", op_name)
     tensor = args.get("input", _ABSENT)
-    shape = _shape(tensor.dims)
+    shape = read_shape(tensor.dims)
     axes = len(shape) - 2 if shape else 0
-    bias, mask = args.get("bias"), re.findall("True|False", str(args.get("mask", _ABSENT).value))
+    mask = re.findall("True|False", str(args.get("mask", _ABSENT).value))
 
     def numbers(name: str, count: int = axes, least: int = 0) -> Shape | None:
         found = [int(n) for n in re.findall(r"-?\d{1,18}", str(args.get(name, _ABSENT).value))]
@@ -88,17 +104,17 @@ def read_convolution(op_name: str, inputs: Inputs | None) -> Convolution:
     return Convolution(
         pass_="backward" if "backward" in op_name else "forward",
         input=shape,
-        weight=_shape(args.get("weight", _ABSENT).dims),
-        output=_shape(args.get("output", _ABSENT).dims),
+        weight=read_shape(args.get("weight", _ABSENT).dims),
+        output=read_shape(args.get("output", _ABSENT).dims),
         stride=numbers("stride", least=1),
         padding=numbers("padding"),
         dilation=numbers("dilation", least=1),
         output_padding=numbers("output_padding"),
         groups=groups[0] if groups else None,
         transposed=_boolean(args.get("transposed")) if has_flag else "transpose" in op_name,
-        bias=bool(bias.dims) if bias else None,
-        dtype=_DTYPES.get(tensor.type, tensor.type) if isinstance(tensor.type, str) else None,
-        layout=_layout(shape, _shape(tensor.strides)),
+        bias=_has_bias(args, mask),
+        dtype=read_dtype(tensor),
+        layout=_layout_that_runs(tensor, args.get("weight", _ABSENT)),
         gradients=gradients if mask else None,
         fused=fused[1].replace("_", "+") if fused else None,
     )
@@ -117,15 +133,45 @@ def _named(op_name: str, inputs: Inputs | None) -> dict[str, Argument]:
         if len(recorded) >= len(names):
             args = dict(zip(names, recorded[-len(names) :], strict=True))
             tensors = [args[name] for name in ("input", "weight", "output") if name in args]
-            ranks = {len(_shape(tensor.dims) or ()) for tensor in tensors}
+            ranks = {len(read_shape(tensor.dims) or ()) for tensor in tensors}
             if len(ranks) == 1 and 3 <= min(ranks) <= 5:
                 return args
     return {}
 
 
-def _shape(value: Any) -> Shape | None:
+def read_shape(value: Any) -> Shape | None:
+    """Returns recorded sizes or strides as a tuple, or None if they are absent or unsound."""
     sound = isinstance(value, list) and all(isinstance(n, int) and 0 <= n < 2**48 for n in value)
     return tuple(value) if sound and value else None
+
+
+def read_dtype(argument: Argument) -> str | None:
+    """Returns torch's name for a recorded tensor's C++ type."""
+    return _DTYPES.get(argument.type, argument.type) if isinstance(argument.type, str) else None
+
+
+def _has_bias(args: dict[str, Argument], mask: list[str]) -> bool | None:
+    if "bias" in args:
+        return bool(args["bias"].dims)
+    if len(mask) != 3:
+        return None
+    # A frozen bias gets no gradient, but its size is still recorded.
+    return mask[2] == "True" or bool(re.search("[1-9]", str(args["bias_sizes"].value or "")))
+
+
+def _layout_that_runs(input: Argument, weight: Argument) -> str | None:
+    """PyTorch convolves in channels last if either the input or the weight has that layout."""
+    layout = _layout(read_shape(input.dims), read_shape(input.strides))
+    sizes, strides = read_shape(weight.dims) or (), read_shape(weight.strides) or ()
+    if not (layout and len(sizes) == len(strides) > 3 and strides[1]):
+        return layout
+    # This is PyTorch's own test, which also decides for weights with sizes of 1.
+    least = 0
+    for axis in (1, *range(len(sizes) - 1, 1, -1), 0):
+        if strides[axis] < least or (axis == 0 and least == strides[1]):
+            return layout
+        least = strides[axis] * sizes[axis]
+    return "channels_last"
 
 
 def _boolean(argument: Argument | None) -> bool | None:

@@ -1,6 +1,4 @@
-"""The conv table has one row for each distinct convolution and pass, with its share of the
-roofline.
-"""
+"""The conv table has one row for each distinct convolution and pass."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -12,7 +10,7 @@ from profiler.explain.kernels.names import decode_kernel
 from profiler.explain.kernels.rules import FFT, GEMM, MATHS_ROLES, WINOGRAD, Role
 from profiler.explain.ops.convolution import Convolution
 from profiler.explain.ops.layer_command import Flags, layer_command
-from profiler.explain.ops.peaks import Peaks, card_peaks
+from profiler.explain.ops.peaks import Peaks, card_peaks, is_amd
 from profiler.explain.tables import per_call
 from profiler.trace.events import Card, Trace
 
@@ -53,8 +51,11 @@ def conv_rows(
         # With no shapes, the kernels are all that tells two convolutions apart.
         kernels = None if call.conv.input else frozenset(event.name for event in call.events)
         groups[call.conv, card and models[card.name], kernels].append(call)
+    # The flag alone proves nothing: the card, ROCm or NVIDIA_TF32_OVERRIDE may rule TF32 out.
+    names = {event.name for event in trace.events}
+    tf32 = bool(flags["tf32"]) and any(decode_kernel(name).dtype == "tf32" for name in names)
     rows = [
-        _row(group, card, peaks, flags, repeats, trace.uses_device)
+        _row(group, card, peaks, flags, tf32, repeats, trace.uses_device)
         for (_, card, _), group in groups.items()
     ]
     return sorted(rows, key=lambda row: -row.total_us)
@@ -65,6 +66,7 @@ def _row(
     card: Card | None,
     given: Peaks,
     flags: Flags,
+    tf32_works: bool,
     repeats: int,
     on_device: bool,
 ) -> ConvRow:
@@ -77,7 +79,9 @@ def _row(
             times[event.name] += event.duration
         if not on_device:
             whole.append(call.op.end - call.op.start)
-        elif not call.lost_kernels and any(_may_compute(event.name) for event in call.events):
+        elif not call.lost_kernels and any(
+            e.duration and _may_compute(e.name) for e in call.events
+        ):
             whole.append(sum(event.duration for event in call.events))
     each = sum(whole) / len(whole) if whole else 0
 
@@ -88,7 +92,9 @@ def _row(
     unknown_time = sum(times[name] for name, info in infos.items() if info.role is None)
 
     ran_tf32 = any(info.dtype == "tf32" for info in infos.values())
-    sheet = card_peaks(card, conv.dtype, ran_tf32 or bool(flags["tf32"]))
+    # A kernel whose name does not rule tensor cores out may have used them.
+    unsure = flags["tf32"] and not is_amd(card) and not (main and infos[main].tensor_cores is False)
+    sheet = card_peaks(card, conv.dtype, bool(ran_tf32 or tf32_works or unsure))
     gbps, tflops = given.gbps or sheet.gbps, given.tflops or sheet.tflops
     floor, bound = None, None
     if flops and moved and gbps and tflops and each:

@@ -25,7 +25,7 @@ class Convolution(msgspec.Struct, frozen=True, kw_only=True):
     transposed: bool | None = None
     bias: bool | None = None
     dtype: str | None = None
-    layout: str | None = None  # This is the input's layout.
+    layout: str | None = None  # This is the layout that ran, which the input or the weight sets.
     gradients: tuple[str, ...] | None = None  # A backward pass computes "data", "weight" or both.
     fused: str | None = None  # The same op goes on to compute this, such as "add+relu".
 
@@ -37,9 +37,10 @@ class Convolution(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def shapes(self) -> str | None:
         """The input's and the weight's shapes, such as "16×8×244×244 ∗ 8×8×3×3"."""
-        if not (self.input and self.weight):
+        if not self.input:
             return None
-        return " ∗ ".join("×".join(map(str, shape)) for shape in (self.input, self.weight))
+        weight = "×".join(map(str, self.weight)) if self.weight else "packed weight"
+        return f"{'×'.join(map(str, self.input))} ∗ {weight}"
 
     def completed(self) -> "Convolution":
         """Returns a copy with the groups and the output shape filled in, where possible."""

@@ -36,7 +36,7 @@ _SHEETS = [
     _Sheet(r"H100 PCIe", 114, 2000, 51.2, 378, 756, 756),
     _Sheet(r"H100 80GB HBM3", 132, 3350, 66.9, 494.7, 989.4, 989.4),
     _Sheet(r"H200", 132, 4800, 66.9, 494.7, 989.4, 989.4),
-    _Sheet(r"MI300X( VF)?", 304, 5300, 163.4, 653.7, 1307.4, 1307.4),
+    _Sheet(r"MI300X( VF| OAM)?", 304, 5300, 163.4, 653.7, 1307.4, 1307.4),
 ]
 
 
@@ -57,9 +57,14 @@ def card_peaks(card: Card | None, dtype: str | None, tf32: bool) -> Peaks:
     return Peaks()
 
 
+def is_amd(card: Card | None) -> bool:
+    """Returns whether the card runs ROCm."""
+    return bool(card and re.search("AMD|Radeon|Instinct", card.name))
+
+
 def has_tensor_cores(card: Card | None, dtype: str | None) -> bool:
     """Returns whether this is an NVIDIA card that has tensor cores for the dtype."""
     since = {"float16": 7, "bfloat16": 8, "float32": 8}.get(dtype or "")
-    if not (card and since) or re.search("AMD|Radeon|GTX|MX ?[45]|\\bT\\d{3,4}\\b", card.name):
+    if not (card and since) or is_amd(card) or re.search("GTX|MX ?[45]|\\bT\\d{3,4}\\b", card.name):
         return False
     return (card.compute_major or 0) >= since

@@ -3,6 +3,7 @@
 import gzip
 import os
 import tempfile
+import threading
 import time
 from collections import Counter
 from contextlib import ExitStack, chdir
@@ -13,7 +14,11 @@ import torch
 from torch.profiler import ProfilerActivity, profile, schedule
 
 from profiler.measure.environment import synchronise
-from profiler.torch_compat import can_tear_down_cupti, without_lazy_inductor_import
+from profiler.torch_compat import (
+    all_threads_config,
+    can_tear_down_cupti,
+    without_lazy_inductor_import,
+)
 from profiler.trace.categories import for_tensorboard
 from profiler.trace.events import Trace
 from profiler.trace.reader import read_trace
@@ -53,7 +58,8 @@ def _seems_complete(trace: Trace, steps: int) -> bool:
     # A CUDA graph's kernels share one launch, so there a loss shows only as uneven steps.
     counts = Counter(event.name for event in trace.events)
     even = all(count % steps == 0 for count in counts.values())
-    return bool(counts) and even and not any(launch.lost for launch in trace.launches)
+    lost = trace.untimed or any(launch.lost for launch in trace.launches)
+    return bool(counts) and even and not lost
 
 
 def record_trace(
@@ -71,6 +77,8 @@ def record_trace(
         os.environ["TEARDOWN_CUPTI"] = "1" if can_tear_down_cupti() else "0"
     # From torch 2.15, passing `with_modules` warns even when it is False.
     options: dict[str, Any] = {"with_modules": True} if with_modules else {}
+    if device.type == "cuda" and _has_other_threads():
+        options["experimental_config"] = all_threads_config()
     profiler = profile(
         activities=activities,
         record_shapes=True,
@@ -88,6 +96,11 @@ def record_trace(
     if device.type == "cuda":
         _wait_for_cupti_teardown(device)
     return profiler
+
+
+def _has_other_threads() -> bool:
+    """Returns whether a thread of a pool, such as that of `cudnn_benchmark`, may launch kernels."""
+    return any(not t.daemon and t is not threading.current_thread() for t in threading.enumerate())
 
 
 def _wait_for_cupti_teardown(device: torch.device) -> None:

@@ -108,6 +108,7 @@ def trace_report(overview: Overview, top: int | None) -> Report:
         "Kernels": _table(tables["kernel"], "kernel", detail),
         "Convolutions": [*_table(convs, "", detail), *map(Line, trace.notes)],
         "Roofline": charts.roofline_chart((row.pass_, "", row) for row in convs),
+        "Products": _table(tables["matmul"], "", detail),
         "Timeline": charts.timeline_chart(overview.timeline),
         "Ops": _table(tables["op"], f"op{own}", detail),
         "Modules": _table(modules, "", detail) if any_attributed(modules) else [],

@@ -1,15 +1,15 @@
 """Builds the layers that a text describes."""
 
-import copy
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from profiler.errors import InputError, summarise
 from profiler.workload.sources.input_text import FLOAT_DTYPES, Input, dtype_name
 from profiler.workload.sources.layer_text import LayerCall, parse_layers
-from profiler.workload.user_model import UserModel
+from profiler.workload.user_model import UserModel, model_in_memory
 
 
 def load_layers(text: str, inputs: Sequence[Input]) -> UserModel:
@@ -24,8 +24,7 @@ def load_layers(text: str, inputs: Sequence[Input]) -> UserModel:
     ]
     if dtype := next((name for name in [*named, inputs[0].dtype] if name in FLOAT_DTYPES), None):
         module.to(getattr(torch, dtype))
-    name = ", ".join(map(repr, layers))
-    return UserModel("layer", name, module, lambda device: copy.deepcopy(module).to(device))
+    return replace(model_in_memory(module, ", ".join(map(repr, layers))), kind="layer")
 
 
 def _layer(call: LayerCall) -> torch.nn.Module:

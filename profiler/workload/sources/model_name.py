@@ -5,6 +5,9 @@ from pathlib import Path
 
 from profiler.errors import InputError
 
+# With no library named, only its underscore tells a tag such as ".a1_in1k" from a file's suffix.
+_LIBRARY_MODEL = re.compile(r"\w+:[\w.-]+|[\w-]+(\.\w+_\w+)?")
+
 
 def split_source(source: str) -> tuple[Path | None, str]:
     """Returns a file and the name inside it, or else None and the name of a library's model."""
@@ -15,7 +18,7 @@ def split_source(source: str) -> tuple[Path | None, str]:
             return file.resolve(), name
     except OSError:  # The text can be too long for a file name.
         pass
-    if not found and re.fullmatch(r"(\w+:)?[\w-]+", source):
+    if not found and _LIBRARY_MODEL.fullmatch(source):
         return None, source
     raise InputError(f"There is no file {str(file)[:200]}. Check the path.")
 

@@ -5,10 +5,11 @@ from typing import Any
 
 
 def list_models() -> list[str]:
-    """Returns the names that `create_model` takes."""
-    return list(import_module("timm").list_models())
+    """Returns the names that `create_model` takes, with and without a tag such as ".a1_in1k"."""
+    timm = import_module("timm")
+    return [*timm.list_models(), *timm.list_models(include_tags=True)]
 
 
 def create_model(name: str) -> Any:
-    """Builds the model with random weights."""
+    """Builds the model with random weights. A tag sets only its number of classes and the like."""
     return import_module("timm").create_model(name)

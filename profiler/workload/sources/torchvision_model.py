@@ -1,5 +1,6 @@
 """Models from torchvision, which is imported only when one is asked for."""
 
+import inspect
 from importlib import import_module
 from typing import Any
 
@@ -11,4 +12,8 @@ def list_models() -> list[str]:
 
 def create_model(name: str) -> Any:
     """Builds the model with random weights."""
-    return import_module("torchvision.models").get_model(name)
+    build = import_module("torchvision.models").get_model_builder(name)
+    # Detection and segmentation models download a trained backbone unless told not to.
+    if "weights_backbone" in inspect.signature(build).parameters:
+        return build(weights_backbone=None)
+    return build()
