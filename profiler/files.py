@@ -1,6 +1,7 @@
 """Tells what kind of file a path holds, and turns a file's bytes into text."""
 
 import json
+import os
 import re
 import zlib
 from enum import Enum, auto
@@ -72,3 +73,8 @@ def read_head(path: Path, max_bytes: int) -> bytes:
             return file.read(max_bytes)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def shown_path(path: Path) -> str:
+    """Returns a path as text that can be printed and stored, even if it is not UTF-8."""
+    return os.fsencode(path).decode(errors="replace")

@@ -33,11 +33,9 @@ def _context():
 def _run_worker(requests, replies, log, environment):
     os.setsid()
     os.environ.update(environment)
-    with log.open("ab") as output:
-        for source, target in [(requests, 0), (replies, 1), (output, 2)]:
-            os.dup2(source.fileno(), target)
-    requests.close()
-    replies.close()
+    for target, source in enumerate([requests, replies, log]):
+        os.dup2(source.fileno(), target)
+        source.close()
     sys.stdout.reconfigure(line_buffering=True)
     os.write(1, b"\n")  # This tells the parent that the process group exists.
     main()
@@ -46,15 +44,17 @@ def _run_worker(requests, replies, log, environment):
 class ForkedWorker:
     """Has the parts of `subprocess.Popen` that `WorkerProcess` uses."""
 
-    def __init__(self, log):
-        (requests, to_worker), (from_worker, replies) = (_context().Pipe(False) for _ in range(2))
+    def __init__(self):
+        pipes = [_context().Pipe(False) for _ in range(3)]
+        (requests, to_worker), (from_worker, replies), (printed, log) = pipes
         arguments = requests, replies, log, dict(os.environ)
         self._process = _context().Process(target=_run_worker, args=arguments)
         self._process.start()
         self.pid, self._waiting = self._process.pid, threading.Lock()
         self.stdin = os.fdopen(os.dup(to_worker.fileno()), "wb")
         self.stdout = os.fdopen(os.dup(from_worker.fileno()), "rb")
-        for end in (requests, to_worker, from_worker, replies):
+        self.stderr = os.fdopen(os.dup(printed.fileno()), "rb")
+        for end in (requests, to_worker, from_worker, replies, printed, log):
             end.close()
         self.stdout.readline()
 

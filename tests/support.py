@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -57,8 +58,10 @@ def _in_this_process(args, env):
     return subprocess.CompletedProcess(args, ended.value.code, *texts)
 
 
-def cli(*args, status=0, python=(), apart=False, **env):
+def cli(*args, status=0, python=(), apart=False, one_process=True, **env):
     """Runs a command. It gets a Python process of its own only if the test needs one."""
+    if args[0] in MEASURING and not any(re.match("--(processes|resume)", str(a)) for a in args):
+        args = (*args, "--processes=1") if one_process else args  # More would only take longer.
     # A forked process cannot use CUDA, so on a GPU's machine each worker starts afresh.
     quick = args[0] in READING or "--help" in args or (args[0] in MEASURING and not _HAS_GPU)
     if quick and not (apart or python or env.keys() - {"COLUMNS", "CUDA_VISIBLE_DEVICES"}):

@@ -90,7 +90,7 @@ def test_a_check_is_never_widened_until_it_cannot_fail(eager_error, tolerance):
     eager, outputs = ([(exact[0] * (1 + sign * eager_error)).float()] for sign in (1, -1))
     failed = compare_outputs(outputs, eager, set(), tf32=False, reference_in_float64=False)
     result = recheck_against_float64(failed, outputs, eager, exact)
-    assert result.tolerance == pytest.approx(tolerance, rel=0.01)
+    assert result.tolerance == (tolerance and pytest.approx(tolerance, rel=0.01))
     assert ("could not be checked" in result.warning) == (tolerance is None)
 
 

@@ -9,7 +9,7 @@ from profiler.explain.explanation import Query
 from profiler.explain.files import Unreadable, overview_of
 from profiler.explain.timeline import MAX_SPANS, Timeline, step_timeline
 from profiler.runs.compare.inputs import identify
-from profiler.runs.folder import load_run
+from profiler.runs.folder import is_being_measured, load_run
 from profiler.runs.records import Case
 from profiler.runs.selection import pick_cases
 from profiler.trace.reader import read_trace
@@ -54,7 +54,7 @@ def report_of(path: Path, wanted: Wanted, served_from: Path | None = None) -> Re
     share = _SPANS_IN_A_PAGE // (sum(bool(case.trace) for case in run.cases) or 1)
     most = min(max(share, _MIN_SPANS), MAX_SPANS)
     timelines = [_timeline(case, file.parent, most, served_from) for case in run.cases]
-    return run_report(run, timelines, wanted.top)
+    return run_report(run, timelines, wanted.top, is_being_measured(file.parent))
 
 
 def _timeline(case: Case, folder: Path, most: int, inside: Path | None) -> Timeline | str:

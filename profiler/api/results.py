@@ -12,7 +12,7 @@ from rich.console import Console
 
 from profiler.explain.explanation import AnyRow, Explanation
 from profiler.explain.findings import Finding
-from profiler.runs.compare.matching import Comparison, Pair
+from profiler.runs.compare.records import Comparison, Pair
 from profiler.runs.records import Case, Environment, Run
 from profiler.runs.tuning import Tuning
 from profiler.views.blocks import Block, Line

@@ -9,37 +9,67 @@ const STYLE = `
 
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
+// The chosen run lives in TensorBoard's address, as #fuseprof&run=PATH.
+const RUN = /&run=([^&]*)/;
+
+function pathInAddress() {
+  return new URLSearchParams(parent.location.hash.slice(1)).get("run");
+}
+
+function putInAddress(path, how) {
+  const hash = parent.location.hash.replace(RUN, "") || "#fuseprof";
+  const address = new URL(parent.location);
+  address.hash = `${hash}&run=${encodeURIComponent(path)}`;
+  parent.history[how](parent.history.state, "", address);
+}
+
 export async function render() {
   const picker = make("select", { ariaLabel: "Run or trace" });
   const refresh = make("button", { textContent: "Refresh" });
   const save = make("a", { textContent: "Save this page", download: "report.html" });
   const status = make("span", { role: "status" });
-  const frame = make("iframe", { title: "Report", onload: () => (status.textContent = "") });
+  let frame = make("iframe", { hidden: true });
   const header = make("header");
   header.append(picker, refresh, save, status);
   document.head.append(make("style", { textContent: STYLE }));
   document.body.append(header, frame);
 
-  function show() {
-    save.hidden = frame.hidden = !picker.value;
-    status.textContent = picker.value ? "Reading…" : "The log folder has no run or trace.";
-    if (picker.value) frame.src = save.href = `report?${new URLSearchParams({ path: picker.value })}`;
+  // Each report gets a new frame. Navigating the old one would add to the browser's history.
+  function show(path) {
+    picker.value = path;
+    const next = make("iframe", { title: "Report", hidden: !picker.value });
+    save.hidden = !picker.value;
+    if (picker.value) {
+      status.textContent = "Reading…";
+      next.onload = () => (status.textContent = "");
+      next.src = save.href = `report?${new URLSearchParams({ path })}`;
+    } else status.textContent = path ? `The log folder has no ${path}.` : "The log folder has no run or trace.";
+    frame.replaceWith(next);
+    frame = next;
   }
 
   async function list() {
-    const chosen = picker.value;
-    const entries = await (await fetch("entries")).json();
+    let entries;
+    try {
+      const response = await fetch("entries");
+      if (!response.ok) throw new Error(`status ${response.status}`);
+      entries = await response.json();
+    } catch (error) {
+      status.textContent = `Cannot list the runs (${error.message}). Check that TensorBoard is still running.`;
+      return;
+    }
     const runs = entries.filter(({ kind }) => kind === "run").sort((a, b) => b.modified - a.modified);
     const groups = { "Runs, latest first": runs, Traces: entries.filter(({ kind }) => kind === "trace") };
+    const chosen = picker.value;
     picker.replaceChildren();
     for (const [label, members] of Object.entries(groups)) {
       const group = make("optgroup", { label });
-      for (const { path } of members) {
-        group.append(new Option(path.replace(/\/run\.json$/, ""), path, false, path === chosen));
-      }
+      for (const { path } of members) group.append(new Option(path.replace(/\/run\.json$/, ""), path));
       if (members.length) picker.append(group);
     }
-    show();
+    const path = pathInAddress() ?? (chosen || picker.value);
+    if (path) putInAddress(path, "replaceState");
+    show(path);
   }
 
   // TensorBoard's own switch marks its body. A frame takes its colour scheme from its element.
@@ -50,7 +80,14 @@ export async function render() {
   new MutationObserver(follow).observe(parent.document.body, { attributeFilter: ["class"] });
   follow();
 
-  picker.onchange = show;
+  picker.onchange = () => {
+    putInAddress(picker.value, "pushState");
+    show(picker.value);
+  };
+  parent.addEventListener("popstate", () => {
+    const path = pathInAddress();
+    if (path && path !== picker.value) show(path);
+  });
   refresh.onclick = list;
   await list();
 }

@@ -8,7 +8,7 @@ from profiler.api.reporting import is_file_inside
 from profiler.errors import InputError
 from profiler.files import FileKind, kind_of_file
 from profiler.runs.compare.inputs import Kind
-from profiler.runs.folder import RUN_FILE
+from profiler.runs.folder import CASE_TRACE, RUN_FILE
 from profiler.trace.files import find_json
 
 
@@ -17,8 +17,9 @@ def find_entries(folder: Path) -> Iterator[tuple[Kind, Path]]:
     files = [file for file in find_json(folder) if is_file_inside(file, folder)]
     runs = [file for file in files if file.name == RUN_FILE and _kind(file) == FileKind.RUN]
     yield from (("run", file) for file in runs)
-    taken = {file.parent for file in runs}
-    yield from (("trace", f) for f in files if f.parent not in taken and _kind(f) == FileKind.TRACE)
+    folders = {file.parent for file in runs}
+    others = [f for f in files if not (f.parent in folders and CASE_TRACE.fullmatch(f.name))]
+    yield from (("trace", file) for file in others if _kind(file) == FileKind.TRACE)
 
 
 def entry_name(file: Path, folder: Path) -> str:

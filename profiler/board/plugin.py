@@ -14,6 +14,7 @@ from werkzeug import Request, Response
 from profiler.api.reporting import Wanted, report_of
 from profiler.board.listing import entry_name, find_entries
 from profiler.errors import InputError
+from profiler.runs.folder import is_being_measured
 from profiler.views.html.rendering import Page, render
 from profiler.views.units import printable
 
@@ -67,7 +68,9 @@ class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
             return _respond("There is no such run or trace in the log folder.", status=404)
         try:
             with self._rendering:
-                page = _page(entry[1], self._folder, entry[1].stat().st_mtime_ns)
+                file = entry[1]
+                version = file.stat().st_mtime_ns, is_being_measured(file.parent)
+                page = _page(file, self._folder, version)
         except InputError as error:
             return _respond(printable(str(error)), status=422)
         response = _respond(page.html, "text/html")
@@ -76,7 +79,7 @@ class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
 
 
 @lru_cache(maxsize=8)
-def _page(file: Path, folder: Path, modified: int) -> Page:
+def _page(file: Path, folder: Path, version: object) -> Page:
     return render(report_of(file, Wanted(), served_from=folder))
 
 

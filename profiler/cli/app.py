@@ -1,6 +1,5 @@
 """The commands, and the one place where bad input becomes a message and an exit status."""
 
-import io
 import sys
 
 import typer
@@ -12,6 +11,7 @@ from profiler.cli.options import with_groups
 from profiler.cli.output import complain
 from profiler.cli.reporting import board, report
 from profiler.cli.runs import show
+from profiler.cli.streams import forgiving
 from profiler.cli.traces import trace
 from profiler.errors import InputError
 from profiler.version import __version__
@@ -48,11 +48,13 @@ def _root(
 
 def main() -> None:
     """Runs the command line."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # A console's encoding may lack µ or ×.
-            stream.reconfigure(errors="replace")
+    sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr)
     try:
         app(prog_name="fuseprof")
     except InputError as error:
         complain("error", str(error))
+        sys.exit(2)
+    except OSError as error:  # Status 1 would look like a failed gate.
+        cause = ": ".join(map(str, filter(None, [error.filename, error.strerror or error])))
+        complain("error", f"{cause}. Put that right, and give the command again.")
         sys.exit(2)

@@ -18,7 +18,7 @@ from profiler.cli.output import (
     top_option,
 )
 from profiler.cli.page_file import PageFile, save_page
-from profiler.views.compare_page import compare_page, gate_message
+from profiler.views.compare_page import compare_page, comparison_warnings, gate_message
 from profiler.views.machine import comparison_grid, to_csv, to_json
 from profiler.views.tables import PAGE_ROWS
 
@@ -57,7 +57,10 @@ def compare(
     elif format == "csv":
         print_text(to_csv(*comparison_grid(result)))
     else:
-        print_blocks(compare_page(result, detail_for(format, top, _ROWS, full_names)), format)
+        detail = detail_for(format, top, _ROWS, full_names)
+        print_blocks(compare_page(result, detail, with_warnings=format == "markdown"), format)
+    for warning in comparison_warnings(result):
+        complain("warning", warning)
     if result.failed:
         complain("error", gate_message(result))
         raise typer.Exit(1)

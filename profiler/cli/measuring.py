@@ -14,8 +14,8 @@ from profiler.cli.output import complain, remark, stderr
 from profiler.cli.runs import print_run
 from profiler.errors import InputError
 from profiler.runs.classic import layout_for
-from profiler.runs.folder import RUN_FILE, find_run, load_run
-from profiler.runs.records import Job, Params, Settings
+from profiler.runs.folder import RUN_FILE, find_run, is_abandoned, load_run
+from profiler.runs.records import Job, Params, Settings, stored_source
 from profiler.views.progress import progress
 from profiler.workload.sources.input_text import parse_inputs
 from profiler.workload.sources.layer_text import parse_layers
@@ -49,7 +49,7 @@ def scenario(
     if not (source or resume):
         raise InputError("Name a scenario (see `fuseprof list`), or a run with --resume.")
     job = Job(
-        source=absolute_scenario_source(source) if source else "",
+        source=stored_source(absolute_scenario_source(source)) if source else "",
         values=parse_values(values),
         sweep=sweep,
         variants=split(variants),
@@ -93,7 +93,7 @@ def model(
     showing: Showing,
 ) -> None:
     """Measure a model, module by module. Loading it runs its code."""
-    source = absolute_model_source(source)
+    source = stored_source(absolute_model_source(source))
     job = Job(kind="model", source=source, inputs=_inputs(inputs, more), variants=split(variants))
     _measure_user_model(job, running, measuring, showing)
 
@@ -140,7 +140,7 @@ def _measure(job: Job, resume: Path | None, measuring: Measuring, showing: Showi
         print_run(run, showing)
     finally:
         remark(f"Saved in {stored.folder}")
-    if not run.complete or any(case.worker_lost for case in run.cases):
+    if not run.complete or any(case.can_retry for case in run.cases):
         remark(f"To measure the rest: fuseprof scenario --resume {shlex.quote(str(stored.folder))}")
     if not run.complete:
         raise typer.Exit(130)
@@ -152,6 +152,11 @@ def _measure(job: Job, resume: Path | None, measuring: Measuring, showing: Showi
 
 def _job_to_resume(path: Path, given: Job, out: Path | None) -> tuple[Path, Job]:
     """Returns a run's folder and job. Its options may be repeated, but not changed."""
+    if path.is_dir() and is_abandoned(path):
+        raise InputError(
+            f"{path} was stopped before it measured anything. Give the first command again; "
+            "its --out may name the same folder."
+        )
     file = find_run(path)
     job = load_run(file).job
     if job is None or file.name != RUN_FILE:

@@ -75,6 +75,16 @@ class Measuring:
             help="The longest to sample a noisy case. [default: 3; 0.08 in a sweep]",
         ),
     ] = None
+    processes: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=100,
+            help="Time each case in this many processes. "
+            "[default: 3 to 5 on a CPU; 1 on a GPU or in a sweep]",
+        ),
+    ] = None
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="Give up on a case after this long.")
     ] = Placement.timeout_s
@@ -113,6 +123,7 @@ class Measuring:
             tune=self.tune,
             allow=self.allow,
             budget=self.budget,
+            processes=self.processes,
         )
 
     def placement(self) -> Placement:

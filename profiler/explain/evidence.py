@@ -7,6 +7,7 @@ from functools import cached_property
 from profiler.explain.attribution.conv_calls import ConvCall, conv_calls
 from profiler.explain.ops.conv_arguments import read_flag
 from profiler.explain.ops.conv_table import ConvRow, conv_rows
+from profiler.explain.ops.convolution import Convolution
 from profiler.explain.ops.onednn import Primitive
 from profiler.explain.ops.peaks import Peaks, is_amd
 from profiler.explain.tables import KernelRow, kernel_rows
@@ -29,6 +30,8 @@ class Evidence:
     median_us: float | None = None
     flags: dict[str, bool] = field(default_factory=dict)
     primitives: Sequence[Primitive] = ()
+    # The workload's input and its layout stand in for a convolution whose op was not recorded.
+    given: Convolution | None = None
 
     def micros(self, nanoseconds: int) -> float:
         """Converts nanoseconds of the whole trace to microseconds of one call."""

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import replace
-from itertools import repeat
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +13,9 @@ import msgspec
 from profiler.errors import InputError
 from profiler.explain.evidence import Evidence
 from profiler.explain.explanation import Explanation, Overview, Query, explain, overview
+from profiler.files import shown_path
+from profiler.trace.process_pool import process_pool
 from profiler.trace.reader import read_trace
-from profiler.trace.shards import process_pool
 from profiler.trace.steps import select_steps
 
 _T = TypeVar("_T")
@@ -40,7 +40,8 @@ def explain_files(
         return [_try_file(explain, path, query, cores) for path in paths]
     with process_pool(min(large, cores)) as pool:
         try:
-            return list(pool.map(_try_file, repeat(explain), paths, repeat(query)))
+            pending = [pool.submit(_try_file, explain, path, query) for path in paths]
+            return [each.result() for each in pending]
         except futures.BrokenExecutor:
             raise InputError(
                 "A reading process was killed, probably for want of memory. Give fewer files."
@@ -68,7 +69,7 @@ def _size(path: Path) -> int:
 def _try_file(
     how: Callable[[Evidence, str, Query], _T], path: Path, query: Query, processes: int = 1
 ) -> _T | Unreadable:
-    shown = os.fsencode(path).decode(errors="replace")
+    shown = shown_path(path)
     collecting = gc.isenabled()
     gc.disable()  # Reading makes no cycles, and each collection would walk everything read so far.
     try:

@@ -1,5 +1,8 @@
 """Decides what an exception means for a case, and for the process that ran it."""
 
+import os
+import re
+
 import torch
 
 from profiler.errors import InputError, summarise
@@ -12,6 +15,8 @@ from profiler.workload.input_errors import EagerFailure, find_eager_failure
 from profiler.workload.scenario import Variant
 
 _STARTING_STAGES = (Stage.PREPARING, Stage.WARMING_UP)
+# Compilers pass the system's error on as text.
+_DISK_FULL = re.compile("No space left|quota exceeded|File too large|No usable temporary directory")
 
 
 def result_of_error(case: Case, spec: CaseSpec, error: BaseException, stage: Stage) -> CaseResult:
@@ -19,6 +24,13 @@ def result_of_error(case: Case, spec: CaseSpec, error: BaseException, stage: Sta
     built = stage != Stage.BUILDING
     if isinstance(error, InputError):
         return CaseResult(case.without_figures("failed", str(error)), built)
+    if _DISK_FULL.search(str(error)):
+        folder = os.environ.get("TMPDIR", "the temporary folder")
+        case = case.without_figures(
+            "failed", f"while {stage}, {folder} was full; free some space, or set TMPDIR"
+        )
+        case.disk_full = True
+        return CaseResult(case, needs_restart=True)
     if is_out_of_memory(error):
         if spec.loaded.is_user_model:
             remedy = "a smaller input or a 16-bit dtype"

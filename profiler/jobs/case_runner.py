@@ -15,7 +15,7 @@ from profiler.jobs.case_failure import result_of_error
 from profiler.jobs.planning import available_variants, plan_cases
 from profiler.jobs.protocol import CaseRequest, CaseResult, Progress, Ready
 from profiler.measure import environment
-from profiler.measure.case import Stage, measure_case
+from profiler.measure.case import Stage, measure_case, time_again
 from profiler.measure.case_spec import CaseSpec
 from profiler.measure.collectors.gpu_health import GpuHealth
 from profiler.measure.collectors.trace import tracing_slows_process
@@ -78,8 +78,12 @@ class CaseRunner:
             on_progress(Progress(stage.value))
 
         try:
-            case, files = measure_case(case, spec, on_stage)
-            result = CaseResult(case, files=files, needs_restart=tracing_slows_process(spec.device))
+            if request.repeat:
+                result = CaseResult(time_again(case, spec, on_stage))
+            else:
+                case, files = measure_case(case, spec, on_stage)
+                restart = tracing_slows_process(spec.device)
+                result = CaseResult(case, files=files, needs_restart=restart)
         except Skip as skip:
             result = CaseResult(case.without_figures("skipped", str(skip)), built=False)
         except (Exception, SystemExit) as error:
@@ -117,8 +121,11 @@ class CaseRunner:
 
     def _tuning_backend(self, request: CaseRequest, on_progress: OnProgress) -> Backend:
         # Tuning imports much more of torch, which other runs should not have to wait for.
-        from profiler.tuning.backend import tuning_backend
+        from profiler.tuning.backend import emitted_backend, tuning_backend
         from profiler.tuning.search_log import SearchLog
+
+        if request.repeat:
+            return emitted_backend(request.emitted_source)
 
         def on_step(step: str, time_limit_s: float | None, latest: list[Try]) -> None:
             on_progress(Progress(f"tuning: {step}", time_limit_s, latest))

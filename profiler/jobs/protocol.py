@@ -21,6 +21,9 @@ class CaseRequest(msgspec.Struct):
     # If a candidate killed the previous worker, these say how far tuning had come.
     earlier_tries: list[Try] = []
     tuning_elapsed_s: float = 0
+    # A repeat only times the case. Each round of repeats gets fresh processes.
+    repeat: int = 0
+    emitted_source: str | None = None  # A tuned case is repeated by applying its emitted file.
 
 
 class Ready(msgspec.Struct, tag=True):

@@ -43,6 +43,7 @@ class LocalWorker:
         self._process: WorkerProcess | None = None
         self._ready: Ready | None = None
         self._closed = False
+        self._repeat: int | None = None  # The current process has measured cases of this round.
 
     def start(self) -> Ready:
         """Starts a process. A replacement must report the same as the first one did."""
@@ -55,7 +56,7 @@ class LocalWorker:
             with process.deadline(timeout_s, _timed_out(timeout_s)):
                 reply = process.receive()
         except WorkerDied as death:
-            last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+            last_line = process.log.finish()
             reply = StartupError(
                 f"While loading torch and the scenario, {death}. {last_line[:300]}"
             )
@@ -71,6 +72,9 @@ class LocalWorker:
         """Measures one case. If a tuning candidate kills the process, a new one goes on tuning."""
         tries: dict[object, Try] = {}
         tuning_start = None
+        if self._repeat not in (None, request.repeat):
+            self._discard_process()
+        self._repeat = request.repeat
 
         def on_progress(progress: Progress) -> None:
             nonlocal tuning_start

@@ -1,6 +1,7 @@
 """The program of a worker process. It reads requests on standard input, and replies on output."""
 
 import gc
+import json
 import os
 import signal
 import threading
@@ -27,7 +28,7 @@ def main() -> None:
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
 
     def send(reply: Reply) -> None:
-        replies.write(msgspec.json.encode(reply) + b"\n")
+        replies.write(_encode(reply) + b"\n")
         replies.flush()
 
     # Torch is imported only now, so that an orphaned worker dies even while that is going on.
@@ -44,10 +45,17 @@ def main() -> None:
     except InputError as error:
         return send(StartupError(str(error)))
     except Exception as error:
-        return send(StartupError(f"Cannot start: {summarise(error, Path(job.source))}."))
+        return send(StartupError(f"Cannot start: {summarise(error, Path(job.local_source))}."))
     while True:
         request = msgspec.json.decode(inbox.get(), type=CaseRequest)
         send(runner.measure(request, send))
+
+
+def _encode(reply: Reply) -> bytes:
+    try:
+        return msgspec.json.encode(reply)
+    except UnicodeEncodeError:  # A message or a model's name holds a path that is not UTF-8.
+        return json.dumps(msgspec.to_builtins(reply), ensure_ascii=False).encode(errors="replace")
 
 
 def _listen(requests: Iterable[bytes], inbox: "SimpleQueue[bytes]") -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from profiler.jobs.protocol import CaseRequest, Reply
+from profiler.jobs.worker_log import WorkerLog
 from profiler.runs.records import Job
 
 # The worker is not started with multiprocessing, whose `spawn` runs the caller's main module again.
@@ -31,17 +32,16 @@ class WorkerDied(Exception):
     """The process ended without replying. The message says how."""
 
 
-def spawn(log: Path) -> subprocess.Popen[bytes]:
+def spawn() -> subprocess.Popen[bytes]:
     """Starts the worker's program in a session of its own, so that Ctrl-C reaches only us."""
-    with log.open("ab") as output:
-        return subprocess.Popen(
-            [sys.executable, "-u", "-c", _PROGRAM, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=output,
-            env=WORKER_ENVIRONMENT | dict(os.environ),
-            start_new_session=True,
-        )
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", _PROGRAM, *sys.path],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=WORKER_ENVIRONMENT | dict(os.environ),
+        start_new_session=True,
+    )
 
 
 class WorkerProcess:
@@ -49,7 +49,9 @@ class WorkerProcess:
 
     def __init__(self, log: Path) -> None:
         self.missed_deadline: str | None = None  # The reason, once it was killed for being late.
-        self._process = spawn(log)
+        self._process = spawn()
+        assert self._process.stderr
+        self.log = WorkerLog(self._process.stderr, log)
 
     def send(self, message: Job | CaseRequest) -> None:
         """Sends a message. If the process has died, the next `receive` reports that."""
@@ -89,6 +91,7 @@ class WorkerProcess:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        self.log.finish()
 
     def close(self) -> None:
         """Kills the process, and closes the pipes to it."""

@@ -46,11 +46,11 @@ def set_up_runner(job: Job) -> CaseRunner:
 
 def _load(job: Job) -> LoadedScenario:
     if job.kind == "scenario":
-        return load_scenario(find_scenario(job.source))
+        return load_scenario(find_scenario(job.local_source))
     seed()
     inputs = parse_inputs(job.inputs)
     load = load_layers if job.kind == "layer" else load_model
-    return model_scenario(load(job.source, inputs), inputs)
+    return model_scenario(load(job.local_source, inputs), inputs)
 
 
 def _limit_host_memory(device: torch.device) -> None:

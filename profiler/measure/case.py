@@ -2,21 +2,25 @@
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, time
 
 import torch
 
 from profiler.backends.interface import Prepared, Target
 from profiler.measure import timing
 from profiler.measure.case_spec import CaseSpec
+from profiler.measure.collectors.cpu_wait import CpuWait
 from profiler.measure.environment import synchronise
 from profiler.measure.inspection import Inspector
 from profiler.measure.new_shape import new_shape_seconds
 from profiler.measure.output_check import check_outputs, check_required_kernels
-from profiler.runs.records import Case
+from profiler.runs.records import BUSY_WAIT_SHARE, Case
 from profiler.workload.building import build_workload
+
+_MAX_REPEAT_S = 1  # More samples would add little, since processes differ by more than they do.
 
 
 class Stage(StrEnum):
@@ -74,6 +78,20 @@ def measure_case(
     return case, files
 
 
+def time_again(case: Case, spec: CaseSpec, on_stage: Callable[[Stage], None]) -> Case:
+    """Only times a case that another process has measured and checked."""
+    on_stage(Stage.BUILDING)
+    workload = build_workload(spec.loaded.scenario, spec.variant, spec.params, spec.device)
+    if spec.settings.max_time is None:
+        max_time_s = min(spec.limits.max_time_s, _MAX_REPEAT_S)
+        spec = replace(spec, limits=replace(spec.limits, max_time_s=max_time_s))
+    with torch.set_grad_enabled(workload.pass_ is not None):
+        on_stage(Stage.PREPARING)
+        target = Target(spec.device, may_trace=spec.loaded.is_user_model)
+        _time(case, spec, spec.backend.prepare(workload, target), 0, on_stage)
+    return case
+
+
 def _time(
     case: Case,
     spec: CaseSpec,
@@ -84,10 +102,13 @@ def _time(
     on_stage(Stage.WARMING_UP)
     warmup = timing.warm_up(prepared.call, spec.device, spec.limits)
     on_stage(Stage.TIMING)
+    wait, started = CpuWait(), time()
     times = timing.time_calls(prepared.call, spec.device, warmup, spec.limits, spec.settings.cold)
+    waited = wait.share()
     case.warnings = timing.timing_warnings(warmup, times)
     if spec.gpu_health:
         case.warnings += spec.gpu_health.warnings()
+        case.gpu_shared = spec.gpu_health.had_busy_neighbour(since=started)
     if prepared.prepare_time_s is not None:
         prepare_time_s = prepared.prepare_time_s
     case.median_us, case.iqr_us = _microseconds(times.median_s), _microseconds(times.iqr_s)
@@ -95,7 +116,14 @@ def _time(
     case.host_us = _microseconds(warmup.host_s) if spec.device.type == "cuda" else None
     case.first_call_us = _microseconds(prepare_time_s + warmup.first_call_s)
     case.specialise_us = _microseconds(warmup.jit_calls_s)
-    case.warmup_calls = warmup.calls
+    case.warmup_calls, case.process_medians_us = warmup.calls, [times.median_s * 1e6]
+    if waited is not None:
+        case.cpu_wait_shares = [waited]
+        if waited >= BUSY_WAIT_SHARE and case.depends_on_host:
+            case.warnings.append(
+                f"Its threads waited for a core for {min(waited, 1):.0%} of the timing, so the "
+                "median may be too high. Stop other work, or lower --threads."
+            )
 
 
 def _microseconds(seconds: float | None) -> float | None:

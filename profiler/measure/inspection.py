@@ -13,6 +13,7 @@ from profiler.explain.evidence import Evidence
 from profiler.explain.findings import find_causes
 from profiler.explain.fusion.groups import fused_groups
 from profiler.explain.fusion.report import fusion_report
+from profiler.explain.ops.convolution import Convolution
 from profiler.explain.tables import cpu_op_rows
 from profiler.measure.case_spec import CaseSpec
 from profiler.measure.cold_cache import flush_cache
@@ -22,6 +23,7 @@ from profiler.measure.collectors.trace import TRACED_STEPS, collect_trace
 from profiler.measure.initial_state import InitialState
 from profiler.runs.records import Case
 from profiler.trace.events import Trace
+from profiler.workload.building import is_channels_last, tensors_in
 from profiler.workload.passes import checked_tensors
 from profiler.workload.scenario import Workload
 
@@ -39,6 +41,10 @@ class Inspector:
         fn = workload.fn
         self._has_submodules = isinstance(fn, torch.nn.Module) and bool(list(fn.children()))
         self._output: Any = None
+        self._given = None
+        if inputs := tensors_in(workload.inputs):
+            layout = "channels_last" if any(map(is_channels_last, inputs)) else None
+            self._given = Convolution(pass_="forward", input=tuple(inputs[0].shape), layout=layout)
 
     def inspect(self, prepared: Prepared, trace_file: Path) -> list[torch.Tensor]:
         """Fills in the case, and returns the outputs of a warmed call from the initial state.
@@ -121,7 +127,12 @@ class Inspector:
             "tf32": env.tf32,
         }
         evidence = Evidence(
-            trace, repeats=steps, median_us=case.median_us, flags=flags, primitives=case.primitives
+            trace,
+            repeats=steps,
+            median_us=case.median_us,
+            flags=flags,
+            primitives=case.primitives,
+            given=self._given,
         )
         case.kernels = evidence.kernels if on_gpu else cpu_op_rows(trace, steps)
         case.convs, case.findings = evidence.convs, find_causes(evidence)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -19,6 +20,7 @@ RUNS = Path("traces")
 RUN_FILE = "run.json"
 LOG_FILE = "worker.log"
 MAX_PLUGIN_TRACES = 32  # torch-tb-profiler needs about 100 MB for each trace that it opens.
+CASE_TRACE = re.compile(r"\d{3,}-[\w-]*(\.pt)?\.trace\.json\.gz")  # `trace_name` gives these.
 _PARTIAL = "writing.partial"
 
 
@@ -30,6 +32,8 @@ def create_folder(out: Path | None, scenario: str) -> Path:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):
+                if out and is_abandoned(folder):
+                    break
                 if not any(folder.iterdir()):
                     (folder / LOG_FILE).touch(exist_ok=False)
                     break
@@ -43,21 +47,45 @@ def create_folder(out: Path | None, scenario: str) -> Path:
     return folder
 
 
+def is_abandoned(folder: Path) -> bool:
+    """Returns whether a run claimed this folder, and was killed before it stored anything."""
+    names = {file.name for file in folder.iterdir()} - {_PARTIAL}
+    return names == {LOG_FILE} and not is_being_measured(folder)
+
+
+def is_being_measured(folder: Path) -> bool:
+    """Returns whether a run holds the folder's lock."""
+    with suppress(OSError), _try_lock(folder, shared=True) as free:
+        return not free
+    return False
+
+
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
     """Keeps other writers out. The system drops the lock when its holder dies."""
-    import fcntl  # Windows lacks this module, but only ever reads runs.
+    for _ in range(5):  # A reader that looks at the lock holds it for a moment.
+        with _try_lock(folder, shared=False) as locked:
+            if locked:
+                yield
+                return
+        time.sleep(0.02)
+    raise InputError(f"{folder} is still being measured. Wait for that, or stop it.")
 
-    handle = os.open(folder, os.O_RDONLY)
+
+@contextmanager
+def _try_lock(folder: Path, shared: bool) -> Iterator[bool]:
+    handle = os.open(folder, os.O_RDONLY)  # This fails on Windows, which only ever reads runs.
+    import fcntl
+
+    locked = True
     try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
-        os.close(handle)
-        raise InputError(f"{folder} is still being measured. Wait for that, or stop it.") from None
+        locked = False
     except OSError:
         pass  # Some network file systems have no locks.
     try:
-        yield
+        yield locked
     finally:
         os.close(handle)
 

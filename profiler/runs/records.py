@@ -3,9 +3,11 @@
 Released run folders must always open: add fields with defaults, and never change or drop one.
 """
 
+import os
 import re
 from pathlib import PurePath
 from typing import Literal
+from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
 
@@ -25,6 +27,9 @@ Params = dict[str, Value]
 Key = tuple[frozenset[tuple[str, Value]], str]
 
 EAGER, TUNED = "eager", "tuned"
+BUSY_WAIT_SHARE = 0.1  # Threads that wait this share of the time for a core have a busy neighbour.
+_HOST_MATTERS = 0.3
+_QUOTED = "file://"
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,6 +47,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tune: bool = False
     allow: str | None = None
     budget: float | None = None
+    processes: int | None = None
 
     @property
     def tuned_variants(self) -> dict[str, str | None]:
@@ -54,7 +60,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     """What the user asked for, which is all that resuming a run needs."""
 
     kind: Literal["scenario", "layer", "model"] = "scenario"
-    source: str  # This is as on the command line, but a file's path is absolute.
+    source: str  # This is as on the command line, but a path is absolute. See `stored_source`.
     inputs: str = ""
     values: dict[str, list[str]] = {}
     sweep: bool = False
@@ -62,9 +68,21 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     settings: Settings = Settings()
 
     @property
+    def local_source(self) -> str:
+        """The source as the file system has it."""
+        quoted = self.source.removeprefix(_QUOTED)
+        return self.source if quoted == self.source else os.fsdecode(unquote_to_bytes(quoted))
+
+    @property
     def name(self) -> str:
         """The scenario's name, or else "layer" or "model"."""
         return PurePath(self.source).stem if self.kind == "scenario" else self.kind
+
+
+def stored_source(source: str) -> str:
+    """Returns a job's source as JSON can hold it: a path that is not UTF-8 becomes a file URL."""
+    raw = os.fsencode(source)
+    return source if raw.decode(errors="replace") == source else _QUOTED + quote(raw, "/:")
 
 
 class Environment(msgspec.Struct, kw_only=True):
@@ -141,11 +159,25 @@ class Case(msgspec.Struct, kw_only=True):
     warnings: list[str] = []
     notes: list[str] = []
     trace: str | None = None
+    process_medians_us: list[float] = []  # `median_us` is the median of these.
+    cpu_wait_shares: list[float] = []  # In each process, threads waited this long for a core.
+    gpu_shared: bool | None = None  # Another process kept the GPU busy.
+    disk_full: bool = False
 
     @property
     def key(self) -> Key:
         """What identifies this case within a run, and matches it between runs."""
         return case_key(self.params, self.variant)
+
+    @property
+    def can_retry(self) -> bool:
+        """Whether it failed for a passing cause, so that --resume measures it again."""
+        return self.worker_lost or self.disk_full
+
+    @property
+    def depends_on_host(self) -> bool:
+        """Whether a slower CPU would show in the median. It does unless the GPU is far behind."""
+        return self.host_us is None or self.host_us > _HOST_MATTERS * (self.median_us or 0)
 
     @property
     def launches(self) -> float:

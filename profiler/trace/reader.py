@@ -68,7 +68,13 @@ def _timed(events: list[DeviceEvent]) -> list[DeviceEvent]:
     if all(event.duration for event in events):
         return events
     rounded = not any(event.duration % 1000 for event in events)
-    return [e for e in events if e.duration or (e.start and (rounded or e.name.startswith("Mem")))]
+    return [
+        event
+        for event in events
+        if event.duration
+        or event.correlation is None  # CUPTI did not record it.
+        or (event.start and (rounded or event.name.startswith("Mem")))
+    ]
 
 
 def _value(text: str, key: str) -> Any:

@@ -5,7 +5,6 @@ list of its own. A wrong cut leaves the part before it unclosed. Then, as on any
 is None, and the caller reads the file from start to end.
 """
 
-import signal
 from collections.abc import Iterator
 from concurrent import futures
 from itertools import pairwise
@@ -15,18 +14,12 @@ from profiler.errors import InputError
 from profiler.files import is_gzip, text_encoding
 from profiler.trace.collector import Collector
 from profiler.trace.framing import last_boundary
+from profiler.trace.process_pool import process_pool
 from profiler.trace.source import CHUNK_BYTES, DEFAULT_MAX_BYTES
 
 _MIN_SHARD_BYTES = 16 * 10**6
 # This process reads that much more than the others, which must also pack their results.
 _HEAD_START = 0.25
-
-
-def process_pool(processes: int) -> futures.Executor:
-    """Returns a pool whose workers die quietly on Ctrl-C."""
-    return futures.ProcessPoolExecutor(
-        processes, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_DFL)
-    )
 
 
 def read_shards(path: Path, max_bytes: int | None, processes: int) -> Collector | None:
@@ -39,8 +32,8 @@ def read_shards(path: Path, max_bytes: int | None, processes: int) -> Collector 
         with process_pool(len(rest)) as pool:
             pending = [pool.submit(_read_packed, path, *span) for span in rest]
             found = _read(path, *first)
-        while pending:
-            found.extend(pending.pop(0).result())
+            while pending:
+                found.extend(pending.pop(0).result())
     except (InputError, OSError, futures.BrokenExecutor):
         return None
     return found

@@ -1,10 +1,13 @@
 """Tuning as a backend, so that the winner of a search is measured like any other variant."""
 
+from typing import Any
+
 from profiler.backends.interface import Backend, Prepared, Target
 from profiler.runs.records import TUNED, Environment
 from profiler.tuning.rewrites.cuda_graph import cuda_graph
 from profiler.tuning.search import tune_workload
 from profiler.tuning.search_log import SearchLog
+from profiler.workload.building import autocast_context
 from profiler.workload.passes import call_of
 from profiler.workload.scenario import Workload
 
@@ -33,4 +36,19 @@ def tuning_backend(
         )
 
     # The search itself refuses every training pass, with a clearer reason.
+    return Backend(name=TUNED, prepare_fn=prepare, can_time_backward_alone=True)
+
+
+def emitted_backend(source: str | None) -> Backend:
+    """Returns a backend that applies an emitted file. With none, it runs the original."""
+
+    def prepare(workload: Workload, target: Target) -> Prepared:
+        if source is None:
+            return Prepared(call_of(workload.fn, workload))
+        names: dict[str, Any] = {"__name__": __name__}
+        exec(source, names)
+        with autocast_context(workload):
+            tuned = names["apply"](workload.fn, *workload.inputs)
+        return Prepared(call_of(tuned, workload))
+
     return Backend(name=TUNED, prepare_fn=prepare, can_time_backward_alone=True)

@@ -28,6 +28,7 @@ class Alert:
     code: str
     message: str
     advice: str
+    others: Sequence[str] = ()  # In a browser, these give other cases' evidence for the same cause.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Column:
     kind: Literal["number", "word", "text", "note", "bar"] = "number"
     spare: int = 0  # A narrow terminal drops columns above 0, the highest first.
     heat: Sequence[float | None] = ()  # Each cell's colour goes from 0 to 1.
+    cases: Sequence[int | None] = ()  # In a browser, each cell leads to the case of this number.
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Table:
 
     columns: Sequence[Column]
     caption: str = ""
+    across: str = ""  # In a browser, this stands above a heat map's columns.
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Cases side by side, one to a row."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from profiler.runs.records import Case, Run, case_key
@@ -52,6 +53,15 @@ def summary_table(run: Run, varying: list[str]) -> Table:
     if any(case.fused for case in cases):
         columns.append(Column("by", cells(_fusers), "word", spare=7))
     return Table(columns)
+
+
+def fastest_variants(cases: list[Case]) -> list[Case]:
+    """Returns the fastest case of each set of parameters that was measured in several ways."""
+    groups = defaultdict(list)
+    for case in cases:
+        if case.median_us and not (case.tuning and case.tuning.kept_original):
+            groups[frozenset(case.params.items())].append(case)
+    return [min(group, key=lambda c: c.median_us or 0) for group in groups.values() if group[1:]]
 
 
 def costs_table(cases: list[Case]) -> Table:

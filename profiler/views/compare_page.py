@@ -5,22 +5,25 @@ from collections.abc import Sequence
 from math import log
 
 from profiler.explain.kernels.names import decode_kernel
-from profiler.runs.compare.matching import Comparison, Pair, Unmatched
+from profiler.runs.compare.records import Comparison, Pair, Unmatched
+from profiler.runs.compare.trace_totals import WHOLE
 from profiler.runs.records import Params
 from profiler.runs.selection import varying
 from profiler.views import units
 from profiler.views.blocks import Alert, Block, Column, Heading, Line, Table
+from profiler.views.run_remarks import warning_kind
 from profiler.views.tables import Detail, more_rows
 
-_ORDER = {"slower": 0, "faster": 1, "same": 2}
-_MAX_NAMED = 3
+CANNOT_TELL = "cannot tell"
+_ORDER = {"slower": 0, "faster": 1, "same": 3, CANNOT_TELL: 2}
+_MAX_NAMED, _MAX_DOUBTED = 3, 50
 
 
-def compare_page(result: Comparison, detail: Detail) -> list[Block]:
-    """Returns the blocks of the page."""
+def compare_page(result: Comparison, detail: Detail, with_warnings: bool = True) -> list[Block]:
+    """Returns the blocks of the page. The command line prints the warnings apart."""
     rows, traces = result.rows, result.a.kind == "trace"
-    counts = Counter[str](row.verdict for row in rows)
-    verdicts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in _ORDER)
+    counts = Counter(map(shown_verdict, rows))
+    verdicts = ", ".join(f"{counts[v]} {v}" for v in _ORDER if counts[v] or v != CANNOT_TELL)
     points = [*map(_point, rows), *map(_point, result.unmatched)]
     axes = varying(points)
     fixed = {key: value for key, value in points[0].items() if key not in axes}
@@ -32,7 +35,7 @@ def compare_page(result: Comparison, detail: Detail) -> list[Block]:
     if fixed and not traces:
         blocks.append(Line(units.assignments(fixed)))
     blocks += map(Line, [_environment(result), *result.notes])
-    ranked = sorted(rows, key=lambda r: (not r.fails, _ORDER[r.verdict], -abs(log(r.ratio))))
+    ranked = sorted(rows, key=lambda r: (not r.fails, _ORDER[shown_verdict(r)], -abs(log(r.ratio))))
     shown = ranked[: detail.top]
     blocks.append(_table(shown, None if traces else varying([*map(_point, rows)]), detail))
     if len(shown) < len(rows):
@@ -43,7 +46,33 @@ def compare_page(result: Comparison, detail: Detail) -> list[Block]:
     if count := sum(row.unequal_work for row in rows):
         message = f"In {count} of {len(rows)} cases, A's and B's convolutions differ in arithmetic."
         blocks.append(Alert("unequal_work", message, "Check whether the scenario itself changed."))
-    return blocks
+    return blocks + [Line(text) for text in comparison_warnings(result) if with_warnings]
+
+
+def comparison_warnings(result: Comparison) -> list[str]:
+    """Lists what the verdicts assume, each side's own warnings, and the inconclusive rows."""
+    axes = varying([*map(_point, result.rows)]) or ["variant"]
+
+    def names(rows: list[Pair], most: int) -> str:
+        named = [_name(row, axes, Detail()) for row in rows[:most]]
+        return "; ".join(named) + (f"; and {len(rows) - most} more" if rows[most:] else "")
+
+    own, doubts = defaultdict(list), defaultdict(list)
+    for row in result.rows:
+        for side, warnings in (("A", row.a_warnings), ("B", row.b_warnings)):
+            for warning in warnings:
+                own[side, warning_kind(warning)].append((warning, row))
+        if row.doubt:
+            doubts[row.doubt].append(row)
+    lines = list(result.warnings)
+    for (side, _), [(warning, row), *rest] in sorted(own.items(), key=lambda item: item[0][0]):
+        more = f" and {len(rest)} more" if rest else ""
+        lines.append(f"In {side}, {names([row], 1)}{more}: {warning}")
+    return lines + [
+        f"Cannot tell for {names(rows, _MAX_DOUBTED)}: {doubt}. Measure again on a quieter "
+        "machine, or with more --processes."
+        for doubt, rows in doubts.items()
+    ]
 
 
 def moved_kernels(result: Comparison, detail: Detail) -> list[Block]:
@@ -74,6 +103,8 @@ def gate_message(result: Comparison) -> str:
     ]
     if broken:
         parts.append(f"{broken} that ran in A failed in B")
+    if doubted := sum(not row.conclusive for row in result.rows):
+        parts.append(f"for {doubted} it cannot tell")
     return f"The gate {'fails' if result.failed else 'passes'}: {', and '.join(parts)}."
 
 
@@ -98,11 +129,13 @@ def _table(rows: list[Pair], axes: list[str] | None, detail: Detail) -> Table:
         Column("B ÷ A", [f"{row.ratio:.3f}" for row in rows]),
         Column("noise", [units.percent(row.noise) for row in rows], spare=2),
         Column(
-            "verdict", [f"{row.verdict}!" if row.fails else row.verdict for row in rows], "word"
+            "verdict",
+            [f"{row.verdict}!" if row.fails else shown_verdict(row) for row in rows],
+            "word",
         ),
     ]
-    if any(row.cause for row in rows):
-        columns.append(Column("what changed", [row.cause or "" for row in rows], "note"))
+    if any(causes := [row.cause or "" for row in rows]):
+        columns.append(Column("what changed", causes, "note"))
     return Table(columns)
 
 
@@ -110,15 +143,13 @@ def _work(row: Pair | Unmatched, detail: Detail) -> str:
     params = {key: str(value) for key, value in row.params.items()}
     if "kernel" in params and not detail.full_names:
         return decode_kernel(params["kernel"]).label
-    return "the whole step" if "whole" in params else ", ".join(params.values())
+    return f"the whole {params[WHOLE]}" if WHOLE in params else ", ".join(params.values())
 
 
 def _unmatched(cases: Sequence[Unmatched], axes: list[str], detail: Detail) -> list[Block]:
     groups = defaultdict(list)
     for case in sorted(cases, key=lambda case: not case.fails):
-        values = {key: value for key, value in _point(case).items() if key in axes}
-        name = units.assignments(values) if case.variant else _work(case, detail)
-        groups[case.only_in, case.reason, case.fails].append(name)
+        groups[case.only_in, case.reason, case.fails].append(_name(case, axes, detail))
     lines: list[Block] = []
     for (side, reason, fails), names in groups.items():
         named = names[: detail.top and _MAX_NAMED]
@@ -127,6 +158,16 @@ def _unmatched(cases: Sequence[Unmatched], axes: list[str], detail: Detail) -> l
         text = f"Only in {side.upper()} ({len(names)}): {'; '.join(named)}{more}.{why}"
         lines.append(Line(text, "bad" if fails else "plain"))
     return lines
+
+
+def _name(row: Pair | Unmatched, axes: list[str], detail: Detail) -> str:
+    values = {key: value for key, value in _point(row).items() if key in axes}
+    return units.assignments(values) if row.variant else _work(row, detail)
+
+
+def shown_verdict(row: Pair) -> str:
+    """Returns the row's verdict, or "cannot tell" if it is not conclusive."""
+    return row.verdict if row.conclusive else CANNOT_TELL
 
 
 def _point(row: Pair | Unmatched) -> Params:

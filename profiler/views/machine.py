@@ -15,7 +15,7 @@ from profiler.explain.fusion.report import FusionReport
 from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.ops.matmul_table import MatmulRow
 from profiler.explain.tables import KernelRow, OpRow, Row
-from profiler.runs.compare.matching import Comparison, Pair, Unmatched
+from profiler.runs.compare.records import Comparison, Pair, Unmatched
 from profiler.runs.records import Case, Run
 from profiler.runs.tuning import Try, Tuning
 from profiler.version import FORMAT_VERSION

@@ -1,7 +1,7 @@
 """A grid's medians as a heat map that fits a screen."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from itertools import combinations
 from math import log
@@ -34,9 +34,16 @@ Axes = tuple[str, ...]
 
 
 def pivot(
-    cases: Sequence[Case], marked: Collection[Key], screen: Screen, of: str = ""
+    cases: Sequence[Case],
+    marked: Collection[Key],
+    screen: Screen,
+    of: str = "",
+    numbers: Mapping[Key, int] | None = None,
 ) -> list[Block]:
-    """Lays the cases out as a heat map, and puts a `!` on the cells that hold a marked case."""
+    """Lays the cases out as a heat map, and puts a `!` on the cells that hold a marked case.
+
+    With `numbers`, each cell leads to the slowest of its cases, or to a marked one.
+    """
     points = [case.params | {"variant": case.variant} for case in cases]
     axes = varying(points)
     down, across = _arrange(points, axes, len(marked), screen)
@@ -57,12 +64,18 @@ def pivot(
         partial = "*" if len(times[at]) < fullest else ""
         return worst + partial + units.duration(means[at])
 
+    def number(at: tuple[tuple[Value, ...], tuple[Value, ...]]) -> int | None:
+        if not (numbers and cells.get(at)):
+            return None
+        return numbers[max(cells[at], key=lambda c: (c.key in marked, c.median_us or 0)).key]
+
     rows = _places(points, down)
     columns = [Column(axis, [str(row[i]) for row in rows], "word") for i, axis in enumerate(down)]
     places = _places(points, across)
     for place, title in zip(places, _titles(across, places), strict=True):
         spots = [(row, place) for row in rows]
-        columns.append(Column(title, [*map(text, spots)], heat=[*map(heat.get, spots)]))
+        colours, cases_at = [*map(heat.get, spots)], [*map(number, spots)]
+        columns.append(Column(title, [*map(text, spots)], heat=colours, cases=cases_at))
     notes = []
     if averaged:
         notes.append(f"Each figure is a geometric mean over {', '.join(averaged)}.")
@@ -73,7 +86,7 @@ def pivot(
     caption = f"Medians of {of}" if of else "Medians"
     if across:
         caption += f", with {_listed(across)} across"
-    table = Table(columns, caption)
+    table = Table(columns, caption, " / ".join(across))
     return [table, Line(" ".join(notes))] if notes else [table]
 
 

@@ -33,6 +33,8 @@ def progress(console: Console) -> Iterator[Callable[[int, int, str, str], None]]
     reached: dict[int, float] = {}  # This maps each count of finished cases to when it was reached.
 
     def update(done: int, total: int, case: str, stage: str) -> None:
+        if done < max(reached, default=0):  # Another round of processes has begun.
+            reached.clear()
         reached.setdefault(done, monotonic())
         first, estimate = min(reached), ""
         if done - first >= _CASES_FOR_AN_ESTIMATE:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 
 from profiler.explain.findings import Finding
@@ -15,7 +16,7 @@ from profiler.views.tables import Detail, alert
 Namer = Callable[[Case], str]
 
 
-def run_heading(run: Run) -> tuple[Heading, *tuple[Line, ...]]:
+def run_heading(run: Run, live: bool = False) -> tuple[Heading, *tuple[Line, ...]]:
     """Returns the run's title with its fixed parameters, and the lines that go under it."""
     axes = varying([case.params for case in run.cases])
     fixed = {k: v for case in run.cases[:1] for k, v in case.params.items() if k not in axes}
@@ -23,7 +24,10 @@ def run_heading(run: Run) -> tuple[Heading, *tuple[Line, ...]]:
     lines = [*map(Line, [_environment_line(run), *run.notes])]
     if not run.complete:
         count = f"{len(run.cases)} of {run.planned}" if run.planned else len(run.cases)
-        lines.append(Line(f"This run was interrupted after {count} cases.", "bad"))
+        if live:
+            lines.append(Line(f"This run is still being measured: {count} cases so far.", "plain"))
+        else:
+            lines.append(Line(f"This run was interrupted after {count} cases.", "bad"))
     return Heading(title, f"{_only_variant(run, axes)} {units.assignments(fixed)}".strip()), *lines
 
 
@@ -44,12 +48,17 @@ def _only_variant(run: Run, axes: list[str]) -> str:
     return variants.pop() if axes and len(variants) == 1 else ""
 
 
+def warning_kind(warning: str) -> str:
+    """Returns what is left of a warning without its figures."""
+    return re.sub(r"[0-9.]+( [nµm]?s\b)?", "", warning)
+
+
 def case_warnings(run: Run) -> list[str]:
     """Returns each kind of warning once, with the cases that it concerns."""
     kinds = defaultdict(list)
     for case in run.cases:
         for warning in case.warnings:
-            kinds[re.sub(r"[0-9.]+", "", warning)].append((warning, case.variant))
+            kinds[warning_kind(warning)].append((warning, case.variant))
     lines = []
     for found in kinds.values():
         if len(found) > len({variant for _, variant in found}):
@@ -67,6 +76,9 @@ def _environment_line(run: Run) -> str:
     facts = device_facts(env)
     if env.cold:
         facts.append("cold cache")
+    if (most := max((len(case.process_medians_us) for case in run.cases), default=0)) > 1:
+        least = min(filter(None, (len(case.process_medians_us) for case in run.cases)))
+        facts.append(f"{most} processes" if least == most else f"{least} to {most} processes")
     if len(cards) > 1:
         facts.append(f"{len(cards)} cards")
     if len(nodes) > 1:
@@ -107,6 +119,11 @@ def remarks(run: Run) -> list[Block]:
         for note in case.notes:
             noted[note].append(case.variant)
     texts += [f"{', '.join(dict.fromkeys(variants))}: {note}" for note, variants in noted.items()]
+    if any((case.device_time_us or 0) > (case.median_us or inf) for case in cases):
+        texts.append(
+            "GPU time can exceed the median: it is a sum of kernels from other, traced calls. "
+            "Tracing lengthens each kernel a little, and kernels that overlap count in full."
+        )
     texts += _least_gpu_time(cases) + _unconfirmed_gains(cases)
     proofs: dict[str, list[str]] = defaultdict(list)
     for case in cases:
@@ -165,8 +182,11 @@ def unmeasured(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
     return shown
 
 
-def findings_by_cause(cases: list[Case], name: Namer) -> list[Block]:
-    """Returns one entry for each cause, worded for the first case that has it."""
+def findings_by_cause(cases: list[Case], name: Namer, in_full: int = 0) -> list[Block]:
+    """Returns one entry for each cause, worded for the first case that has it.
+
+    If at most `in_full` other cases have it, each gets its own words too.
+    """
     found: dict[str, list[tuple[Case, Finding]]] = defaultdict(list)
     for case in cases:
         for finding in case.findings:
@@ -175,5 +195,12 @@ def findings_by_cause(cases: list[Case], name: Namer) -> list[Block]:
     for (case, finding), *rest in sorted(found.values(), key=lambda g: -(g[0][1].cost_us or 1e18)):
         others = ", ".join(name(other) for other, _ in rest)
         also = f"{len(rest)} more cases" if len(rest) > 6 or len(others) > 120 else others
-        blocks.append(alert(finding, f"{name(case)}: ", f" Also in {also}." if rest else ""))
+        if len(rest) > in_full:
+            blocks.append(alert(finding, f"{name(case)}: ", f" Also in {also}."))
+            continue
+        own = [alert(found, f"{name(other)}: ") for other, found in rest]
+        lines = [
+            it.message + (f" {it.advice}" if it.advice != finding.advice else "") for it in own
+        ]
+        blocks.append(replace(alert(finding, f"{name(case)}: "), others=lines))
     return blocks

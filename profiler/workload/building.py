@@ -102,6 +102,12 @@ def resident_tensors(workload: Workload) -> list[torch.Tensor]:
     return [*tensors_in(workload.inputs), *module_tensors(workload.fn)]
 
 
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """Returns whether a tensor is in a channels-last layout, and not contiguous as well."""
+    in_order = tensor.dim() in (4, 5) and tensor.layout == torch.strided
+    return in_order and tensor.movedim(1, -1).is_contiguous() and not tensor.is_contiguous()
+
+
 def name_of_dtype(dtype: torch.dtype) -> str:
     """Returns a name such as "float32"."""
     return str(dtype).removeprefix("torch.")

@@ -21,7 +21,7 @@ def copy_module(fn: Callable[..., Any]) -> Callable[..., Any]:
     copies = {id(tensor): tensor.detach().clone() for tensor in computed}
     for buffer in filter(is_lazy, (each for m in modules for each in m.buffers(recurse=False))):
         copies[id(buffer)] = UninitializedBuffer()
-        copies[id(buffer)].data = buffer.data.clone()  # It is empty, but has a device and a dtype.
+        copies[id(buffer)].data = torch.empty(0, dtype=buffer.dtype, device=buffer.device)
     return copy.deepcopy(fn, copies)
 
 

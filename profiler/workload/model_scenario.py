@@ -8,7 +8,7 @@ import torch
 
 from profiler.errors import InputError
 from profiler.torch_compat import autocast_traced_convolutions, jit_constants, retype_jit_constants
-from profiler.workload.building import module_tensors, name_of_dtype, tensors_in
+from profiler.workload.building import is_channels_last, module_tensors, name_of_dtype, tensors_in
 from profiler.workload.copying import copy_inputs
 from profiler.workload.lazy import materialise
 from profiler.workload.loaded_scenario import LoadedScenario
@@ -34,7 +34,7 @@ def model_scenario(model: UserModel, inputs: Sequence[Input]) -> LoadedScenario:
     examples = [] if inputs else tensors_in(model.example_inputs)
     existing = [*_weights(model.original), *model.captured_tensors, *examples]
     own_dtype = _default_dtype(existing, inputs)
-    own_layout = "channels_last" if any(map(_is_channels_last, existing)) else "contiguous"
+    own_layout = "channels_last" if any(map(is_channels_last, existing)) else "contiguous"
 
     def build(params: Any, device: torch.device) -> Workload:
         fn, dtype = model.copy_to(device), getattr(torch, params.dtype)
@@ -118,10 +118,3 @@ def _convert_layout(tensors: list[torch.Tensor], layout: str) -> None:
         if channels_last := _CHANNELS_LAST.get(tensor.dim()):
             wanted = channels_last if layout == "channels_last" else torch.contiguous_format
             tensor.data = torch.empty_like(tensor.data, memory_format=wanted).copy_(tensor.data)
-
-
-def _is_channels_last(tensor: torch.Tensor) -> bool:
-    layout = _CHANNELS_LAST.get(tensor.dim())
-    return bool(
-        layout and tensor.is_contiguous(memory_format=layout) and not tensor.is_contiguous()
-    )

@@ -14,7 +14,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from profiler.runs.folder import trace_name
+from profiler.runs.folder import lock_folder, trace_name
 from tests.support import (
     HOSTILE,
     SAMPLE,
@@ -32,6 +32,7 @@ from tests.support import (
 
 RUN = json.loads((SAMPLE / "run.json").read_text())
 ODD = "<img src=x onerror=alert(1)> &#?%.json"
+REPORT = "plugin/fuseprof/report"
 _OPENER = build_opener(ProxyHandler({}))
 
 
@@ -71,6 +72,7 @@ def logs(tmp_path_factory):
     logs, outside = root / "logs", root / "logs-outside"
     for folder in (logs / "sample", outside):
         shutil.copytree(SAMPLE, folder)
+    save([event("kernel", "k", 0, 1)], logs / "sample/beside.json")
     (logs / "theirs").mkdir()
     shutil.copy(recorded("conv_transpose1d"), logs / "theirs/worker0.json.gz")
     save([event("kernel", HOSTILE[0], 0, 1)], logs / ODD)
@@ -111,11 +113,53 @@ def test_the_tab_shows_a_runs_kernels_and_anyones_trace(board, page):
     assert tab.locator("img").count() == report.locator("img").count() == 0
 
 
+def test_the_address_holds_the_run_through_reload_back_and_a_bookmark(board, page):
+    from playwright.sync_api import expect
+
+    tab = page.frame_locator("iframe[src*=fuseprof]")
+    report = tab.frame_locator("iframe")
+
+    def shows(path, title):
+        expect(tab.locator("select")).to_have_value(path, timeout=60_000)
+        expect(report.locator("h1")).to_contain_text(title, timeout=60_000)
+
+    page.goto(f"{board}&run=sample%2Frun.json")
+    shows("sample/run.json", "conv_add_relu")
+    report.get_by_role("link", name="Roofline").click()
+    tab.locator("select").select_option(label=ODD)
+    shows(ODD, ODD)
+    page.go_back()
+    shows("sample/run.json", "conv_add_relu")
+    page.go_forward()
+    shows(ODD, ODD)
+    page.reload()
+    shows(ODD, ODD)
+
+    page.route("**/fuseprof/entries", lambda route: route.fulfill(body="A proxy's own page."))
+    tab.get_by_role("button", name="Refresh").click()
+    expect(tab.get_by_role("status")).to_contain_text("Cannot list the runs")
+    page.unroute_all()
+    page.evaluate("location.hash = '#fuseprof&run=gone.json'")
+    expect(tab.get_by_role("status")).to_have_text("The log folder has no gone.json.")
+
+
+def test_a_live_run_is_not_called_interrupted(board, logs):
+    (folder := logs / "live").mkdir()
+    save(RUN | {"complete": False, "cases": RUN["cases"][:1]}, folder / "run.json")
+    try:
+        with lock_folder(folder):
+            assert "still being measured" in get(board, REPORT, path="live/run.json")[1]
+        assert "was interrupted" in get(board, REPORT, path="live/run.json")[1]
+    finally:
+        shutil.rmtree(folder)
+
+
 def test_nothing_outside_the_log_folder_is_served(board, logs):
     entries = get_json(board, "plugin/fuseprof/entries")
     assert {entry["path"]: entry["kind"] for entry in entries} == {
         **dict.fromkeys(["sample/run.json", "leaky/run.json"], "run"),
         **dict.fromkeys([ODD, "damaged.json", "theirs/worker0.json.gz"], "trace"),
+        "sample/beside.json": "trace",
     }
     secret = logs.parent / "logs-outside/secret.json"
     paths = [secret, "../logs-outside/secret.json", "link.json", "linked/run.json", "config.json"]

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -91,3 +92,33 @@ def test_another_process_on_the_card_is_reported():
 def test_a_card_that_is_not_there():
     assert "no cuda:99" in refused("scenario", "conv_add_relu", "--device=cuda:99")
     assert "no cuda:99" in refused("scenario", "conv_add_relu", "--gpus=0,99")
+
+
+def test_tf32_is_off_if_the_driver_is_told_so():
+    layer = ["layer", "Conv2d(64, 64, 3)", "--input=8x64x32x32", "--variants=eager"]
+    run = cli_json(*layer, "--max-time=0.05", NVIDIA_TF32_OVERRIDE="0")
+    [case] = run["cases"]
+    assert (run["environment"]["tf32"], case["tolerance"]) == (False, 1e-4)
+    assert "NVIDIA_TF32_OVERRIDE" in run["notes"][0]
+    assert "tf32" not in {row["dtype"] for row in case["kernels"]}
+
+
+def test_frozen_runs_under_autocast_and_in_two_processes():
+    layer = ["layer", "Conv2d(8, 8, 3), BatchNorm2d(8), ReLU()", "--input=2x8x16x16"]
+    options = ["--autocast=float16", "--variants=frozen", "--processes=2", "--max-time=0.05"]
+    [case] = cli_json(*layer, *options)["cases"]
+    assert [row["dtype"] for row in case["convs"]] == ["float16"]
+    assert len(case["process_medians_us"]) == 2
+
+
+def test_ops_on_the_benchmark_thread_are_recorded():
+    Path("net.py").write_text(
+        "import torch\n"
+        "from profiler.tuning.rewrites.autotune import cudnn_benchmark\n"
+        "x, weight = (torch.randn(8, 8, n, n, device='cuda') for n in (16, 3))\n"
+        "run = cudnn_benchmark(lambda x: [torch.conv2d(x, weight)], [x])\n"
+        "def net(x):\n    return run(x)\n"
+    )
+    options = ["--input=8x8x16x16", "--variants=eager", "--max-time=0.05"]
+    [case] = cli_json("model", "net.py:net", *options)["cases"]
+    assert [(row["calls"], row["input"]) for row in case["convs"]] == [(1, [8, 8, 16, 16])]

@@ -2,6 +2,7 @@ import copy
 import csv
 import json
 import os
+import statistics
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support import (
     SAMPLE,
     cli,
     cli_json,
+    event,
     recorded,
     recorded_run,
     refused,
@@ -56,6 +58,81 @@ def test_the_verdict_and_the_gate(a, b, verdict, fails):
     same, row = result["rows"]
     assert (same["ratio"], row["verdict"], row["fails"]) == (1, verdict, fails)
     assert result["geomean_ratio"] == pytest.approx((row["b_us"] / row["a_us"]) ** 0.5)
+
+
+def in_processes(*medians, waited=0.0, **more):
+    figures = {
+        "median_us": statistics.median(medians),
+        "iqr_us": 1,
+        "host_us": None,
+        "device_time_us": None,
+        "process_medians_us": medians,
+        "cpu_wait_shares": [waited] * len(medians),
+    }
+    return lambda case: case.update(figures | more)
+
+
+STEADY = in_processes(99, 100, 101)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "verdict", "conclusive", "fails"),
+    [
+        (STEADY, in_processes(100, 101, 102), "same", True, False),
+        (STEADY, in_processes(109, 110, 111), "slower", True, True),
+        (STEADY, in_processes(79, 80, 81), "faster", True, False),
+        # Either side's spread counts.
+        (STEADY, in_processes(100, 120, 150), "same", False, False),
+        (in_processes(80, 100, 130), in_processes(119, 120, 121), "same", False, False),
+        (timed(100, 1), in_processes(100, 120, 150), "same", False, False),
+        (in_processes(80, 100, 130), in_processes(400, 500, 600), "slower", True, True),
+        # A neighbour explains a slower B, up to a point, and can hide one if it was beside A.
+        (STEADY, in_processes(149, 150, 151, waited=0.3), "slower", False, False),
+        (STEADY, in_processes(150, waited=0.3), "slower", False, False),
+        (STEADY, in_processes(299, 300, 301, waited=0.3), "slower", True, True),
+        (STEADY, in_processes(99, 100, 101, waited=0.3), "same", True, False),
+        (in_processes(99, 100, 101, waited=0.3), STEADY, "same", False, False),
+        (in_processes(79, 80, 81, waited=0.3), STEADY, "slower", True, True),
+        (STEADY, in_processes(199, 200, 201, gpu_shared=True), "slower", False, False),
+        # A busy host does not explain a call that waits for the GPU.
+        (STEADY, in_processes(149, 150, 151, waited=0.5, host_us=10), "slower", True, True),
+    ],
+)
+def test_the_gate_uses_both_sides_processes_and_neighbours(a, b, verdict, conclusive, fails):
+    files = altered("a.json", a), altered("b.json", b)
+    done = cli("compare", *files, "--fail-above=5", "--format=json", status=int(fails))
+    row = json.loads(done.stdout)["rows"][1]
+    assert (row["verdict"], row["conclusive"], row["fails"]) == (verdict, conclusive, fails)
+    assert ("Cannot tell for variant=script" in done.stderr) == (not conclusive)
+    assert (
+        "cannot tell" in cli("compare", *files, "--fail-above=5", status=int(fails)).stdout
+    ) == (not conclusive)
+
+
+def test_both_sides_warnings_are_kept_and_one_process_is_pointed_out():
+    a, b = (altered(f"{n}.json", in_processes(9, 9, warnings=[f"Hot {n}."])) for n in "ab")
+    stderr = cli("compare", a, b).stderr
+    assert "In A, variant=script: Hot a." in stderr
+    assert "In B, variant=script: Hot b." in stderr
+    assert "A and B have times from one process only" in stderr
+
+
+def test_traces_without_steps_count_the_ops_that_came_and_went():
+    a, b = (recorded(f"chain_{variant}_c8_h244_k3_nhwc") for variant in ("compile", "eager"))
+    done = cli("compare", a, b, "--fail-above=3", "--format=json", status=1)
+    [whole] = [row for row in json.loads(done.stdout)["rows"] if row["fails"]]
+    assert (whole["params"], round(whole["a_us"]), round(whole["b_us"])) == (
+        {"whole": "trace"},
+        8097,
+        8557,
+    )
+    assert "as many iterations" in done.stderr
+    assert "as many iterations" in cli("compare", b, a, "--fail-above=3").stderr
+
+
+def test_traces_without_steps_count_their_calls():
+    a, b = (save([event("kernel", "k", 2 * n, 1) for n in range(c)], f"{c}.json") for c in (5, 20))
+    assert "4× the calls" in cli("compare", a, b, "--fail-above=5", status=1).stderr
 
 
 def test_it_names_the_kernel_and_the_library_that_changed():

@@ -148,6 +148,51 @@ def test_a_sweep(page):
     assert "its trace is not in the run folder" in page.locator("[data-panel]:visible").inner_text()
 
 
+def test_a_small_sweep_leads_from_its_heat_map_and_its_bars_to_a_case(page):
+    cases = [
+        case | {"params": case["params"] | {"kernel": kernel}, "median_us": kernel * 1000 + index}
+        for kernel in (3, 5, 7)
+        for index, case in enumerate(RUN["cases"][:2])
+    ]
+    cases[0] |= {"status": "failed", "reason": "it crashed", "median_us": None}
+    visit(page, "report", save(RUN | {"cases": cases}))
+    assert "Of 6 cases, 1 failed" in page.locator("header").inner_text()
+    assert page.locator(".heat .across").inner_text() == "variant"
+
+    def shown():
+        settle(page)
+        return page.locator("#case option:checked").inner_text()
+
+    page.locator(".heat tr", has_text="7").locator("td").last.click()
+    assert shown() == "script kernel=7"
+    assert page.locator("[data-panel='5']").is_visible()
+    page.locator("#cases .bars .point").nth(1).click(force=True)
+    page.wait_for_selector("[data-panel='2']:visible")
+    assert shown() == "eager kernel=5"
+    marked = page.locator(".cases tr", has_text="fastest")
+    assert marked.evaluate_all("rows => rows.map(row => row.dataset.case)") == ["2", "4"]
+
+
+def test_a_run_names_its_fastest_variant_and_hides_no_finding_or_kernel(page):
+    visit(page, "report", SAMPLE)
+    fastest = min(RUN["cases"], key=lambda case: case["median_us"])
+    assert f"Fastest: {fastest['variant']}," in page.locator("header").inner_text()
+    findings = page.locator("#findings").inner_text()
+    for case in RUN["cases"]:
+        assert all(f"{case['variant']}: {each['message']}" in findings for each in case["findings"])
+    [row] = RUN["cases"][0]["convs"]
+    [per_call] = column(table(page, "per call"), "per call")
+    assert micros(per_call) == pytest.approx(row["total_us"] / row["calls"], rel=0.01)
+
+    area = page.locator("[data-kind=timeline]:visible .nsewdrag")
+    area.scroll_into_view_if_needed()
+    box = area.bounding_box()
+    middle_of_last_row = box["y"] + box["height"] - 14
+    page.mouse.move(box["x"] + box["width"] / 2, middle_of_last_row)
+    tooltip = page.locator("[data-kind=timeline]:visible .hovertext").bounding_box()
+    assert tooltip["y"] > middle_of_last_row + 11
+
+
 def test_tuning_and_a_comparison(page):
     visit(page, "report", recorded_run("tuned"))
     assert "2.73× as fast" in page.locator("#tuning").inner_text()

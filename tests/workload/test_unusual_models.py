@@ -138,7 +138,13 @@ def test_paths_that_are_not_utf8(monkeypatch):
     out = os.fsdecode(b"r\xe9sultat")
     args = ["model", f"{name}:net", "--input=2", "--variants=eager", *QUICK, f"--out={out}"]
     assert statuses(by_variant(cli_json(*args))) == {"eager": "ok"}
-    for command in (["show"], ["trace"], ["compare", out], ["resume"], ["report"]):
+    for command in (
+        ["show"],
+        ["trace"],
+        ["compare", out],
+        ["scenario", "--resume"],
+        ["report", "-o", "p.html"],
+    ):
         cli(*command, out)
     assert cli_json("compare", out, out)["a"]["path"] == "r\ufffdsultat"
 

@@ -6,7 +6,7 @@ from profiler.explain.evidence import Evidence
 from profiler.explain.findings import completeness, helpers, host, maths
 from profiler.explain.findings.finding import Finding
 
-__all__ = ["Finding", "find_causes"]
+__all__ = ["Finding", "costliest_first", "find_causes"]
 
 _CHECKS = [
     completeness.trace_truncated,
@@ -23,6 +23,10 @@ _CHECKS = [
 
 
 def find_causes(evidence: Evidence) -> list[Finding]:
-    """Returns the findings, costliest first. Those with no cost lead, as they qualify the rest."""
-    found = [finding for check in _CHECKS if (finding := check(evidence))]
+    """Runs every check, and returns the findings."""
+    return costliest_first([finding for check in _CHECKS if (finding := check(evidence))])
+
+
+def costliest_first(found: list[Finding]) -> list[Finding]:
+    """Sorts findings. Those with no cost lead, as they qualify the rest."""
     return sorted(found, key=lambda finding: -inf if finding.cost_us is None else -finding.cost_us)

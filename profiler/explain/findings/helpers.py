@@ -4,7 +4,7 @@ from collections import Counter
 
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings.finding import Finding, matters, share
-from profiler.explain.findings.layout_advice import channels_last, is_1d
+from profiler.explain.findings.layout_advice import channels_last_words, is_1d
 from profiler.explain.fusion.groups import unfused_chains
 from profiler.explain.kernels.rules import Role
 
@@ -23,17 +23,16 @@ def layout_transposes(evidence: Evidence) -> Finding | None:
     cost = _role_time(evidence, Role.LAYOUT_CHANGE)
     if not matters(evidence, cost, 0.1):
         return None
-    worst = max(evidence.convs, key=lambda row: row.helper_us or 0, default=None)
+    helped = [row for row in evidence.convs if row.helper_us]
+    worst = max(helped, key=lambda row: row.helper_us or 0, default=evidence.given)
     shapes = [row.input for row in evidence.convs if row.input]
-    if worst and not worst.helper_us:  # The changes of layout belong to no convolution's op.
-        worst = None
     if worst and worst.layout == "channels_last":
         remedy = "the contiguous layout" if evidence.flag("benchmark") else "cudnn.benchmark"
         advice = f"It runs in channels last already. Try {remedy}, or another dtype."
     elif worst and is_1d(worst):
-        advice = _AS_2D.format(channels_last(evidence, None))
+        advice = _AS_2D.format(channels_last_words(evidence))
     else:
-        advice = f"{_FOR_BOTH.format(channels_last(evidence, None))}: "
+        advice = f"{_FOR_BOTH.format(channels_last_words(evidence))}: "
         advice += (
             "with so few channels it can get a slower kernel, unless cudnn.benchmark is on."
             if shapes

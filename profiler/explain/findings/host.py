@@ -16,14 +16,18 @@ def host_bound(evidence: Evidence) -> Finding | None:
     if evidence.median_us is None:
         return _from_trace(evidence)
     busy_us = evidence.micros(max(device.busy for device in evidence.activity))
-    idle_us = evidence.median_us - busy_us
-    if idle_us < _LIVE_IDLE * evidence.median_us:
-        return None
     graphed = any(launch.replays_graph for launch in evidence.trace.launches)
+    return host_bound_at(evidence.median_us, busy_us, graphed)
+
+
+def host_bound_at(median_us: float, busy_us: float, graphed: bool) -> Finding | None:
+    """Returns the finding if the GPU is idle for much of this median."""
+    idle_us = median_us - busy_us
+    if idle_us < _LIVE_IDLE * median_us:
+        return None
     return Finding(
         "host_bound",
-        f"The GPU works for only {busy_us / evidence.median_us:.0%} of the median: it waits for "
-        "the host.",
+        f"The GPU works for only {busy_us / median_us:.0%} of the median: it waits for the host.",
         idle_us,
         "This is already a CUDA graph. Give each replay more work."
         if graphed

@@ -41,6 +41,22 @@ class GpuHealth:
                 return [*self._throttled(), *self._shared()]
         return ["Whether the GPU is shared or throttled is unknown: NVML did not answer."]
 
+    def had_busy_neighbour(self, since: float) -> bool | None:
+        """Returns whether another process has used the card since this Unix time, if NVML knows.
+
+        A process that only holds memory, such as an idle notebook, does not count.
+        """
+        if self._handle is None:
+            return None
+        if self._busy_before >= _BUSY_PERCENT:
+            return True
+        with suppress(pynvml.NVMLError):
+            if len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)) < 2:
+                return False
+            samples = pynvml.nvmlDeviceGetProcessUtilization(self._handle, int(since * 1e6))
+            return len({sample.pid for sample in samples if sample.smUtil}) > 1
+        return None
+
     def _throttled(self) -> list[str]:
         reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)
         clock = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)

@@ -1,5 +1,6 @@
 """Records calls with torch.profiler, and reads the saved trace back."""
 
+import errno
 import gzip
 import os
 import tempfile
@@ -114,6 +115,17 @@ def _export(profiler: profile, file: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         with chdir(scratch):  # A trace records its own path, which should not name this machine's.
             profiler.export_chrome_trace(file.stem)
-        with Path(scratch, file.stem).open("rb") as plain, gzip.open(file, "wb", 6) as packed:
+        # Kineto does not report that a write failed. It leaves a file that is cut off, or none.
+        if not _ends_whole(exported := Path(scratch, file.stem)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        with exported.open("rb") as plain, gzip.open(file, "wb", 6) as packed:
             while lines := plain.readlines(1 << 20):
                 packed.write(for_tensorboard(b"".join(lines)))
+
+
+def _ends_whole(exported: Path) -> bool:
+    if not exported.exists():
+        return False
+    with exported.open("rb") as text:
+        text.seek(max(0, exported.stat().st_size - 4096))
+        return b'"traceName"' in text.read()

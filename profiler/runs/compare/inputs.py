@@ -1,14 +1,20 @@
 """Reads a run, a classic table or a trace as a list of cases that can be compared."""
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from profiler.errors import InputError
-from profiler.files import FileKind, decode_text, kind_of_content, kind_of_file, read_head
+from profiler.files import (
+    FileKind,
+    decode_text,
+    kind_of_content,
+    kind_of_file,
+    read_head,
+    shown_path,
+)
 from profiler.runs.classic_reader import read_table
-from profiler.runs.compare.trace_cases import trace_cases
+from profiler.runs.compare.trace_cases import total_us, trace_cases
 from profiler.runs.folder import RUN_FILE, find_run, load_run
 from profiler.runs.records import Case, Run, Value
 from profiler.trace.files import find_traces
@@ -36,6 +42,8 @@ class Results:
     cases: list[Case]
     folder: Path | None = None  # This folder holds a run's traces.
     missing: int = 0  # An interrupted run never reached this many cases.
+    steps: int = 0  # Only a trace has profiler steps, and a total time.
+    total_us: float = 0
 
 
 def identify(path: Path) -> tuple[Kind, Path]:
@@ -58,7 +66,7 @@ def read_results(path: Path) -> Results:
     kind, file = identify(path)
     if kind == "run":
         results = run_results(load_run(file), file.parent, "")
-        return results if file.name == RUN_FILE else replace(results, path=_shown(file))
+        return results if file.name == RUN_FILE else replace(results, path=shown_path(file))
     return trace_results(file) if kind == "trace" else _table(file)
 
 
@@ -66,7 +74,7 @@ def run_results(run: Run, folder: Path | None, name: str) -> Results:
     """Wraps a run. `name` is shown for one that has no folder."""
     facts = {"scenario": run.scenario, **run.environment.facts()}
     missing = max((run.planned or 0) - len(run.cases), 0)
-    return Results(_shown(folder) if folder else name, "run", facts, run.cases, folder, missing)
+    return Results(shown_path(folder) if folder else name, "run", facts, run.cases, folder, missing)
 
 
 def trace_results(path: Path) -> Results:
@@ -81,7 +89,9 @@ def trace_results(path: Path) -> Results:
         "device": "cuda" if trace.uses_device else "cpu",
         "device_name": ", ".join(sorted(filter(None, cards))) or None,
     }
-    return Results(_shown(path), "trace", facts, cases)
+    return Results(
+        shown_path(path), "trace", facts, cases, steps=len(trace.steps), total_us=total_us(trace)
+    )
 
 
 def as_trace(results: Results) -> Results:
@@ -120,9 +130,5 @@ def _table(path: Path) -> Results:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return Results(
-        _shown(path), "table", {"scenario": table.scenario, "cudnn": table.cudnn}, table.cases
+        shown_path(path), "table", {"scenario": table.scenario, "cudnn": table.cudnn}, table.cases
     )
-
-
-def _shown(path: Path) -> str:
-    return os.fsencode(path).decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Turns a trace into cases, one for each convolution and each other op, and one for the whole."""
+"""Turns a trace into cases, one for each convolution and each other op."""
 
 from collections import defaultdict
 from statistics import fmean, median, quantiles
@@ -13,8 +13,6 @@ from profiler.explain.tables import kernel_rows
 from profiler.runs.records import Case, Params
 from profiler.trace.activity import own_times
 from profiler.trace.events import DeviceEvent, Op, Trace
-
-WHOLE_STEP: Params = {"whole": "step"}
 
 _MIN_CALLS = 5  # Fewer calls give no usable interquartile range.
 
@@ -38,11 +36,14 @@ def trace_cases(trace: Trace) -> list[Case]:
         cases.append(_case({"conv": name, "pass": pass_}, calls, trace, bool(group[0].conv.stride)))
     for (kind, name), calls in _other_work(evidence).items():
         cases.append(_case({kind: name}, calls, trace, alike=False))
-    if trace.steps:
-        ops = sum(op.end - op.start for op in trace.ops if not op.parent) / 1e3
-        each = (evidence.device_time_us if trace.uses_device else ops) / len(trace.steps)
-        cases.append(Case(params=WHOLE_STEP, variant="", status="ok", median_us=each))
     return [case for case in cases if case.median_us]
+
+
+def total_us(trace: Trace) -> float:
+    """Returns the trace's GPU time, or for a CPU trace the time of its outermost ops."""
+    if trace.uses_device:
+        return sum(event.duration for event in trace.events) / 1e3
+    return sum(op.end - op.start for op in trace.ops if not op.parent) / 1e3
 
 
 def _other_work(evidence: Evidence) -> dict[tuple[str, str], Calls]:

@@ -8,9 +8,10 @@ from typing import Any
 
 from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.timeline import Timeline
-from profiler.runs.compare.matching import Pair
+from profiler.runs.compare.records import Pair
 from profiler.runs.records import Case
 from profiler.views import units
+from profiler.views.compare_page import CANNOT_TELL, shown_verdict
 from profiler.views.html.parts import Chart
 from profiler.views.run_remarks import Namer
 
@@ -22,7 +23,8 @@ _ROOM = 0.5  # The axis extends this many decades beyond the points.
 
 def spread_chart(cases: Sequence[Case], name: Namer) -> list[Chart]:
     """Draws each case's median as a bar, with its interquartile range and its GPU time."""
-    if not (cases := [case for case in cases if case.median_us]):
+    numbers = [number for number, case in enumerate(cases) if case.median_us]
+    if not (cases := [cases[number] for number in numbers]):
         return []
     scale, unit = _time_unit(max(case.median_us or 0 for case in cases))
     rows = [*range(len(cases))]
@@ -32,6 +34,7 @@ def spread_chart(cases: Sequence[Case], name: Namer) -> list[Chart]:
         "name": "median",
         "x": [(case.median_us or 0) / scale for case in cases],
         "y": rows,
+        "customdata": numbers,  # A click leads to the case of this number.
         "error_x": {"array": [case.iqr_us and case.iqr_us / 2 / scale for case in cases]},
         "hovertext": [
             _lines(name(c), f"median {units.duration(c.median_us)}, IQR {units.duration(c.iqr_us)}")
@@ -43,6 +46,7 @@ def spread_chart(cases: Sequence[Case], name: Namer) -> list[Chart]:
         "name": "GPU time",
         "x": [case.device_time_us and case.device_time_us / scale for case in cases],
         "y": rows,
+        "customdata": numbers,
         "marker": {"symbol": "diamond", "size": 9},
         "hovertext": [f"GPU time {units.duration(case.device_time_us)}" for case in cases],
     }
@@ -59,7 +63,10 @@ def spread_chart(cases: Sequence[Case], name: Namer) -> list[Chart]:
         },
     }
     traces = [medians, on_gpu] if any(case.device_time_us for case in cases) else [medians]
-    note = "A whisker is as wide as the interquartile range. A case of under 5 samples has none."
+    note = (
+        "Click a bar for its kernels. A whisker is as wide as the interquartile range. A case of "
+        "under 5 samples has none."
+    )
     return [Chart("figure", {"data": traces, "layout": layout}, "", note)]
 
 
@@ -117,8 +124,8 @@ def roofline_chart(rows: Iterable[tuple[str, str, ConvRow]]) -> list[Chart]:
 def ratio_chart(rows: Sequence[Pair]) -> Chart:
     """Draws B ÷ A against the time in A."""
     traces = []
-    for verdict in ("same", "slower", "faster"):
-        pairs = [row for row in rows[:_MAX_POINTS] if row.verdict == verdict]
+    for verdict in ("same", "slower", "faster", CANNOT_TELL):
+        pairs = [row for row in rows[:_MAX_POINTS] if shown_verdict(row) == verdict]
         texts = [
             _lines(
                 f"{row.variant} {units.assignments(row.params)}",

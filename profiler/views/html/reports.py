@@ -1,19 +1,20 @@
 """What the report of a run, a trace or a comparison says, and in which order."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import chain
+from typing import Literal
 
 from profiler.explain.attribution.modules import ModuleRow, any_attributed
 from profiler.explain.explanation import AnyRow, Overview
 from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.timeline import Timeline
-from profiler.runs.compare.matching import Comparison
+from profiler.runs.compare.records import Comparison
 from profiler.runs.neighbours import Step, worst_cases
 from profiler.runs.records import Case, Run
 from profiler.runs.selection import varying
-from profiler.views.blocks import Block, Line, Table
-from profiler.views.case_table import costs_table, summary_table
+from profiler.views.blocks import Block, Column, Line, Table
+from profiler.views.case_table import costs_table, fastest_variants, summary_table
 from profiler.views.compare_page import compare_page, gate_message, moved_kernels
 from profiler.views.fusion_page import fusion_blocks
 from profiler.views.html import charts
@@ -32,20 +33,24 @@ from profiler.views.sweep_page import finding_counts, is_grid, neighbour_tables
 from profiler.views.tables import Detail, alert, primitives_table, rows_table
 from profiler.views.trace_page import trace_heading
 from profiler.views.tuning_page import gains_table, tuning_blocks
+from profiler.views.units import duration, plural
 
 _MAX_BARS = 32
 _MAX_NEIGHBOURS = 12
 _NO_FINDING = Line("No finding: none of the known causes of a slow convolution shows here.")
 
 
-def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -> Report:
+def run_report(
+    run: Run, timelines: Sequence[Timeline | str], top: int | None, live: bool
+) -> Report:
     """Builds a run's report. Each case comes with a timeline, or the reason why it has none."""
     cases, name, detail = run.cases, case_namer(run), Detail(top, in_browser=True)
-    heading, *facts = run_heading(run)
+    heading, *facts = run_heading(run, live)
     header: list[Part] = [heading, *facts, Line(f"Recorded {run.created}.")]
     if not cases:
         return Report(heading.text, header, {})
-    axes = varying([case.params for case in cases])
+    axes, fastest = varying([case.params for case in cases]), fastest_variants(cases)
+    header += _outcome(cases, [] if axes else fastest)
     measured = [case for case in cases if case.status == "ok"]
     grid = is_grid(run)
 
@@ -58,7 +63,7 @@ def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -
         kind = "kernel" if run.device_of(case) != "cpu" else "op (own CPU time)"
         modules = case.modules if any_attributed(case.modules) else []
         return [
-            *map(alert, case.findings if axes else []),
+            *map(alert, case.findings),
             *_table(case.kernels, kind, detail, "Kernels" if kind == "kernel" else "Ops"),
             *primitives_table(case.primitives, detail, "oneDNN"),
             *_table(case.convs, "", detail, "Convolutions"),
@@ -74,18 +79,19 @@ def run_report(run: Run, timelines: Sequence[Timeline | str], top: int | None) -
     worst = worst_cases(cases) if grid else []
     first = cases.index(worst[0].end if worst else (measured or cases)[0])
     contents = list(map(panel, cases, timelines))
+    in_full = 0 if axes else len(cases)  # A sweep's own findings are in each case's panel.
     fusing = any(case.fusion for case in measured)
     sections: dict[str, Sequence[Part]] = {
         "Findings": [
-            *((findings_by_cause(measured, name) or [_NO_FINDING]) if measured else []),
+            *((findings_by_cause(measured, name, in_full) or [_NO_FINDING]) if measured else []),
             *(finding_counts(cases) if grid else []),
             *unmeasured(cases, name, Detail(_MAX_NEIGHBOURS)),
             *(Line(f"Warning: {text}", "plain") for text in case_warnings(run)),
         ],
-        "Heat maps": _heat_maps(cases, worst) if grid else [],
+        "Heat maps": _heat_maps(cases, worst, grid) if axes else [],
         "Cases" if axes else "Variants": [
             *(charts.spread_chart(cases, name) if len(cases) <= _MAX_BARS else []),
-            CaseList(summary_table(run, axes)),
+            CaseList(_marked(summary_table(run, axes), cases, fastest)),
             *remarks(run),
             *([costs_table(measured)] if measured and not axes else []),
         ],
@@ -134,6 +140,22 @@ def _table(rows: Sequence[AnyRow], title: str, detail: Detail, caption: str = ""
     return rows_table(rows, title, detail, caption) if rows else []
 
 
+def _outcome(cases: Sequence[Case], fastest: Sequence[Case]) -> list[Line]:
+    lines = [Line(f"Fastest: {c.variant}, {duration(c.median_us)}.", "plain") for c in fastest]
+    counts = Counter(case.status for case in cases if case.status != "ok")
+    if counts:
+        words = " and ".join(f"{count} {status}" for status, count in sorted(counts.items()))
+        tone: Literal["bad", "quiet"] = "bad" if counts["failed"] else "quiet"
+        lines.append(Line(f"Of {plural(len(cases), 'case')}, {words}. Findings says why.", tone))
+    return lines
+
+
+def _marked(table: Table, cases: Sequence[Case], fastest: Sequence[Case]) -> Table:
+    keys = {case.key for case in fastest}
+    marks = Column("", ["★ fastest" if case.key in keys else "" for case in cases], "word")
+    return Table([*table.columns, marks]) if keys else table
+
+
 def _roofline(cases: Sequence[Case], name: Namer) -> list[Part]:
     chart = charts.roofline_chart(
         (
@@ -149,12 +171,15 @@ def _roofline(cases: Sequence[Case], name: Namer) -> list[Part]:
     return [*chart, note] if chart and tuned else [*chart]
 
 
-def _heat_maps(cases: Sequence[Case], worst: list[Step]) -> list[Block]:
-    """Returns one map for each variant and pass, which leaves room for the other parameters."""
+def _heat_maps(cases: Sequence[Case], worst: list[Step], grid: bool) -> list[Block]:
+    """Returns one map, or for a large grid one for each variant and pass, which leaves room."""
+    numbers = {case.key: number for number, case in enumerate(cases)}
+    if not grid:
+        return pivot(cases, (), BROWSER, numbers=numbers)
     marked = {step.end.key for step in worst[:_MAX_NEIGHBOURS]}
     facets = defaultdict(list)
     for case in cases:
         facets[f"{case.variant} {case.params.get('pass', '')}".strip()].append(case)
-    maps = (pivot(group, marked, BROWSER, title) for title, group in facets.items())
+    maps = (pivot(group, marked, BROWSER, title, numbers) for title, group in facets.items())
     scales = [Line("Each map has its own scale of colours.")] if len(facets) > 1 else []
     return [*scales, *chain(*maps), *neighbour_tables(cases, worst, _MAX_NEIGHBOURS)]

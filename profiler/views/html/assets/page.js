@@ -12,6 +12,7 @@ async function drawCharts() {
     const data = JSON.parse(figure.querySelector("script").textContent);
     Plotly.purge(element);
     await (figure.dataset.kind === "timeline" ? drawTimeline(element, data) : plot(element, data.data, data.layout));
+    element.on("plotly_click", ({ points: [{ customdata }] }) => customdata === undefined || goToCase(customdata));
   }
   document.body.ariaBusy = "false";
 }
@@ -37,14 +38,26 @@ async function showCase() {
   await drawCharts();
 }
 
-async function pickRow({ target, type, key }) {
-  const row = target.closest("[data-case]");
-  if (!row || (type === "keydown" && key !== "Enter") || !getSelection().isCollapsed) return;
-  picker.value = row.dataset.case;
+async function goToCase(number) {
+  picker.value = number;
   await showCase();
   picker.closest("section").scrollIntoView();
 }
 
+function pickRow({ target, type, key }) {
+  const row = target.closest("[data-case]");
+  if (!row || (type === "keydown" && key !== "Enter") || !getSelection().isCollapsed) return;
+  goToCase(row.dataset.case);
+}
+
+// In TensorBoard, Back goes from run to run, so a jump to a section must leave no history.
+function jumpInFrame(event) {
+  if (window === top || !event.target.hash) return;
+  event.preventDefault();
+  document.getElementById(event.target.hash.slice(1)).scrollIntoView();
+}
+
+document.querySelector("nav").addEventListener("click", jumpInFrame);
 picker?.addEventListener("change", showCase);
 document.addEventListener("click", pickRow);
 document.addEventListener("keydown", pickRow);

@@ -63,6 +63,15 @@ function shortened(text, most) {
   return characters.length <= most ? text : `${characters.slice(0, most - 1).join("")}…`;
 }
 
+// Plotly puts a tooltip beside its point, where it would cover the span that it describes.
+function moveTooltipUnder(element, row, rows) {
+  const layer = element.querySelector(".hoverlayer");
+  layer.style.transform = "";
+  const area = element.querySelector(".nsewdrag").getBoundingClientRect();
+  const rowEnd = area.top + (area.height * (row + 1)) / rows;
+  layer.style.transform = `translateY(${rowEnd - layer.getBoundingClientRect().top}px)`;
+}
+
 async function drawTimeline(element, timeline) {
   const whole = timeline.end;
   const [scale, unit] = whole >= 1e6 ? [1e6, "ms"] : [1e3, "µs"];
@@ -74,6 +83,7 @@ async function drawTimeline(element, timeline) {
       height: 90 + ROW * titles.length,
       margin: { l: TITLES },
       hoverdistance: ROW / 2,
+      hoverlabel: { showarrow: false },
       font: { size: 11 },
       dragmode,
       xaxis: { range: [from / scale, to / scale], title: { text: unit } },
@@ -88,6 +98,7 @@ async function drawTimeline(element, timeline) {
   }
 
   await draw(0, whole, "zoom");
+  element.on("plotly_hover", ({ points: [point] }) => moveTooltipUnder(element, point.y, titles.length));
   element.on("plotly_relayout", () => {
     const { xaxis, dragmode } = element.layout;
     const [from, to] = xaxis.range.map((edge) => edge * scale);
