@@ -9,6 +9,7 @@ given the usual depth in its parameters, so that its cases match. Runs that DIR 
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -29,8 +30,9 @@ BUSY = "import numpy\na = numpy.ones((1500, 1500))\nwhile True: a @ a"
 def measure(folder: Path, device: str, depth: int, busy: bool) -> Path:
     """Makes one run, unless the folder holds it already."""
     file = folder / "run.json"
-    if file.exists():
+    if file.exists() and json.loads(file.read_text())["complete"]:
         return folder
+    shutil.rmtree(folder, ignore_errors=True)
     command = [sys.executable, "-m", "profiler", "scenario", "conv_add_relu", f"--out={folder}"]
     start = time.monotonic()
     with ExitStack() as stack:

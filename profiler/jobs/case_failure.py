@@ -15,8 +15,10 @@ from profiler.workload.input_errors import EagerFailure, find_eager_failure
 from profiler.workload.scenario import Variant
 
 _STARTING_STAGES = (Stage.PREPARING, Stage.WARMING_UP)
-# Compilers pass the system's error on as text.
-_DISK_FULL = re.compile("No space left|quota exceeded|File too large|No usable temporary directory")
+# Compilers and the profiler pass the system's error on as text.
+_DISK_FULL = re.compile(
+    "No space left|quota exceeded|File too large|No usable temporary directory|Failed to save trace"
+)
 
 
 def result_of_error(case: Case, spec: CaseSpec, error: BaseException, stage: Stage) -> CaseResult:

@@ -23,7 +23,7 @@ _EVENT_START = re.compile(rb'\{\s*"ph"\s*:')
 # A string ends with its line, so that an odd quote spoils one line and not the rest of the file.
 _STRING_OR_BRACKET = rb'"(?:[^"\\\n]++|\\.?)*+"?|[][{}]'
 # Kineto does not escape a name, so that runs to the "pid" key, whatever lines and quotes it holds.
-_NAME_UP_TO = rb'"cat": "\w*", "name": "(?s:(?!"ph"\s*:).)*?(?:%b)|'
+_NAME_UP_TO = rb'"cat": "\w*", "name": "(?:[^"]++|"(?!ph"\s*:|, +"pid"))*+(?:%b)|'
 _TOKEN = re.compile(_NAME_UP_TO % rb'", +"pid"' + _STRING_OR_BRACKET)
 _TOKEN_OR_CUT_NAME = re.compile(_NAME_UP_TO % rb'", +"pid"|\Z' + _STRING_OR_BRACKET)
 

@@ -63,15 +63,15 @@ def _decode(name: str) -> KernelInfo:
     name = name[:_MAX_NAME].removeprefix("void ").replace("(anonymous namespace)::", "")
     name = _RETURN_TYPE.sub("", name)
     function = re.split(r"[<(]", name, maxsplit=1)[0].strip()
-    subject = re.sub(r"\([^()]*(\)|$)", "", name) if _WRAPPER.search(function) else function
-    rule = next((rule for rule in rules.RULES if re.search(rule.pattern, subject)), None)
+    searched = re.sub(r"\([^()]*(\)|$)", "", name) if _WRAPPER.search(function) else function
+    rule = next((rule for rule in rules.RULES if re.search(rule.pattern, searched)), None)
     if rule is None or (rule.library == "NNC" and name != function):
         return KernelInfo(function or name)
 
-    library = _first(rules.LIBRARY_MARKS, subject, rule.library)
+    library = _first(rules.LIBRARY_MARKS, searched, rule.library)
     role, label = rule.role, rule.label or function.rpartition("::")[2]
     if role is Role.CONVOLUTION:
-        role = _first(rules.PASS_MARKS, subject, role)
+        role = _first(rules.PASS_MARKS, searched, role)
     # These libraries put ops in their names, but never dtypes.
     if library in ("Triton", "NNC", "nvFuser", "runtime"):
         return KernelInfo(label, library, role)
@@ -82,10 +82,10 @@ def _decode(name: str) -> KernelInfo:
     if role not in rules.CONV_ROLES and role is not Role.MATRIX_PRODUCT:
         return KernelInfo(label, library, role, rule.algorithm, dtype)
 
-    found = _TILE.search(subject)
+    found = _TILE.search(searched)
     tile = found[1] if found else None
     words = [rule.algorithm, _PASS_LABELS.get(role), _SHORT_DTYPES.get(dtype or "", dtype), tile]
-    tensor_cores = _first(rules.TENSOR_CORE_MARKS, subject, rule.tensor_cores)
+    tensor_cores = _first(rules.TENSOR_CORE_MARKS, searched, rule.tensor_cores)
     label = " ".join(filter(None, words)) if rule.algorithm else label
     return KernelInfo(label, library, role, rule.algorithm, dtype, tile, tensor_cores)
 

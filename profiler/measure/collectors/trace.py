@@ -115,7 +115,7 @@ def _export(profiler: profile, file: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         with chdir(scratch):  # A trace records its own path, which should not name this machine's.
             profiler.export_chrome_trace(file.stem)
-        # Kineto does not report that a write failed. It leaves a file that is cut off, or none.
+        # An older Kineto does not report a failed write. It leaves a cut-off file, or none.
         if not _ends_whole(exported := Path(scratch, file.stem)):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         with exported.open("rb") as plain, gzip.open(file, "wb", 6) as packed:
@@ -128,4 +128,5 @@ def _ends_whole(exported: Path) -> bool:
         return False
     with exported.open("rb") as text:
         text.seek(max(0, exported.stat().st_size - 4096))
-        return b'"traceName"' in text.read()
+        tail = text.read()
+    return b'"traceName"' in tail or tail.rstrip().endswith(b"\n}")
