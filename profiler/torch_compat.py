@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -76,14 +77,38 @@ def set_tf32(allowed: bool) -> None:
             owner.fp32_precision = "ieee"
 
 
-def backend_flags() -> list[tuple[object, str]]:
-    """Lists the owner and the attribute name of each flag that affects the choice of kernels."""
-    cudnn: Any = torch.backends.cudnn
-    precisions = (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul)
-    return [
-        *((cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
-        *((owner, "fp32_precision") for owner in precisions),
+@contextmanager
+def preserve_backend_flags() -> Iterator[None]:
+    """Restores each flag that affects the choice of kernels."""
+    backends: Any = torch.backends
+    cudnn, matmul = backends.cudnn, backends.cuda.matmul
+    # Torch keeps the older TF32 flags apart from `fp32_precision`, and their getters raise if the
+    # two disagree. Setting an older one sets both, so those are restored first.
+    precisions = (cudnn.conv, cudnn.rnn, matmul, backends.mkldnn.matmul)
+    flags = [
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        *(_accessors(cudnn, n) for n in ("allow_tf32", "enabled", "benchmark", "deterministic")),
+        *(_accessors(owner, "fp32_precision") for owner in (backends, cudnn, *precisions)),
     ]
+    saved = [_flag_value(get) for get, _ in flags]
+    try:
+        yield
+    finally:
+        for (get, set_), value in zip(flags, saved, strict=True):
+            # Setting a precision, even to its current value, changes what the older getters do.
+            if value is not None and _flag_value(get) != value:
+                set_(value)
+
+
+def _accessors(owner: object, name: str) -> tuple[Any, Any]:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _flag_value(get: Callable[[], Any]) -> Any:
+    try:
+        return get()
+    except RuntimeError:
+        return None
 
 
 def can_tear_down_cupti() -> bool:

@@ -58,10 +58,15 @@ def _in_this_process(args, env):
     return subprocess.CompletedProcess(args, ended.value.code, *texts)
 
 
+def _in_one_process(args):
+    """More processes would only make most tests slower."""
+    chosen = any(re.match("--(processes|resume)", str(arg)) for arg in args)
+    return (*args, "--processes=1") if args[0] in MEASURING and not chosen else args
+
+
 def cli(*args, status=0, python=(), apart=False, one_process=True, **env):
     """Runs a command. It gets a Python process of its own only if the test needs one."""
-    if args[0] in MEASURING and not any(re.match("--(processes|resume)", str(a)) for a in args):
-        args = (*args, "--processes=1") if one_process else args  # More would only take longer.
+    args = _in_one_process(args) if one_process else args
     # A forked process cannot use CUDA, so on a GPU's machine each worker starts afresh.
     quick = args[0] in READING or "--help" in args or (args[0] in MEASURING and not _HAS_GPU)
     if quick and not (apart or python or env.keys() - {"COLUMNS", "CUDA_VISIBLE_DEVICES"}):
@@ -81,7 +86,7 @@ def cli(*args, status=0, python=(), apart=False, one_process=True, **env):
 
 def started(*args, **env):
     return subprocess.Popen(
-        command(*args),
+        command(*_in_one_process(args)),
         env=environment(**env),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

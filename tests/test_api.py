@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import profiler
+from profiler.jobs.caller_state import preserve_process_state
 from profiler.measure.accuracy import compare_outputs, recheck_against_float64
 from tests.support import HOSTILE, SAMPLE, cli_json, environment, explained, recorded
 
@@ -101,6 +102,27 @@ def test_a_flag_that_the_function_changes_is_put_back():
 
     [case] = profiler.profile(meddling, torch.ones(2), variants=["eager"], max_time=0.01).cases
     assert (case.status, torch.backends.cudnn.benchmark) == ("failed", False)
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        lambda: setattr(torch.backends.cudnn, "allow_tf32", not torch.backends.cudnn.allow_tf32),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+    ],
+)
+def test_tf32_flags_are_put_back_whichever_way_they_were_set(meddle):
+    def flags():
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        precisions = [each.fp32_precision for each in (cudnn, cudnn.conv, cudnn.rnn, matmul)]
+        return cudnn.allow_tf32, matmul.allow_tf32, torch.get_float32_matmul_precision(), precisions
+
+    before = flags()
+    with preserve_process_state(torch.device("cpu")):
+        meddle()
+    assert flags() == before
 
 
 def test_a_result_prints_converts_saves_and_compares():

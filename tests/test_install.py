@@ -77,7 +77,9 @@ def test_it_runs_from_a_folder_with_scenarios_of_its_own(package, program, bin, 
     def fuseprof(*args):
         return run(bin / program[0], *program[1:], *args, cwd=elsewhere)
 
-    cases = json.loads(fuseprof("scenario", "conv_add_relu", *TINY, "--format=json"))["cases"]
+    cases = json.loads(
+        fuseprof("scenario", "conv_add_relu", *TINY, "--processes=1", "--format=json")
+    )["cases"]
     assert {case["variant"] for case in cases if case["median_us"]} >= {"eager", "script", "frozen"}
     fuseprof("report", "-o", "page.html")
     assert "script_functional" in (elsewhere / "page.html").read_text()

@@ -9,15 +9,14 @@ from contextlib import ExitStack, contextmanager
 import numpy
 import torch
 
-from profiler.torch_compat import backend_flags, ignore_expected_warnings
+from profiler.torch_compat import ignore_expected_warnings, preserve_backend_flags
 
 
 @contextmanager
 def preserve_process_state(device: torch.device) -> Iterator[None]:
     """Restores the random states, the backend flags, the current card and the environment."""
     with ExitStack() as stack:
-        for owner, name in backend_flags():
-            stack.callback(_restore_flag, owner, name, getattr(owner, name))
+        stack.enter_context(preserve_backend_flags())
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         if device.type == "cuda":
@@ -48,9 +47,3 @@ def preserve_tensors(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     finally:
         for tensor, data, gradient in saved:
             tensor.data, tensor.grad = data, gradient
-
-
-def _restore_flag(owner: object, name: str, value: object) -> None:
-    # Setting a precision, even to its current value, changes what the older getters do.
-    if getattr(owner, name) != value:
-        setattr(owner, name, value)

@@ -6,8 +6,8 @@ graph sees none of these.
 
 import inspect
 import sys
-from collections import deque
-from collections.abc import Callable, Iterator, MutableMapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import CellType, ModuleType, SimpleNamespace
@@ -21,7 +21,7 @@ from profiler.torch_compat import jit_attribute_names
 from profiler.workload.sources.live_object import names_used
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"} - {"__main__"}
-_CONTAINERS = (dict, list, deque, set)
+_CONTAINERS = (OrderedDict, dict, list, deque, set)
 
 
 class Slot(NamedTuple):
@@ -125,7 +125,8 @@ class PythonState:
             # A tuple's item can be replaced only by replacing the tuple.
             return [_part(slot, item) for item in value]
         if isinstance(value, _CONTAINERS):
-            return self._hold(slot, partial(_items, slot), partial(_refill, value, value.copy()))
+            refill = partial(_refill, value, _contents(value))
+            return [*self._hold(slot, partial(_items, slot), refill), *self._visit_object(slot)]
         return self._visit_object(slot)
 
     def _visit_object(self, slot: Slot) -> list[Slot]:
@@ -186,29 +187,41 @@ def _part(slot: Slot, value: object) -> Slot:
     return slot._replace(value=value)
 
 
+def _base(container: object) -> Any:
+    """Returns the built-in type to work through, since a subclass's methods can do anything."""
+    return next(kind for kind in _CONTAINERS if isinstance(container, kind))
+
+
+def _contents(container: Any) -> list[tuple[Any, Any]]:
+    if isinstance(container, dict):
+        return list(dict.items(container))
+    return list(enumerate(_base(container).__iter__(container)))
+
+
 def _items(slot: Slot) -> dict[Any, Slot]:
-    container = slot.value
+    container, pairs = slot.value, _contents(slot.value)
     if isinstance(container, set):
-        return {item: _part(slot, item) for item in container}
-    pairs = container.items() if isinstance(container, MutableMapping) else enumerate(container)
+        return {item: _part(slot, item) for _, item in pairs}
     owner, _, attribute = slot.name.rpartition(".")
     in_module = attribute in ("_modules", "_parameters", "_buffers")
     return {
         key: Slot(
             f"{owner}.{key}" if in_module else f"{slot.name}[{key!r}]",
             value,
-            partial(container.__setitem__, key),
+            partial(_base(container).__setitem__, container, key),
         )
         for key, value in pairs
     }
 
 
-def _refill(container: Any, saved: Any) -> None:
-    container.clear()
-    if isinstance(container, dict | set):
-        container.update(saved)
-    else:
-        container.extend(saved)
+def _refill(container: Any, saved: list[tuple[Any, Any]]) -> None:
+    base = _base(container)
+    base.clear(container)
+    for key, value in saved:
+        if isinstance(container, dict):
+            base.__setitem__(container, key, value)
+        else:
+            (set.add if base is set else base.append)(container, value)
 
 
 def _attributes(slot: Slot, only: set[str] | None) -> dict[Any, Slot]:

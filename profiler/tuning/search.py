@@ -19,6 +19,7 @@ from profiler.tuning.candidates import rewrites_in
 from profiler.tuning.emitting import emit
 from profiler.tuning.layer_group import group_layers
 from profiler.tuning.layer_search import LayerSearch, propose_plans
+from profiler.tuning.python_state import PythonState
 from profiler.tuning.rewrites import CALL_REWRITES
 from profiler.tuning.rewrites.autotune import cudnn_benchmark
 from profiler.tuning.runtime.applying import Rewritten, apply_call_rewrites
@@ -71,13 +72,15 @@ def tune_workload(
     if workload.pass_:
         raise Skip("tuning is for inference only, and this case runs with autograd on")
     with torch.no_grad():
-        if reason := find_state(workload, device.type == "cuda" and environment.any_tf32):
-            raise Skip(f"it cannot be tuned, since {reason}")
         try:
+            if reason := find_state(workload, device.type == "cuda" and environment.any_tf32):
+                raise ValueError(reason)
             search = _Search(workload, device, environment, log, allow, budget_s)
         except (ValueError, RuntimeError, TypeError) as error:
             if isinstance(error, torch.AcceleratorError) or is_out_of_memory(error):
                 raise
+            with PythonState(workload.fn):
+                call_of(workload.fn, workload)()  # This raises the workload's own errors.
             cause = error if type(error) is ValueError else summarise(error)
             raise Skip(f"it cannot be tuned, since {cause}") from None
         return search.run()

@@ -130,14 +130,14 @@ def _conv_columns(rows: list[ConvRow]) -> list[Column]:
     return [
         Column("input ∗ weight", [_describe(row) for row in rows], "text"),
         Column("calls", [units.count(row.calls) for row in rows]),
-        Column("per call", [units.duration(row.total_us / row.calls) for row in rows]),
+        Column("per call", [units.duration(row.total_us / row.calls) for row in rows], spare=2),
         Column("total", [units.duration(row.total_us) for row in rows]),
         *figures("maths", [units.duration(row.maths_us) for row in rows], 3),
         *figures("helpers", [units.duration(row.helper_us) for row in rows]),
         *figures("GFLOP", [units.number(row.flops and row.flops / 1e9) for row in rows], 4),
         *figures("moved", [units.size(row.least_bytes) for row in rows], 5),
         *figures("TFLOP/s", [units.number(row.tflops) for row in rows], 1),
-        *figures("GB/s", [units.number(row.gbps) for row in rows], 2),
+        *figures("GB/s", [units.number(row.gbps) for row in rows], 3),
         *figures("roofline", [units.percent(row.roofline_share) for row in rows]),
     ]
 

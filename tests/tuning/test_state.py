@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -205,12 +205,40 @@ def writes_before_it_reads(net, y):
     return net.history[0] + net.previous
 
 
+class Registry(OrderedDict):
+    """Libraries have mappings like this, which load their items lazily and cannot be copied."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    def items(self):
+        raise ImportError
+
+    def __getitem__(self, name):
+        return self.scale
+
+
+REGISTRY = Registry(2)
+
+
+def reads_a_registry(net, y):
+    return y * REGISTRY["scale"]
+
+
 def draws_a_number_and_ignores_it(net, y):
     return -y if random.random() < 0.5 and net.training else y
 
 
 @pytest.mark.parametrize(
-    "step", [caches_a_grid, only_writes, writes_before_it_reads, draws_a_number_and_ignores_it]
+    "step",
+    [
+        caches_a_grid,
+        only_writes,
+        writes_before_it_reads,
+        reads_a_registry,
+        draws_a_number_and_ignores_it,
+    ],
 )
 def test_harmless_state_is_accepted(step):
     net, x = Net(step).eval(), torch.randn(1, 2, 8, 8)
