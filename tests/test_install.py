@@ -77,6 +77,9 @@ def test_it_runs_from_a_folder_with_scenarios_of_its_own(package, program, bin, 
     def fuseprof(*args):
         return run(bin / program[0], *program[1:], *args, cwd=elsewhere)
 
+    if package is git_url:  # pip builds the same wheel from it, so one quick command will do.
+        assert "conv_add_relu" in fuseprof("list", "conv_add_relu")
+        return
     cases = json.loads(
         fuseprof("scenario", "conv_add_relu", *TINY, "--processes=1", "--format=json")
     )["cases"]
