@@ -193,9 +193,10 @@ def _base(container: object) -> Any:
 
 
 def _contents(container: Any) -> list[tuple[Any, Any]]:
+    members = _base(container).__iter__(container)
     if isinstance(container, dict):
-        return list(dict.items(container))
-    return list(enumerate(_base(container).__iter__(container)))
+        return [(key, dict.__getitem__(container, key)) for key in members]
+    return list(enumerate(members))
 
 
 def _items(slot: Slot) -> dict[Any, Slot]:

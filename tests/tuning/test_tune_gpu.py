@@ -59,7 +59,9 @@ def test_a_narrow_chain_is_folded_within_the_flags(tf32):
 def test_the_emitted_file_applies_to_other_weights():
     text, shape = "Conv2d(7, 7, 7, padding=3), ReLU()", (16, 7, 244, 244)
     options = [f"--input={list(shape)}", "--layout=channels_last", "--variants=eager", "--tune"]
-    cli_json("layer", text, *options, "--out=o")
+    tuned = by_variant(cli_json("layer", text, *options, "--out=o"))["tuned"]
+    assert tuned["status"] == "ok", tuned["reason"]
+    assert tuned["tuning"]["file"], f"No rewrite won. Is the card shared? {tuned['tuning']}"
     net = nn.Sequential(nn.Conv2d(7, 7, 7, padding=3), nn.ReLU()).cuda().eval()
     x, other = (torch.randn(shape, device="cuda") for _ in "ab")
     fast = runpy.run_path("o/tuned.py")["apply"](net, x)
