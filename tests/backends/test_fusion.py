@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
+import profiler
 from tests.support import NETS, TINY, cli, cli_json, reasons
 
 OBSTACLES = ["--input=2x16x16x16", "--device=cpu", "--max-time=0.05"]
@@ -86,3 +88,18 @@ def test_a_loop_is_counted_from_the_trace():
         assert (chain["ops"], chain["count"]) == ("conv → add_ → relu_", 11)
         assert "in_place" in [reason["code"] for reason in chain["reasons"]]
         assert chain["cost_us"] > 0
+
+
+def test_frozen_attention_keeps_its_modules_through_the_fast_paths_branch():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+            self.mix = nn.Linear(16, 16)
+
+        def forward(self, x):
+            return self.mix(self.attention(x, x, x, need_weights=False)[0])
+
+    net, x = nn.Sequential(Block(), Block()), torch.randn(2, 5, 16)
+    [case] = profiler.profile(net, x, variants=["frozen"], max_time=0.02).cases
+    assert {row.name for row in case.modules} >= {"0.attention", "0.mix", "1.attention", "1.mix"}

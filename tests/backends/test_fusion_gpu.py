@@ -27,6 +27,10 @@ def test_a_cuda_graph_has_the_modules_and_convolutions_of_the_call_without_it():
     options = ["--input=8x3x64x64", "--variants=eager,cuda_graph", *QUICK]
     for backward in ([], ["--backward"]):
         eager, graph = cli_json("model", f"{NETS}:Residual", *options, *backward)["cases"]
+        if backward:  # A replay with dropout first fills in its random seed and offset.
+            [own] = [row for row in graph["modules"] if row["name"] == "(unattributed)"]
+            assert (own["device_events"], "FillFunctor<long>" in own["main_kernel"]) == (2, True)
+            graph["modules"].remove(own)
         assert {row["name"]: row["device_events"] for row in graph["modules"]} == {
             row["name"]: row["device_events"] for row in eager["modules"]
         }

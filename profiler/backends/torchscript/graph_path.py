@@ -33,6 +33,7 @@ class GraphPath:
         self._reached_nodes: set[Any] = set()
         # These nodes make tensors. Each maps to whether it runs exactly once in a call.
         self.nodes: dict[Any, bool] = {}
+        self.in_loops: set[Any] = set()
         self._walk(graph, once=True)
 
     def constant_value(self, value: Any) -> Any:
@@ -70,8 +71,11 @@ class GraphPath:
                 self._taken_blocks.add(blocks[branch])
                 self._walk(blocks[branch], once)
             elif blocks:
+                before = len(self.nodes)
                 for inner in blocks:
                     self._walk(inner, once=False)
+                if node.kind() == "prim::Loop":
+                    self.in_loops.update([*self.nodes][before:])
             elif any(output.type().kind() == "TensorType" for output in node.outputs()):
                 self.nodes[node] = once
 

@@ -29,7 +29,8 @@ class Freezing:
 
     unfrozen: Any
     conv_modules: dict[int, str]  # The key is the address of the convolution's weight.
-    linear_modules: list[str]  # These are in graph order. Each becomes a matmul and an add.
+    # These are the linear layers with constant weights, in order. Each becomes a matmul and an add.
+    linear_modules: list[str]
 
     @classmethod
     def record(cls, unfrozen: Any, frozen: Any) -> Self:
@@ -39,7 +40,11 @@ class Freezing:
             for node in frozen.graph.nodes()
             if "conv" in node.kind() and torch.is_tensor(weight := node.inputsAt(1).toIValue())
         }
-        linears = [node.getModuleHierarchy() for node in frozen.graph.findAllNodes("aten::linear")]
+        linears = [
+            node.getModuleHierarchy()
+            for node in frozen.graph.findAllNodes("aten::linear")
+            if node.inputsAt(1).node().kind() == "prim::Constant"
+        ]
         return cls(unfrozen, convs, linears)
 
 
@@ -60,10 +65,12 @@ def read_executed_graph(
         if node in groups or node.kind() in CONVOLUTIONS
     )
     nodes: dict[Any, Node] = {}
+    outside_branches = {n.kind() for n, once in path.nodes.items() if once or n in path.in_loops}
     for node, runs_once in path.nodes.items():
-        # In a straight-line graph, other branches are assumed not to run. If one does, the
-        # graph's counts will differ from the trace's, and its ops stay unattributed.
-        if runs_once or not executed.straight_line:
+        # In a straight-line graph, a node in a branch is assumed not to run, unless branches alone
+        # have its op, as with attention's fast path. If either guess is wrong, the graph's count
+        # differs from the trace's, and that op stays unattributed.
+        if runs_once or not executed.straight_line or node.kind() not in outside_branches:
             event = "fused_" if node.kind() in FUSERS else node.kind()
             nodes[node] = Node(event, executed.node_counts[event])
             executed.node_counts[event] += 1
