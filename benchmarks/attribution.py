@@ -1,7 +1,7 @@
 """Does every kernel have an owner, and what do counters cost? Needs a GPU and torchvision.
 
-Run it as `python -m benchmarks.attribution [PART…]`. It exits with 1 if a target is missed.
---rehearse runs small inputs on the CPU, to try the script itself.
+Run it as `python -m benchmarks.attribution [PART…] [--keep DIR]`. It exits with 1 if a target is
+missed. --rehearse runs small inputs on the CPU, to try the script itself.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,42 +38,57 @@ LAYERS = {
 }
 
 
-def measure(*args: str) -> list[dict[str, Any]]:
+def measure(out: Path, *args: str) -> list[dict[str, Any]]:
     """Runs a measuring command, and returns its cases."""
-    with tempfile.TemporaryDirectory() as scratch:
-        options = ["--format=json", "--max-time=0.2", "--processes=1", f"--out={scratch}/run"]
-        command = [sys.executable, "-m", "profiler", *args, *options]
-        done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    options = ["--format=json", "--max-time=0.2", "--processes=1", f"--out={out}"]
+    command = [sys.executable, "-m", "profiler", *args, *options]
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
     cases: list[dict[str, Any]] = json.loads(done.stdout)["cases"]
     return cases
 
 
-def modules(rehearse: bool) -> bool:
-    """Prints the share of time with a module, and how far a CUDA graph's modules are from eager."""
-    size = ["--input=1x3x224x224", "--budget=5"] if rehearse else ["--input=32x3x224x224"]
-    options = [*size, "--variants=eager,frozen,compile,cuda_graph"]
+def modules(runs: Path, rehearse: bool) -> bool:
+    """Prints the share of each variant's time that has a module."""
+    size = "--input=1x3x224x224" if rehearse else "--input=32x3x224x224"
+    ways = {
+        "variants": ["--variants=frozen,compile,cuda_graph"],
+        "tuned": ["--variants=eager", "--tune", *(["--budget=5"] if rehearse else [])],
+    }
+
+    def check(name: str, way: str) -> bool:
+        shares = []
+        for case in measure(runs / f"{name}-{way}", "model", name, size, *ways[way]):
+            shares.append(sum(it["share"] for it in case["modules"] if it["name"] != UNATTRIBUTED))
+            found = f"{shares[-1]:.1%} has a module. {case['reason'] or ''}"
+            print(f"{name}, {case['variant']}: {found}", flush=True)
+        return min(shares) >= LEAST_ATTRIBUTED
 
     # Shares are not timings, so the models can compile and tune side by side.
-    with ThreadPoolExecutor(1 if rehearse else len(MODELS)) as pool:
-        runs = [*pool.map(lambda name: measure("model", name, *options, "--tune"), MODELS)]
-    met = True
-    for name, cases in zip(MODELS, runs, strict=True):
-        for case in cases:
-            share = sum(row["share"] for row in case["modules"] if row["name"] != UNATTRIBUTED)
-            print(f"{name}, {case['variant']}: {share:.1%} has a module. {case['reason'] or ''}")
-            met &= share >= LEAST_ATTRIBUTED
+    with ThreadPoolExecutor(1 if rehearse else len(MODELS) * len(ways)) as pool:
+        jobs = [pool.submit(check, name, way) for way in ways for name in MODELS]
+    return all(job.result() for job in jobs)
+
+
+def graphs(runs: Path, rehearse: bool) -> bool:
+    """Prints how far each top-level module's time under a CUDA graph is from eager's."""
+    device, batch, met = "cpu" if rehearse else "cuda", 1 if rehearse else 32, True
     for name in MODELS:
-        eager, graph = (
-            Counter({row["name"]: row["total_us"] for row in case["modules"]})
-            for case in measure("model", name, size[0], "--variants=eager,cuda_graph", "--depth=1")
-        )
-        apart = max(abs(graph[module] / time_us - 1) for module, time_us in eager.items())
-        print(f"{name}: a top-level module under cuda_graph is up to {apart:.1%} from eager.")
-        met &= apart <= MOST_APART
+        model = import_module("torchvision.models").get_model(name).to(device)
+        x = torch.randn(batch, 3, 224, 224, device=device)
+        variants, out = ["eager", "cuda_graph"], runs / f"{name}-graph"
+        eager, graph = Counter[str](), Counter[str]()
+        result = profiler.profile(model, x, variants=variants, max_time=0.2, out=out).to_dict()
+        for totals, case in zip((eager, graph), result["cases"], strict=True):
+            for row in case["modules"]:
+                totals[row["name"].partition(".")[0]] += row["total_us"]
+        apart = {module: abs(graph[module] / time_us - 1) for module, time_us in eager.items()}
+        worst = max(apart, key=apart.__getitem__)
+        print(f"{name}: under cuda_graph, {worst} is the furthest from eager: {apart[worst]:.1%}.")
+        met &= apart[worst] <= MOST_APART
     return met
 
 
-def flops(rehearse: bool) -> bool:
+def flops(runs: Path, rehearse: bool) -> bool:
     """Prints the FLOPs of products and attention in a training step, beside torch's own count."""
     device, met = "cpu" if rehearse else "cuda", True
     for name in MODELS:
@@ -91,14 +107,15 @@ def flops(rehearse: bool) -> bool:
     return met
 
 
-def counters(rehearse: bool) -> bool:
+def counters(runs: Path, rehearse: bool) -> bool:
     """Prints the limit that --counters names for each layer, and the time that it adds."""
     met = True
-    for layer, (options, expected) in [*LAYERS.items()][: 1 if rehearse else None]:
+    for index, layer in enumerate([*LAYERS][: 1 if rehearse else None]):
+        options, expected = LAYERS[layer]
         seconds = []
         for extra in ([], ["--counters"]):
-            start = time.monotonic()
-            [case] = measure("layer", layer, *options.split(), "--variants=eager", *extra)
+            start, out = time.monotonic(), runs / f"layer-{index}{''.join(extra)}"
+            [case] = measure(out, "layer", layer, *options.split(), "--variants=eager", *extra)
             seconds.append(time.monotonic() - start)
         found = (row["counters"] for row in case["kernels"] if row["role"] == "forward")
         limit = (next(found, None) or {}).get("limit")
@@ -108,12 +125,15 @@ def counters(rehearse: bool) -> bool:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (flops, counters, modules)}
+    parts = {part.__name__: part for part in (flops, counters, modules, graphs)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}")
+    parser.add_argument("--keep", type=Path, help="a new folder for the runs")
     parser.add_argument("--rehearse", action="store_true")
     chosen = parser.parse_args()
-    results = [parts[name](chosen.rehearse) for name in chosen.parts or parts]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = chosen.keep or Path(scratch)
+        results = [parts[name](folder, chosen.rehearse) for name in chosen.parts or parts]
     if chosen.rehearse:
         print("A rehearsal on the CPU. Its figures say nothing about the targets.")
     else:
