@@ -14,7 +14,7 @@ from dataclasses import replace
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ from profiler.tuning.rewrites import layout
 from profiler.tuning.runtime import program
 
 NAMES = ["resnet50", "mobilenet_v2", "efficientnet_b0", "convnext_tiny", "unet"]
-MAX_SLOWDOWN, RESNET_LEAD, MAX_COMPILES = 1.03, 1.1, 3
+MAX_SLOWDOWN, RESNET_LEAD, MEAN_LEAD, MAX_COMPILES = 1.03, 1.1, 1.15, 4
 _TURNS, _BLOCK_S = 7, 0.04
 
 _calls: dict[str, Callable[[], Any]] = {}  # Each worker keeps what it has built in here.
@@ -127,7 +127,7 @@ def _worker(stack: ExitStack) -> ProcessPoolExecutor:
 
 def compare_with_recipe(cases: Sequence[ModelCase]) -> bool:
     """Builds these cases side by side, times them one by one, and says if all meet the targets."""
-    met = True
+    met, leads = True, []
     with ExitStack() as stack:
         workers = [[_worker(stack) for _ in range(3)] for _ in cases]
         jobs = []
@@ -163,6 +163,10 @@ def compare_with_recipe(cases: Sequence[ModelCase]) -> bool:
             lead = RESNET_LEAD if case[:2] == ("resnet50", 64) else 1 / MAX_SLOWDOWN
             met &= recipe_us / max(tuned_us, file_us) >= lead and not start["compiles"]
             met &= search["seconds"] <= MAX_COMPILES * recipe["seconds"]
+            leads += [recipe_us / tuned_us] if case.batch == 64 else []
+    if len(leads) == len(NAMES):
+        print(f"At batch 64, the geometric mean over the recipe is {geometric_mean(leads):.3f}×.")
+        met &= geometric_mean(leads) >= MEAN_LEAD
     return met
 
 

@@ -139,13 +139,13 @@ def run_part(cases: list[Case], device: torch.device, show_all: bool) -> bool:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (narrow, depthwise, grid)}
+    parts = {part.__name__: part for part in (depthwise, grid, narrow)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}")
     parser.add_argument("--all", action="store_true", help="print every configuration's time")
     parser.add_argument("--rehearse", action="store_true", help="needs TRITON_INTERPRET=1")
     options = parser.parse_args()
-    os.environ[SWITCH] = "1"
+    os.environ[SWITCH] = "1"  # A rehearsal needs this.
     where = torch.device("cpu" if options.rehearse else "cuda")
     with torch.no_grad():
         met = [run_part([*parts[name]()], where, options.all) for name in options.parts or parts]

@@ -6,7 +6,6 @@ the script itself.
 """
 
 import argparse
-import os
 import shlex
 import subprocess
 import sys
@@ -17,27 +16,29 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import profiler
+from benchmarks.against_rewrites import (
+    GRID,
+    OTHER_SIZES,
+    compare_case,
+    compare_cases,
+    max_autotune_gain,
+)
+from benchmarks.against_rewrites import SAMPLE as CHAINS
 from benchmarks.models import REPORTED
 from profiler.runs.folder import RUN_FILE, load_run
 from profiler.runs.records import Case
-from profiler.tuning.generated import SWITCH
 from profiler.views import units
 
 CHAIN = ["scenario", "conv_add_relu"]
 SAMPLE = [
     ["--set=kernel=3", "--set=channels=8", "--set=layout=contiguous"],
     ["--set=kernel=7", "--set=channels=7", "--set=layout=channels_last"],
-    ["--set=kernel=11", "--set=channels=3", "--set=layout=channels_last"],
 ]
 # These are for the patch layer and the 31×31 layer.
 LEAST_GAINS = dict(zip(REPORTED, [15, 7], strict=False))
 ODD_SIZES, LEAST_ODD_SHARE = (227, 251), 0.7
-MAX_AUTOTUNE = {  # torch.compile's mode of that name sets these.
-    f"TORCHINDUCTOR_{flag}": "1"
-    for flag in ("MAX_AUTOTUNE", "CUDAGRAPHS", "COORDINATE_DESCENT_TUNING")
-}
 UNCOMPILED = ["--tune", "--budget=20"]  # A chain of 100 layers cannot be compiled in this time.
-LEAST_MEAN, LEAST_KERNEL_MEAN, LONGEST_LAYER_SEARCH = 6, 1.5, 30
+LEAST_MEAN, LONGEST_LAYER_SEARCH = 6, 30
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Runs:
     folder: Path
     rehearse: bool
 
-    def measure(self, name: str, *arguments: str, **variables: str) -> Sequence[Case]:
+    def measure(self, name: str, *arguments: str) -> Sequence[Case]:
         """Each run has its own worker, so no cuDNN plan is left from another."""
         out = self.folder / name
         begun = (out / RUN_FILE).exists()
@@ -57,7 +58,6 @@ class Runs:
             command = ["scenario", f"--resume={out}"] if begun else given
             done = subprocess.run(
                 [sys.executable, "-m", "profiler", *command],
-                env=os.environ | variables,
                 stdout=subprocess.DEVNULL,
             )
             if done.returncode > 1:
@@ -117,41 +117,16 @@ def grid(runs: Runs, name: str = "grid", sizes: str = "244") -> bool:
 
 
 def kernels(runs: Runs) -> bool:
-    """Tunes the grid without the generated kernels and with them, and returns whether they pay."""
-    arguments = *runs.chain(), "--sweep", "--variants=script", *UNCOMPILED
-    without, cases = (runs.measure(f"kernels-{on}", *arguments, **{SWITCH: on}) for on in "01")
-    gains = []
-    for base, before, after in zip(cases[::2], without[1::2], cases[1::2], strict=True):
-        gains.append(gain(before, after))
-        values = {key: base.params[key] for key in ("kernel", "channels", "layout")}
-        print(f"{units.assignments(values)}: kernels {gains[-1]:.2f}×; {tuned_text(base, after)}")
-    mean = geometric_mean(gains) if all(gains) else 0
-    print(f"{len(gains)} cases: geometric mean {mean:.2f}× from kernels, least {min(gains):.2f}×")
-    return mean >= LEAST_KERNEL_MEAN and min(gains) >= 1
+    """Returns whether the generated kernels pay on conv_add_relu's grid."""
+    return compare_cases(GRID[:: 15 if runs.rehearse else 1], runs.rehearse)
 
 
 def others(runs: Runs) -> bool:
-    """Prints the gains of what a user would try first, beside those of tuning."""
-    ways: dict[str, tuple[list[str], dict[str, str]]] = {
-        "": (["--variants=script,frozen,compile", "--tune", "--allow=float16"], {}),
-        "cudnn.benchmark ": (["--variants=script", "--cudnn-benchmark"], {}),
-        "max-autotune ": (["--variants=compile"], MAX_AUTOTUNE),
-    }
-    ran = True
-    for index, values in enumerate(SAMPLE):
-        cases = {
-            label + case.variant: case
-            for way, (label, (flags, env)) in enumerate(ways.items())
-            for case in runs.measure(f"others-{index}-{way}", *runs.chain(), *values, *flags, **env)
-        }
-        base = cases.pop("script")
-        gains = [
-            f"{k} {gain(base, c):.2f}×" if c.median_us else f"{k} {c.status}"
-            for k, c in cases.items()
-        ]
-        print(f"{' '.join(values).replace('--set=', '')}: {', '.join(gains)}")
-        ran &= all(case.median_us for case in cases.values())
-    return ran
+    """Prints a sample's gains at other sizes and in float16, and what max-autotune gains."""
+    gains = [min(compare_case(p, runs.rehearse)) for p in OTHER_SIZES]
+    for p in CHAINS:
+        max_autotune_gain(p, runs.rehearse)
+    return min(gains) >= 1
 
 
 def layers(runs: Runs) -> bool:
@@ -178,7 +153,7 @@ def layers(runs: Runs) -> bool:
 def odd(runs: Runs) -> bool:
     """Returns whether odd sizes gain nearly as much as the even ones just above them."""
     met = True
-    for index, values in enumerate(SAMPLE[:2]):
+    for index, values in enumerate(SAMPLE):
         sizes = ",".join(str(size + step) for size in ODD_SIZES for step in (0, 1))
         chain = runs.chain(sizes, small_size="23,24")
         cases = runs.measure(f"odd-{index}", *chain, *values, "--variants=script", *UNCOMPILED)
@@ -194,11 +169,11 @@ def odd(runs: Runs) -> bool:
 
 if __name__ == "__main__":
     usual: dict[str, Callable[[Runs], bool]] = {
-        part.__name__: part for part in (grid, others, layers, odd)
+        part.__name__: part for part in (kernels, others, layers, odd)
     }
     parts = usual | {
         "whole-grid": lambda runs: grid(runs, "whole-grid", "100,244,512"),
-        "kernels": kernels,
+        "grid": grid,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all but the last two")

@@ -5,6 +5,7 @@ from profiler.tuning.search_log import SearchLog
 _BASE_S, _PER_LAYER_S, _MAX_WITHOUT_COMPILING_S = 18, 2, 120
 _CALLS = 15  # The default has room for this many calls of the original, however slow they are.
 _MIN_WITH_COMPILING_S, _RECIPE_COMPILES = 26, 2.55
+_KERNELS_PER_LAYER_S, _MAX_KERNEL_COMPILES = 1.0, 0.9  # Generated kernels add this much.
 # A plan of ours skips Dynamo and freezing, so it compiles in this share of the recipe's time.
 _OWN_COMPILE_SHARE = 0.5
 _LAYER_SHARE = 0.7  # Without compiling, the rest of the budget is for whole plans.
@@ -43,6 +44,9 @@ class Budget:
     def with_compiling_s(self) -> float:
         """A budget that has room for the recipe, the layers and one compiled plan of ours."""
         compiling_s = max(self._setup_s + _RECIPE_COMPILES * self.recipe_s, _MIN_WITH_COMPILING_S)
+        if self.guarantees_compiling:
+            kernels_s = _KERNELS_PER_LAYER_S * self._layer_count
+            compiling_s += min(kernels_s, _MAX_KERNEL_COMPILES * self.recipe_s)
         return compiling_s + _CALLS * self._call_s
 
     def note_recipe(self, seconds: float) -> None:

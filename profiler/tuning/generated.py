@@ -23,11 +23,12 @@ def is_generated(steps: Steps) -> bool:
 
 
 def tries_generated_kernels(device: torch.device) -> bool:
-    """Returns whether the user has switched the kernels on, and this device can run them."""
-    if os.environ.get(SWITCH) != "1" or not HAS_TRITON:
+    """Returns whether this device can run the kernels, unless the user has switched them off."""
+    switch = os.environ.get(SWITCH)
+    if switch == "0" or not HAS_TRITON:
         return False
-    if device.type != "cuda":
-        return bool(triton.knobs.runtime.interpret)
+    if device.type != "cuda":  # The interpreter is only of use to tests, which ask for it.
+        return switch == "1" and bool(triton.knobs.runtime.interpret)
     return bool(torch.version.cuda) and torch.cuda.get_device_capability(device) >= _MIN_CAPABILITY
 
 

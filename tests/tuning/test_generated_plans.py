@@ -76,17 +76,17 @@ def ops_run_by(fn, x):
 
 
 OPS = {
-    "fuseprof::banded_convolution_hardtanh",
+    "fuseprof::rolling_convolution_hardtanh",
     "fuseprof::depthwise_convolution_add_leaky_relu",
-    "fuseprof::banded_convolution",
+    "fuseprof::rolling_convolution",
 }
 
 
-def test_kernels_are_offered_only_when_they_are_switched_on(monkeypatch):
+def test_kernels_come_first_unless_they_are_switched_off(monkeypatch):
     plan = first_choices(*example())
     names = [step_names(steps)[-1].split()[0] for steps in plan.layers.values()]
-    assert names == ["narrow_kernel", "depthwise_kernel", "toeplitz_kernel"]
-    monkeypatch.delenv(SWITCH)
+    assert names == ["rolling_kernel", "depthwise_kernel", "rolling_kernel"]
+    monkeypatch.setenv(SWITCH, "0")
     assert not first_choices(*example()).has_generated_kernels
 
 
@@ -216,8 +216,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 for rewrite, groups, arguments, instruction in [
-    (tuned.narrow_kernel, 1, (4, 2, 128), "wgmma"),
-    (tuned.toeplitz_kernel, 8, (2, 32, 128), "wgmma"),
+    (tuned.rolling_kernel, 1, (2, 64, 3, 264), "wgmma"),
+    (tuned.tiled_kernel, 8, (2, 32, 128), "wgmma"),
     (tuned.depthwise_kernel, 8, ("channels_last", 4, 8), "ld.global.v4"),
 ]:
     shape, weight = (2, 8, 64, 64), torch.ones(8, 8 // groups, 3, 3, dtype=torch.bfloat16)

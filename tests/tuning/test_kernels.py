@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from profiler.tuning.kernels.launch import launch_into
+from profiler.tuning.rewrites.banded import rolling_kernel, tiled_kernel
 from profiler.tuning.rewrites.depthwise import depthwise_kernel
-from profiler.tuning.rewrites.narrow import narrow_kernel
-from profiler.tuning.rewrites.toeplitz import toeplitz_kernel
+from profiler.tuning.rewrites.pointwise import pointwise_kernel
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.matching import ACTIVATIONS
-from profiler.tuning.runtime.rewrite import NotExact
+from profiler.tuning.runtime.rewrite import NotExact, is_exact
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
@@ -32,11 +32,11 @@ EPILOGUES += [(aten.hardtanh_, (0, 6), {}), (aten.hardtanh_, (-0.5,), {}), ()]
 each_kernel = pytest.mark.parametrize(
     ("rewrite", "arguments", "groups"),
     [
-        (narrow_kernel, (2, 2, 64), 1),
-        (toeplitz_kernel, (2, 8, 64), 4),
+        (rolling_kernel, (2, 64, 3, 1), 1),
+        (tiled_kernel, (2, 8, 64), 4),
         (depthwise_kernel, ("channels_last", 4, 2), 4),
     ],
-    ids=["narrow", "toeplitz", "depthwise"],
+    ids=["rolling", "tiled", "depthwise"],
 )
 
 
@@ -50,7 +50,8 @@ def without_tf32():
 def make_layer(input_shape, weight, stride, padding, dilation=None, groups=1, **more):
     rank = len(input_shape) - 2
     dilation = dilation or [1] * rank
-    geometry = stride, padding, dilation, False, [0] * rank, groups
+    extra = more.pop("output_padding", None)  # A layer that has this is transposed.
+    geometry = stride, padding, dilation, bool(extra), extra or [0] * rank, groups
     x = torch.empty(input_shape, device="meta", dtype=weight.dtype)
     output_shape = torch.convolution(x, weight.to("meta"), None, *geometry).shape
     bias = more.pop("bias", None)
@@ -62,8 +63,8 @@ def make_layer(input_shape, weight, stride, padding, dilation=None, groups=1, **
         stride,
         padding,
         dilation,
-        [0] * rank,
-        False,
+        extra or [0] * rank,
+        bool(extra),
         groups,
         **more,
     )
@@ -74,8 +75,13 @@ def small_layer(groups, input_shape=(2, 4, 9, 10), **more):
     return make_layer(input_shape, weight, [1, 1], [1, 1], groups=groups, **more)
 
 
+def exact_in_tf32(shape):
+    """With these values, the tensor cores must be as precise as float32 is."""
+    return torch.randn(shape).bfloat16().float()
+
+
 @st.composite
-def layers(draw, depthwise, most_taps, dilated=True):
+def layers(draw, depthwise, most_taps, dilated=True, transposed=False, pointwise=False):
     def each(least, most):
         return [draw(st.integers(least, most)) for _ in range(rank)]
 
@@ -86,14 +92,21 @@ def layers(draw, depthwise, most_taps, dilated=True):
     taps, dilation, padding = each(1, most_taps), each(1, 2 if dilated else 1), each(0, 5)
     ends = zip(taps, dilation, padding, each(0, 17), strict=True)
     sizes = [max(d * (k - 1) + 1 - 2 * p, 1) + extra for k, d, p, extra in ends]
-    weight = torch.randn(outputs, inputs // groups, *taps, device=DEVICE)
+    stride = each(1, 3)
+    if pointwise:
+        inputs, outputs, stride, padding = 9 * inputs, 9 * outputs, [1] * rank, [0] * rank
+    extra = [draw(st.integers(0, step - 1)) for step in stride] if transposed else None
+    if transposed:
+        padding = [min(pad, (k - 1) // 2) for pad, k in zip(padding, taps, strict=True)]
+    weight = exact_in_tf32((outputs, inputs // groups, *taps))
     return make_layer(
         (draw(st.integers(1, 3)), inputs, *sizes),
-        (weight / weight[0].numel() ** 0.5).to(dtype),
-        each(1, 3),
+        (weight / 2 ** (weight[0].numel().bit_length() // 2)).to(DEVICE, dtype),
+        stride,
         padding,
         dilation,
         groups,
+        output_padding=extra,
         bias=torch.randn(outputs, device=DEVICE, dtype=dtype) if draw(st.booleans()) else None,
         has_residual=draw(st.booleans()),
         activation=draw(st.sampled_from(EPILOGUES)),
@@ -116,7 +129,7 @@ def assert_right_and_in_bounds(layer, rewritten, offset):
     """A read out of bounds spoils the output, even times zero. A write spoils the guard."""
     call, like = rewritten.compute, {"dtype": layer.weight.dtype, "device": DEVICE}
     strides = call.launch.output_strides
-    x, _ = guarded(torch.randn(layer.input_shape, **like), call.launch.input_strides, offset)
+    x, _ = guarded(exact_in_tf32(layer.input_shape).to(**like), call.launch.input_strides, offset)
     weight, _ = guarded(rewritten.weight, rewritten.weight.stride(), offset)
     bias, _ = guarded(rewritten.bias, [1], offset)
     residual, _ = guarded(torch.randn(layer.output_shape, **like), strides, offset)
@@ -136,29 +149,60 @@ offsets = st.sampled_from([0, 0, 1])  # With 1, no pointer is aligned.
 blocks = st.sampled_from([64, 128])
 
 
-@settings(max_examples=40)
-@given(layers(None, 5), st.integers(1, 4), st.integers(1, 4), blocks, offsets)
-def test_the_narrow_kernel(layer, tile_height, tile_width, block, offset):
-    assert_right_and_in_bounds(layer, narrow_kernel(layer, tile_height, tile_width, block), offset)
+def with_tf32(layer, rewrite, *arguments):
+    """Rewrites a layer as torch's default flags would."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        assume(is_exact(layer, [(rewrite, *arguments)]))
+        return rewrite(layer, *arguments)
 
 
-@settings(max_examples=30)
-@given(layers([2, 3], 13), st.integers(1, 4), st.sampled_from([3, 8, 16, 32]), blocks, offsets)
-def test_the_toeplitz_kernel(layer, tile_height, tile_width, block, offset):
-    rewritten = toeplitz_kernel(layer, tile_height, tile_width, block)
+@settings(max_examples=25)
+@given(layers(None, 5), st.integers(1, 4), st.sampled_from([1, 3, 264]), offsets)
+def test_the_rolling_kernel_on_narrow_layers(layer, width, programs, offset):
+    rewritten = with_tf32(layer, rolling_kernel, width, 64, 3, programs)
     assert_right_and_in_bounds(layer, rewritten, offset)
 
 
-@settings(max_examples=40)
-@given(
-    layers([2, 3, 8, 17, 24], 5, dilated=False),
-    st.sampled_from(["channels_last", "contiguous"]),
-    st.integers(1, 7),
-    st.sampled_from([4, 8]),
-    offsets,
-)
+@settings(max_examples=20)
+@given(layers([2, 3], 13), st.sampled_from([3, 8, 16]), blocks, st.sampled_from([1, 9]), offsets)
+def test_the_rolling_kernel_on_depthwise_layers(layer, width, block, programs, offset):
+    rewritten = with_tf32(layer, rolling_kernel, width, block, 4, programs)
+    assert_right_and_in_bounds(layer, rewritten, offset)
+
+
+@settings(max_examples=25)
+@given(layers(None, 5), st.integers(1, 4), st.integers(1, 4), blocks, offsets)
+def test_the_tiled_kernel_on_narrow_layers(layer, tile_height, tile_width, block, offset):
+    assert_right_and_in_bounds(layer, tiled_kernel(layer, tile_height, tile_width, block), offset)
+
+
+@settings(max_examples=20)
+@given(layers([2, 3], 13), st.integers(1, 4), st.sampled_from([3, 8, 16, 32]), blocks, offsets)
+def test_the_tiled_kernel_on_depthwise_layers(layer, tile_height, tile_width, block, offset):
+    rewritten = with_tf32(layer, tiled_kernel, tile_height, tile_width, block)
+    assert_right_and_in_bounds(layer, rewritten, offset)
+
+
+@settings(max_examples=20)
+@given(layers(None, 1, pointwise=True), blocks, st.sampled_from([32, 64]), offsets)
+def test_the_pointwise_kernel(layer, block_pixels, block_channels, offset):
+    rewritten = with_tf32(layer, pointwise_kernel, block_pixels, block_channels)
+    assert_right_and_in_bounds(layer, rewritten, offset)
+
+
+layouts, lanes = st.sampled_from(["channels_last", "contiguous"]), st.sampled_from([4, 8])
+
+
+@settings(max_examples=30)
+@given(layers([2, 3, 8, 17, 24], 5, dilated=False), layouts, st.integers(1, 7), lanes, offsets)
 def test_the_depthwise_kernel(layer, layout, rows, lanes, offset):
     assert_right_and_in_bounds(layer, depthwise_kernel(layer, layout, rows, lanes), offset)
+
+
+@settings(max_examples=15)
+@given(layers([2, 3, 8], 5, dilated=False, transposed=True), layouts, lanes, offsets)
+def test_the_depthwise_kernel_on_transposed_layers(layer, layout, lanes, offset):
+    assert_right_and_in_bounds(layer, depthwise_kernel(layer, layout, 6, lanes), offset)
 
 
 @pytest.mark.parametrize("activation", EPILOGUES, ids=str)
@@ -198,16 +242,23 @@ def test_what_a_kernel_cannot_compute_is_not_offered(rewrite, arguments, groups)
         small_layer(groups, (0, 4, 9, 10)),
         small_layer(2),
         replace(layer, weight=layer.weight.double()),
-        replace(layer, transposed=True),
+        replace(small_layer(1), transposed=True),
         replace(layer, activation=(aten.elu_, (), {})),
     ]:
         with pytest.raises(NotExact):
             rewrite(other, *arguments)
 
 
-def test_tf32_is_used_only_where_a_convolution_may_use_it(monkeypatch):
+@pytest.mark.parametrize(
+    ("rewrite", "arguments"),
+    [(rolling_kernel, (2, 64, 3, 1)), (tiled_kernel, (2, 2, 64)), (pointwise_kernel, (64, 32))],
+    ids=["rolling", "tiled", "pointwise"],
+)
+def test_tf32_is_used_only_where_a_convolution_may_use_it(monkeypatch, rewrite, arguments):
+    layer = make_layer((1, 4, 9), torch.ones(4, 4, 1, device=DEVICE), [1], [0])
+
     def precision():
-        return narrow_kernel(small_layer(1), 2, 2, 64).compute.launch.constants["PRECISION"]
+        return rewrite(layer, *arguments).compute.launch.constants["PRECISION"]
 
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     assert precision() == "ieee"

@@ -57,7 +57,8 @@ RULES = [
     Rule(r"^Memset|^memset\d*|^__amd_rocclr_fill", "runtime", Role.FILL, "memset"),
     Rule(r"^(nccl|rccl)", "NCCL", Role.COMMUNICATION),
     # These are tuning's generated kernels.
-    Rule(r"^fuseprof_banded_convolution", "fuseprof", Role.FORWARD, None, BANDED),
+    Rule(r"^fuseprof_(rolling|tiled)_convolution", "fuseprof", Role.FORWARD, None, BANDED),
+    Rule(r"^fuseprof_pointwise_convolution", "fuseprof", Role.FORWARD, None, GEMM),
     Rule(r"^fuseprof_depthwise_convolution", "fuseprof", Role.FORWARD, None, DEPTHWISE, False),
     # These come from code generators.
     Rule(r"^triton_poi_", "Triton", Role.ELEMENTWISE),

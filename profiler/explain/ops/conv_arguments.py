@@ -52,7 +52,7 @@ _SIGNATURES = {
 _OTHER_SIGNATURES = {
     # Tuning's generated kernels take a packed weight, and the sizes that it had.
     r"fuseprof::[a-z]+_convolution(_\w+)?": [
-        "input _ bias _ weight_sizes stride padding dilation groups _"
+        "input _ bias _ weight_sizes stride padding dilation transposed output_padding groups _"
     ],
     # `quantized::` ops take packed weights, whose shape, stride and padding are not recorded.
     r"quantized::conv(_transpose)?[123]d(_relu)?": ["input _ _ _"],

@@ -35,22 +35,28 @@ def activation_constants(layer: Layer) -> dict[str, str | float]:
 
 
 @triton.jit()
+def _sigmoid(y: tl.tensor) -> tl.tensor:
+    """This needs half the instructions of `tl.sigmoid`, whose division checks its range."""
+    root = tl.rsqrt(1 + tl.exp2(y * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit()
 def _activate(
     y: tl.tensor, NAME: tl.constexpr, FIRST_ARG: tl.constexpr, SECOND_ARG: tl.constexpr
 ) -> tl.tensor:
-    # A comparison keeps a NaN, as torch does. `tl.maximum` would drop it.
-    if NAME == "relu":
-        y = tl.where(y < 0, 0.0, y)
+    if NAME == "relu":  # A NaN stays a NaN, as in torch.
+        y = tl.maximum(y, 0.0, tl.PropagateNan.ALL)
     elif NAME == "hardtanh":
-        y = tl.where(y < FIRST_ARG, FIRST_ARG, tl.where(y > SECOND_ARG, SECOND_ARG, y))
+        y = tl.clamp(y, FIRST_ARG, SECOND_ARG, tl.PropagateNan.ALL)
     elif NAME == "leaky_relu":
         y = tl.where(y < 0, y * FIRST_ARG, y)
     elif NAME == "gelu":
         y = 0.5 * y * (1 + tl.erf(y * 0.7071067811865476))
     elif NAME == "gelu_tanh":  # This uses (1 + tanh(u)) / 2 = sigmoid(2u).
-        y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+        y = y * _sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
     elif NAME == "silu":
-        y = y * tl.sigmoid(y)
+        y = y * _sigmoid(y)
     elif NAME == "hardswish":
         y = y * tl.minimum(tl.maximum(y + 3, 0.0), 6.0) * (1 / 6)
     elif NAME == "mish":  # With e = exp(y), tanh(softplus(y)) is e(e + 2) / (e(e + 2) + 2).
@@ -58,7 +64,7 @@ def _activate(
         y = y * (e * (e + 2) / (e * (e + 2) + 2))
     elif NAME == "tanh":  # Near zero the sigmoid's form cancels, so a series takes over.
         series = y * (1 + y * y * (y * y * (2 / 15) - 1 / 3))
-        y = tl.where(tl.abs(y) < 0.1, series, 2 * tl.sigmoid(2 * y) - 1)
+        y = tl.where(tl.abs(y) < 0.1, series, 2 * _sigmoid(2 * y) - 1)
     return y
 
 

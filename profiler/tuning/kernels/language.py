@@ -9,5 +9,5 @@ try:
     HAS_TRITON = True
 except ImportError:  # With these stand-ins the kernels can still be defined, though not launched.
     triton = SimpleNamespace(jit=lambda **options: lambda kernel: kernel)
-    tl = SimpleNamespace(constexpr=None, tensor=None)
+    tl = SimpleNamespace(constexpr=None, tensor=None, tuple=None)
     HAS_TRITON = False

@@ -5,6 +5,7 @@ which fuseprof's tables read the convolution.
 """
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -23,9 +24,12 @@ from profiler.tuning.runtime.rewrite import require
 # The kernels index in 32 bits, and count up to twice as many lanes as the output has elements.
 _MAX_KERNEL_ELEMENTS = 2**30 - 2**20
 
+MIN_DOT_SIZE = 16
+
 _KERNEL_OP_SCHEMA = (
     "(Tensor x, Tensor packed_weight, Tensor bias, Tensor? residual, int[] weight_sizes, "
-    "int[] stride, int[] padding, int[] dilation, int groups, str launch) -> Tensor"
+    "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, "
+    "int groups, str launch) -> Tensor"
 )
 
 
@@ -62,31 +66,27 @@ class KernelCall:
             self.kernel.warmup(*pointers, 1, grid=(1,), **self.launch.constants)
 
 
-def require_plain_convolution(layer: Layer) -> None:
+def require_plain_convolution(layer: Layer, may_be_transposed: bool = False) -> None:
     """Raises `NotExact` for a layer that no generated kernel can compute."""
-    require(len(layer.stride) <= 2 and not layer.transposed, "a plain 1-d or 2-d convolution")
+    require(len(layer.stride) <= 2, "a 1-d or 2-d convolution")
+    require(may_be_transposed or not layer.transposed, "a convolution that is not transposed")
     require(not layer.norm, "no batch norm")
     require(layer.weight.dtype in (torch.float32, torch.float16, torch.bfloat16), "16 or 32 bits")
     sizes = prod(layer.input_shape), prod(layer.output_shape)
     require(min(sizes) > 0 and max(sizes) <= _MAX_KERNEL_ELEMENTS, "tensors that 32 bits can index")
 
 
-class Axis(NamedTuple):
-    """A convolution along its height or its width."""
-
-    size: int = 1
-    output_size: int = 1
-    taps: int = 1
-    stride: int = 1
-    padding: int = 0
-    dilation: int = 1
+def dot_precision() -> str:
+    """Returns how `tl.dot` may multiply float32, which is as cuDNN's convolutions may."""
+    backends: Any = torch.backends
+    allowed = backends.cudnn.conv.fp32_precision == "tf32"
+    # cuDNN obeys the environment variable by itself, and Triton does not.
+    return "tf32" if allowed and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0" else "ieee"
 
 
-def height_and_width(layer: Layer) -> tuple[Axis, Axis]:
-    """Returns a layer's two axes. A 1-d layer has a height of 1."""
-    sizes = layer.input_shape[2:], layer.output_shape[2:], layer.weight.shape[2:]
-    axes = [Axis(), *map(Axis, *sizes, layer.stride, layer.padding, layer.dilation)]
-    return axes[-2], axes[-1]
+def gets_tensor_cores(layer: Layer) -> bool:
+    """Returns whether `tl.dot` would run this layer on the tensor cores."""
+    return layer.weight.itemsize == 2 or dot_precision() == "tf32"
 
 
 def with_kernel(
@@ -108,12 +108,17 @@ def with_kernel(
         # Triton has announced that it will stop fusing multiplies and adds by default.
         constants | activation_constants(layer) | {"enable_fp_fusion": True},
     )
-    geometry = [*layer.weight.shape], layer.stride, layer.padding, layer.dilation, layer.groups
     fused = ["add" if layer.has_residual else "", activation_name(layer)]
-    op, arguments = _kernel_op(kernel, fused), (*geometry, json.dumps(launch))
+    op, arguments = _kernel_op(kernel, fused), (*op_geometry(layer), json.dumps(launch))
     call = KernelCall(kernel, launch, layer.has_residual, op, arguments)
     bias = layer.weight.new_zeros(layer.output_shape[1]) if layer.bias is None else layer.bias
     return replace(layer, weight=packed_weight, bias=bias.contiguous(), compute=call)
+
+
+def op_geometry(layer: Layer) -> tuple[Any, ...]:
+    """Returns the arguments that tell a trace's reader which convolution an op computes."""
+    steps = layer.stride, layer.padding, layer.dilation
+    return [*layer.weight.shape], *steps, layer.transposed, layer.output_padding, layer.groups
 
 
 def launch_into(
@@ -148,7 +153,7 @@ def _dense_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
 
 
 def _kernel_op(kernel: Any, fused: Sequence[str]) -> Any:
-    """Returns the op of this kernel and epilogue, such as `banded_convolution_add_relu`."""
+    """Returns the op of this kernel and epilogue, such as `rolling_convolution_add_relu`."""
     # Several emitted files may share a process, and the first defines the op. A kernel whose
     # arguments or packed weight change therefore needs a new name.
     name = "_".join([kernel.__name__.removeprefix("fuseprof_"), *filter(None, fused)])
@@ -173,4 +178,6 @@ def _empty_output(x: Tensor, *arguments: Any) -> Tensor:
 
 @cache
 def _parse_launch(text: str) -> Launch:
-    return Launch(*json.loads(text))
+    launch = Launch(*json.loads(text))
+    constants = launch.constants.items()  # Triton takes tuples, which JSON has turned into lists.
+    return launch._replace(constants={k: tuple(v) if type(v) is list else v for k, v in constants})

@@ -10,21 +10,22 @@ a column once, and uses it for every output of the strip that needs it:
             for r in range(ROWS), ky in range(KERNEL_HEIGHT):
                 sums[r] += inputs[r * STRIDE_DOWN + ky] * weight[ky, kx]
         y[the strip] = activation(sums + residual[the strip])
+
+A transposed layer is the same, on an input whose pixels are spread apart. The zeros are skipped.
 """
 
+from math import log
+
 from profiler.tuning.kernels.epilogue import finish_and_store
+from profiler.tuning.kernels.geometry import Axis, blocks_of, height_and_width, round_up
 from profiler.tuning.kernels.language import tl, triton
-from profiler.tuning.kernels.launch import (
-    Axis,
-    height_and_width,
-    require_plain_convolution,
-    with_kernel,
-)
+from profiler.tuning.kernels.launch import require_plain_convolution, with_kernel
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.rewrite import require
 
 _SLIDING_WARPS, _THREADS_IN_WARP = 4, 32
-_MAX_CHANNEL_BLOCK, _MIN_RUN_BYTES = 64, 32  # Memory is read in sectors of 32 bytes.
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_MAX_UNROLLED_PRODUCTS = 1500  # A longer kernel compiles slowly, and gains nothing.
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -45,11 +46,14 @@ def fuseprof_depthwise_convolution(
     KERNEL_WIDTH: tl.constexpr,
     STRIDE_DOWN: tl.constexpr,
     STRIDE_RIGHT: tl.constexpr,
+    SPREAD_DOWN: tl.constexpr,  # This divides ROWS.
+    SPREAD_RIGHT: tl.constexpr,
     ABOVE: tl.constexpr,  # This is the padding.
     LEFT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK: tl.constexpr,
+    UNROLL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
     SECOND_ARG: tl.constexpr,
@@ -78,22 +82,27 @@ def fuseprof_depthwise_convolution(
 
     # Triton has no arrays in registers. Tuples of vectors stand in for them.
     sums = (tl.load(bias_ptr + channel, has_channel).to(tl.float32),) * ROWS
-    top = y_top * STRIDE_DOWN - ABOVE
-    for kx in range(KERNEL_WIDTH):
+    top = y_top * STRIDE_DOWN // SPREAD_DOWN
+    for kx in tl.range(KERNEL_WIDTH, loop_unroll_factor=UNROLL):
         column = y_column * STRIDE_RIGHT - LEFT + kx
-        has_column = wanted & (column >= 0) & (column < WIDTH)
-        corner = x_ptr + (x_plane + (top * WIDTH + column) * PIXEL)
+        has_column = wanted & (column >= 0) & (column < WIDTH * SPREAD_RIGHT)
+        if SPREAD_RIGHT > 1:
+            has_column &= column % SPREAD_RIGHT == 0
+        corner = x_ptr + (x_plane + (top * WIDTH + column // SPREAD_RIGHT) * PIXEL)
         inputs, taps, updated = (), (), ()
-        for i in tl.static_range((ROWS - 1) * STRIDE_DOWN + KERNEL_HEIGHT):
-            inside = has_column & (top + i >= 0) & (top + i < HEIGHT)
-            inputs += (tl.load(corner + i * WIDTH * PIXEL, inside, 0.0).to(tl.float32),)
+        for i in tl.static_range(-ABOVE, (ROWS - 1) * STRIDE_DOWN + KERNEL_HEIGHT - ABOVE):
+            row = top + i // SPREAD_DOWN
+            inside = has_column & (row >= 0) & (row < HEIGHT)
+            value = tl.load(corner + i // SPREAD_DOWN * WIDTH * PIXEL, inside, 0.0)
+            inputs += (value.to(tl.float32),)
         for ky in tl.static_range(KERNEL_HEIGHT):  # The weight has its channels last.
             tap = tl.load(weight_ptr + (ky * KERNEL_WIDTH + kx) * CHANNELS + channel, has_channel)
             taps += (tap.to(tl.float32),)
         for r in tl.static_range(ROWS):
             total = sums[r]
             for ky in tl.static_range(KERNEL_HEIGHT):
-                total += inputs[r * STRIDE_DOWN + ky] * taps[ky]
+                if (r * STRIDE_DOWN + ky - ABOVE) % SPREAD_DOWN == 0:
+                    total += inputs[r * STRIDE_DOWN + ky] * taps[ky]
             updated += (total,)
         sums = updated
 
@@ -113,30 +122,38 @@ def strip_axes(layer: Layer, channels_last: bool) -> tuple[Axis, Axis]:
 
 
 def _channel_block(layer: Layer) -> int:
-    """Returns the widest block that leaves no lane idle, unless that is too narrow to load well."""
-    channels = layer.groups
-    dividing = min(channels & -channels, _MAX_CHANNEL_BLOCK)
-    covering = 1 << (channels - 1).bit_length()
-    return max(dividing, min(_MIN_RUN_BYTES // layer.weight.itemsize, covering))
+    """Returns a divisor of the channels that is whole sectors, and about one line of the cache."""
+    channels, size = layer.groups, layer.weight.itemsize
+    vector = 16 // size
+    blocks = [n for n in range(vector, 2 * _LINE_BYTES // size, vector) if channels % n == 0]
+    return min(
+        blocks,
+        key=lambda n: (n * size % _SECTOR_BYTES > 0) + abs(log(n * size / _LINE_BYTES)),
+        default=min(channels, _LINE_BYTES // size),
+    )
 
 
 def as_sliding_strips(layer: Layer, channels_last: bool, rows: int, lanes: int) -> Layer:
     """Returns the layer as computed by this kernel, with `lanes` strips in each thread."""
-    require_plain_convolution(layer)
+    require_plain_convolution(layer, may_be_transposed=True)
     batch, channels = layer.input_shape[:2]
     require(layer.is_depthwise, "a depthwise convolution")
     require(max(layer.dilation) == 1, "no dilation")
     down, across = strip_axes(layer, channels_last)
+    require(rows % down.spread == 0, "strips of whole strides")
     block_c = _channel_block(layer) if channels_last else 1
     block = _SLIDING_WARPS * _THREADS_IN_WARP * lanes
-    strips = batch * -(-down.output_size // rows) * across.output_size
-    strips *= channels + -channels % block_c
+    strips = batch * blocks_of(down.output_size, rows) * across.output_size
+    weight = (
+        layer.weight.flip([*range(2, layer.weight.dim())]) if layer.transposed else layer.weight
+    )
+    is_short = rows * lanes * down.taps * across.taps <= _MAX_UNROLLED_PRODUCTS
     return with_kernel(
         layer,
         fuseprof_depthwise_convolution,
-        layer.weight.movedim(0, -1).contiguous().movedim(-1, 0),
+        weight.movedim(0, -1).contiguous().movedim(-1, 0),
         channels_last=channels_last,
-        programs=-(-strips // block),
+        programs=blocks_of(strips * round_up(channels, block_c), block),
         CHANNELS=channels,
         CHANNELS_LAST=channels_last,
         HEIGHT=down.size,
@@ -147,11 +164,14 @@ def as_sliding_strips(layer: Layer, channels_last: bool, rows: int, lanes: int) 
         KERNEL_WIDTH=across.taps,
         STRIDE_DOWN=down.stride,
         STRIDE_RIGHT=across.stride,
+        SPREAD_DOWN=down.spread,
+        SPREAD_RIGHT=across.spread,
         ABOVE=down.padding,
         LEFT=across.padding,
         ROWS=rows,
         BLOCK_C=block_c,
         BLOCK=block,
+        UNROLL=across.taps if is_short else 1,
         num_warps=_SLIDING_WARPS,
         num_stages=1,
     )

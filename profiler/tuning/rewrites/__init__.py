@@ -13,9 +13,9 @@ from profiler.tuning.runtime.rewrite import CallRewrite, LayerRewrite
 _FILES = [
     "batch_norm",
     "precision",
-    "narrow",
-    "toeplitz",
+    "banded",
     "depthwise",
+    "pointwise",
     "fft",
     "matmul",
     "overlap_add",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 
+from profiler.tuning.kernels.geometry import blocks_of, round_up
 from profiler.tuning.kernels.sliding import as_sliding_strips, strip_axes
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.runtime.layer import Layer
@@ -10,21 +11,19 @@ from profiler.tuning.runtime.rewrite import Candidate, Priority, generated_rewri
 
 _MAX_SLIDING_TAPS, _MAX_SLIDING_HEIGHT = 121, 32
 _STRIP_HEIGHTS = (1, 2, 4, 7, 8, 14, 16)
-_MAX_STRIP_VALUES = 96  # A thread can hold this many sums and taps, beside some of its inputs.
+_MAX_STRIP_INPUTS = 80  # A thread can hold this many inputs of one column, beside its sums.
 
 
-def _cheapest_strips(layer: Layer, is_last: bool, lanes: int) -> list[int]:
-    """Sorts the heights of strip that fit the registers, by the loads that one column takes."""
+def _cheapest_height(layer: Layer, is_last: bool, lanes: int) -> int:
+    """Returns the height of strip that needs the fewest loads, of those that fit the registers."""
     down, _ = strip_axes(layer, is_last)
 
-    def cost(rows: int) -> int:
-        loads = (rows - 1) * down.stride + 2 * down.taps
-        return -(-down.output_size // rows) * (rows + loads)
+    def inputs(rows: int) -> int:
+        return (rows - 1) * down.stride + down.taps
 
-    return sorted(
-        (rows for rows in _STRIP_HEIGHTS if lanes * (rows + down.taps) <= _MAX_STRIP_VALUES),
-        key=cost,
-    )
+    heights = [round_up(rows, down.spread) for rows in _STRIP_HEIGHTS]
+    fitting = [rows for rows in heights if lanes * inputs(rows) <= _MAX_STRIP_INPUTS] or heights[:3]
+    return min(fitting, key=lambda n: blocks_of(down.output_size, n) * (n + inputs(n) + down.taps))
 
 
 def _depthwise_candidates(layer: Layer) -> Iterator[Candidate]:
@@ -33,13 +32,14 @@ def _depthwise_candidates(layer: Layer) -> Iterator[Candidate]:
         return
     if prod(kernel) > _MAX_SLIDING_TAPS or max(kernel) > _MAX_SLIDING_HEIGHT:
         return
-    widest = 16 // layer.weight.itemsize  # A thread loads at most 16 bytes at once.
     priority = Priority.NEARLY_CERTAIN
-    for is_last, lanes in [(True, widest // 2), (True, widest), (True, widest // 4), (False, 2)]:
-        layout = channels_last if is_last else contiguous
-        for rows in _cheapest_strips(layer, is_last, lanes)[:1]:
-            yield Candidate(((layout,), (depthwise_kernel, layout.name, rows, lanes)), priority)
-            priority = Priority.PROMISING
+    for is_last, lanes in [(True, 2), (True, 4), (False, 1 if len(kernel) == 2 else 4)]:
+        layout, rows = (
+            channels_last if is_last else contiguous,
+            _cheapest_height(layer, is_last, lanes),
+        )
+        yield Candidate(((layout,), (depthwise_kernel, layout.name, rows, lanes)), priority)
+        priority = Priority.PROMISING
 
 
 @generated_rewrite(_depthwise_candidates)
