@@ -32,8 +32,10 @@ def propose_plans(groups: Sequence[LayerGroup]) -> dict[str, LayerSteps]:
             if prefer_channels_last:
                 contenders = group.contenders()
                 options = [s for s in contenders if channels_last in rewrites_in(s)] or options
+            # Any rewrite must earn its place, and one that needs Triton must do so again.
             costs = {
-                steps: group.cost_us(steps, pays_conversions(steps)) * (MIN_GAIN if steps else 1)
+                steps: group.cost_us(steps, pays_conversions(steps))
+                * MIN_GAIN ** (bool(steps) + is_generated(steps))
                 for steps in options
             }
             chosen[group.layer.key] = min(costs, key=costs.__getitem__, default=())

@@ -25,7 +25,7 @@ from profiler.tuning.runtime.rewrite import require
 
 _SLIDING_WARPS, _THREADS_IN_WARP = 4, 32
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
-_MAX_UNROLLED_PRODUCTS = 1500  # A longer kernel compiles slowly, and gains nothing.
+_MAX_UNROLLED_LOADS = 64  # Triton's compile time soars with more loads in a kernel.
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -147,7 +147,7 @@ def as_sliding_strips(layer: Layer, channels_last: bool, rows: int, lanes: int) 
     weight = (
         layer.weight.flip([*range(2, layer.weight.dim())]) if layer.transposed else layer.weight
     )
-    is_short = rows * lanes * down.taps * across.taps <= _MAX_UNROLLED_PRODUCTS
+    loads = ((rows - 1) * down.stride + 2 * down.taps) * across.taps
     return with_kernel(
         layer,
         fuseprof_depthwise_convolution,
@@ -171,7 +171,7 @@ def as_sliding_strips(layer: Layer, channels_last: bool, rows: int, lanes: int) 
         ROWS=rows,
         BLOCK_C=block_c,
         BLOCK=block,
-        UNROLL=across.taps if is_short else 1,
+        UNROLL=across.taps if loads <= _MAX_UNROLLED_LOADS else 1,
         num_warps=_SLIDING_WARPS,
         num_stages=1,
     )

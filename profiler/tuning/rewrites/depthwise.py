@@ -11,7 +11,7 @@ from profiler.tuning.runtime.rewrite import Candidate, Priority, generated_rewri
 
 _MAX_SLIDING_TAPS, _MAX_SLIDING_HEIGHT = 121, 32
 _STRIP_HEIGHTS = (1, 2, 4, 7, 8, 14, 16)
-_MAX_STRIP_INPUTS = 80  # A thread can hold this many inputs of one column, beside its sums.
+_MAX_STRIP_INPUTS = 80  # A thread can hold this many inputs of one column, in up to four lanes.
 
 
 def _cheapest_height(layer: Layer, is_last: bool, lanes: int) -> int:
@@ -22,7 +22,8 @@ def _cheapest_height(layer: Layer, is_last: bool, lanes: int) -> int:
         return (rows - 1) * down.stride + down.taps
 
     heights = [round_up(rows, down.spread) for rows in _STRIP_HEIGHTS]
-    fitting = [rows for rows in heights if lanes * inputs(rows) <= _MAX_STRIP_INPUTS] or heights[:3]
+    most = _MAX_STRIP_INPUTS // max(lanes, 4)
+    fitting = [rows for rows in heights if inputs(rows) <= most] or heights[:3]
     return min(fitting, key=lambda n: blocks_of(down.output_size, n) * (n + inputs(n) + down.taps))
 
 
