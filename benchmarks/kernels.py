@@ -20,10 +20,10 @@ from torch import Tensor, nn
 from profiler.measure.accuracy import tolerance_of
 from profiler.tuning.candidates import candidates, step_names
 from profiler.tuning.generated import SWITCH, compile_side_by_side, is_generated
-from profiler.tuning.layer_check import LayerCheck, transform_operands
+from profiler.tuning.layer_check import LayerCheck
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.runtime.capture import capture
-from profiler.tuning.runtime.layer import Layer
+from profiler.tuning.runtime.layer import Layer, transform_operands
 from profiler.tuning.runtime.matching import find_layers
 from profiler.tuning.runtime.rewrite import Steps, apply_steps
 from profiler.tuning.timing import layer_seconds

@@ -11,6 +11,7 @@ from typing import Any
 
 from profiler.tuning import example_search, final_race, plan_search, search_log
 from profiler.tuning.layer_search import LayerSearch
+from profiler.tuning.training import pass_search, step_search
 
 _waited_s, _depth = 0.0, 0
 
@@ -20,10 +21,11 @@ def own_clock() -> float:
     return monotonic() - _waited_s
 
 
-def take_turns(lock_file: Path) -> None:
+def take_turns(lock_file: Path) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Makes each step that times something wait for the card, off the search's clock.
 
     Two cores are kept for the process whose turn it is, since compiling would fill them all.
+    Returns a decorator that makes any other function take its turn.
     """
     lock, cores = lock_file.open("w"), sorted(os.sched_getaffinity(os.getppid()))
     own_cores, shared_cores = cores[:2], cores[2:] or cores
@@ -55,6 +57,10 @@ def take_turns(lock_file: Path) -> None:
         (plan_search, "apply_call_rewrites"),
         (example_search, "propose_for_compiler"),
         (final_race, "race"),
+        (pass_search, "layer_seconds"),
+        (step_search, "quick_seconds"),
+        (step_search, "race"),
     ]:
         setattr(owner, name, exclusive(getattr(owner, name)))
     search_log.monotonic = own_clock
+    return exclusive

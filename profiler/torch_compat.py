@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import IO, TYPE_CHECKING, Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import register_pytree_node, tree_map_only
 
 if TYPE_CHECKING:  # Importing these starts the CUDA driver, which a user's script must do itself.

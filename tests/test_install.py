@@ -77,13 +77,20 @@ def test_it_runs_from_a_folder_with_scenarios_of_its_own(package, program, bin, 
     def fuseprof(*args):
         return run(bin / program[0], *program[1:], *args, cwd=elsewhere)
 
-    if package is git_url:  # pip builds the same wheel from it, so one quick command will do.
-        assert "conv_add_relu" in fuseprof("list", "conv_add_relu")
-        return
     cases = json.loads(
         fuseprof("scenario", "conv_add_relu", *TINY, "--processes=1", "--format=json")
     )["cases"]
     assert {case["variant"] for case in cases if case["median_us"]} >= {"eager", "script", "frozen"}
+    if package is wheel:
+        assert_pages_work(fuseprof, bin, elsewhere)
+    (elsewhere / "serve.py").write_text(
+        "import torch\nnet = torch.nn.Conv2d(2, 2, 3).eval()\n"
+        "for _ in range(30):\n    net(torch.ones(1, 2, 8, 8))\n"
+    )
+    assert json.loads(fuseprof("run", "--steps=2", "--format=json", "serve.py"))["breakdown"]
+
+
+def assert_pages_work(fuseprof, bin, elsewhere):
     fuseprof("report", "-o", "page.html")
     assert "script_functional" in (elsewhere / "page.html").read_text()
     plugins = "from tensorboard import default; print(*default.get_dynamic_plugins())"

@@ -14,10 +14,12 @@ from profiler.errors import InputError, check_seconds
 from profiler.jobs.caller_state import preserve_process_state, preserve_tensors
 from profiler.measure.environment import describe_environment
 from profiler.runs.records import Environment
+from profiler.tuning.runtime.dispatch import Dispatcher, is_training
 from profiler.tuning.runtime.drop_in import DropIn
 from profiler.tuning.runtime.module_copy import shared_hooks
 from profiler.tuning.search import TuningOutcome, tune_workload
 from profiler.tuning.search_log import SearchLog
+from profiler.tuning.training_runtime.trainable import TrainingDispatcher
 from profiler.views.progress import status_line
 from profiler.workload.building import set_mode
 from profiler.workload.copying import copy_inputs, copy_module
@@ -30,14 +32,15 @@ _ALLOWED_DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
 class Tuned(DropIn):
-    """Stands in for the original, in inference. `report` prints what was tried and what won."""
+    """Stands in for the original. `report` prints what was tried and what won."""
 
     gain: float | None
     report: TuningResult
     _emitted_source: str | None
 
     def __init__(self, original: Any, outcome: TuningOutcome, environment: Environment) -> None:
-        super().__init__(original, outcome.plans)
+        dispatcher = TrainingDispatcher if outcome.record.training else Dispatcher
+        super().__init__(original, outcome.plans, dispatcher)
         outcome.hand_over(self)
         # Plain assignment would go to the original, which may have attributes of these names.
         vars(self).update(
@@ -70,17 +73,21 @@ def tune(
     allow: torch.dtype | None = None,
     budget: float | None = None,
     also: Sequence[Any] = (),
+    backward: bool = False,
     kwargs: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> Tuned:
     """Search for rewrites that make this call faster, under torch's current flags and autocast.
 
-    A module is copied, and put in eval mode. `allow` and `budget` are those of `--tune`. `also`
+    A module is copied, and put in eval mode. With `backward`, the call is a training step, and the
+    result trains the module's own parameters. `allow` and `budget` are those of `--tune`. `also`
     lists further examples, each a tuple of inputs or a single input. Any other keyword is an input.
     `kwargs` holds those whose names are taken by these options.
     """
     if allow is not None and allow not in _ALLOWED_DTYPES:
         raise InputError(f"allow takes torch.float16 or torch.bfloat16, not {allow!r}.")
+    if allow and backward:
+        raise InputError("allow is for inference. Call tune under torch.autocast instead.")
     check_seconds("budget", budget)
     if isinstance(module_or_fn, DropIn):
         module_or_fn = module_or_fn._dispatcher.original
@@ -98,7 +105,10 @@ def tune(
     ):
         copy = copy_module(module_or_fn, shared_hooks(module_or_fn))
         workload = Workload(copy, copy_inputs(model.example_inputs), autocast=autocast)
-        set_mode(workload)
+        if backward:
+            workload = replace(workload, pass_="forward_backward")
+        if not (backward and is_training(copy)):  # Frozen batch norms must stay in eval mode.
+            set_mode(workload)
         materialise(workload, None, None)
         environment = describe_environment(device, None, cold=False)
         log = SearchLog(lambda step, *_: show(f"Tuning {model.name}: {step}"))
@@ -106,13 +116,16 @@ def tune(
         try:
             outcome = tune_workload(workload, device, environment, log, dtype, budget, further)
         except Skip as skip:
-            raise InputError(f"{model.name}: {skip}. Tune the parts around that.") from None
+            remedy = (
+                "Change that, or leave out backward" if backward else "Tune the parts around that"
+            )
+            raise InputError(f"{model.name}: {skip}. {remedy}.") from None
         except Exception:
             for each in (workload.inputs, *further):
                 if failure := find_eager_failure(replace(workload, inputs=each), None):
                     raise InputError(f"Cannot run {model.name}: {failure.message}.") from None
             raise
-    return Tuned(workload.fn, outcome, environment)
+    return Tuned(module_or_fn if backward else workload.fn, outcome, environment)
 
 
 def _further_examples(

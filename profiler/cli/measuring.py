@@ -9,7 +9,16 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict, replace
 
-from profiler.cli.options import Measuring, Running, Showing, Values, Variants, parse_values, split
+from profiler.cli.options import (
+    Backward,
+    Measuring,
+    Running,
+    Showing,
+    Values,
+    Variants,
+    parse_values,
+    split,
+)
 from profiler.cli.output import complain, remark, stderr
 from profiler.cli.runs import print_run
 from profiler.errors import InputError
@@ -41,6 +50,7 @@ def scenario(
         Path | None, typer.Option(metavar="RUN", help="Finish a run that was cut short.")
     ] = None,
     variants: Variants = "",
+    backward: Backward = False,
     *,
     measuring: Measuring,
     showing: Showing,
@@ -48,9 +58,13 @@ def scenario(
     """Measure a scenario under each variant, and explain it."""
     if not (source or resume):
         raise InputError("Name a scenario (see `fuseprof list`), or a run with --resume.")
+    given = parse_values(values)
+    if backward and given.setdefault("pass", ["forward_backward"]) != ["forward_backward"]:
+        raise InputError("--backward sets pass=forward_backward. Leave out one of the two.")
+    _refuse_allow_in_training(measuring, backward)
     job = Job(
         source=stored_source(absolute_scenario_source(source)) if source else "",
-        values=parse_values(values),
+        values=given,
         sweep=sweep,
         variants=split(variants),
         settings=measuring.settings(showing.graph),
@@ -107,9 +121,13 @@ def _inputs(flagged: list[str] | None, more: list[str] | None) -> str:
     return " ".join(map(str, parse_inputs(" ".join([*(flagged or ()), *(more or ())]))))
 
 
+def _refuse_allow_in_training(measuring: Measuring, backward: bool) -> None:
+    if measuring.allow and backward:
+        raise InputError("--allow is for inference. In training, autocast lowers the precision.")
+
+
 def _measure_user_model(job: Job, running: Running, measuring: Measuring, showing: Showing) -> None:
-    if measuring.tune and running.backward:
-        raise InputError("Tuning is for inference only. Leave out --tune or --backward.")
+    _refuse_allow_in_training(measuring, running.backward)
     job = replace(job, values=running.values(), settings=measuring.settings(showing.graph))
     _measure(job, None, measuring, showing)
 

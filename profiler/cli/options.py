@@ -25,6 +25,9 @@ Values = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=V[,V…]", help="Values of a parameter. May be repeated."),
 ]
+Backward = Annotated[
+    bool, typer.Option("--backward", help="A training step: forward and backward.")
+]
 Variants = Annotated[
     str, typer.Option(metavar="A,B", help="Only these variants.", show_default=False)
 ]
@@ -173,9 +176,7 @@ class Running:
             metavar="contiguous|channels_last", help="Of weights and inputs.", show_default=False
         ),
     ] = ""
-    backward: Annotated[
-        bool, typer.Option("--backward", help="A training step: forward and backward.")
-    ] = False
+    backward: Backward = False
 
     def values(self) -> dict[str, list[str]]:
         """Returns these options as values of the parameters of a layer or a model."""

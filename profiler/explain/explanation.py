@@ -141,7 +141,9 @@ def costliest_layer_command(convs: Sequence[ConvRow], total_us: float) -> str | 
     if not convs or sum(row.total_us for row in convs) < _MIN_CONV_SHARE * total_us:
         return None
     row = max(convs, key=lambda row: row.total_us)
-    return f"{row.command} --tune" if row.command and row.pass_ == "forward" else row.command
+    # In training, a forward row's layer has a backward pass too.
+    backward = row.pass_ == "forward" and any(each.pass_ == "backward" for each in convs)
+    return row.command and f"{row.command}{' --backward' * backward} --tune"
 
 
 def _rows(evidence: Evidence, by: By, depth: int | None) -> Sequence[AnyRow]:

@@ -21,6 +21,7 @@ from profiler.workload.sources.input_text import parse_inputs
 from profiler.workload.sources.layer import load_layers
 from profiler.workload.sources.model import load_model
 from profiler.workload.sources.scenario_file import find_scenario, load_scenario
+from profiler.workload.training import with_backward
 
 
 def set_up_runner(job: Job) -> CaseRunner:
@@ -46,7 +47,9 @@ def set_up_runner(job: Job) -> CaseRunner:
 
 def _load(job: Job) -> LoadedScenario:
     if job.kind == "scenario":
-        return load_scenario(find_scenario(job.local_source))
+        loaded = load_scenario(find_scenario(job.local_source))
+        is_step = job.values.get("pass") == ["forward_backward"]
+        return with_backward(loaded) if is_step and "pass" not in loaded.parameters else loaded
     seed()
     inputs = parse_inputs(job.inputs)
     load = load_layers if job.kind == "layer" else load_model

@@ -13,7 +13,7 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, to
 _TF32_TOLERANCE = 5e-3
 # A deep model can magnify rounding. An output may then be this many times as far from float64 as
 # eager's own output is.
-_ROUNDING_MARGIN = 3
+ROUNDING_MARGIN = 3
 # A wider check would pass wrong results, so a tolerance grows by at most this factor, to this size.
 _MAX_WIDENING, MAX_TOLERANCE = 10, 0.1
 _MAX_EAGER_ERROR = 0.2  # If eager is further than this from float64, rounding is not the cause.
@@ -41,7 +41,7 @@ def widened_tolerance(tolerance: float, eager_error: float) -> float | None:
 
     Returns None if that would be too wide to catch a wrong result.
     """
-    widened = max(_ROUNDING_MARGIN * eager_error, tolerance)
+    widened = max(ROUNDING_MARGIN * eager_error, tolerance)
     return widened if widened <= min(_MAX_WIDENING * tolerance, MAX_TOLERANCE) else None
 
 
@@ -119,7 +119,7 @@ def recheck_against_float64(
         for output, eager_output, truth in zip(outputs, eager, exact, strict=True)
     ]
     for error, eager_error in errors:
-        allowed = max(_ROUNDING_MARGIN * eager_error, failed.tolerance or 0)
+        allowed = max(ROUNDING_MARGIN * eager_error, failed.tolerance or 0)
         if not (error <= allowed and eager_error < _MAX_EAGER_ERROR):
             return failed
     error, eager_error = max(errors)

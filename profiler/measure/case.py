@@ -12,6 +12,7 @@ import torch
 
 from profiler.backends.interface import Prepared, Target
 from profiler.measure import timing
+from profiler.measure.accuracy import CheckResult
 from profiler.measure.case_spec import CaseSpec
 from profiler.measure.collectors.cpu_wait import CpuWait
 from profiler.measure.environment import synchronise
@@ -61,7 +62,10 @@ def measure_case(
             files = {spec.trace_name: trace_file.read_bytes(), **prepared.files}
 
         on_stage(Stage.CHECKING)
-        check = check_outputs(outputs, spec, prepared.tuning.allow if prepared.tuning else None)
+        if prepared.own_check:
+            check = CheckResult(*prepared.own_check())
+        else:
+            check = check_outputs(outputs, spec, prepared.tuning.allow if prepared.tuning else None)
         failure = check.failure or check_required_kernels(case, workload.must_run)
 
         by_default = loaded.is_user_model and not spec.backend.slow_to_recompile

@@ -8,7 +8,7 @@ from profiler.backends.interface import Target
 from profiler.measure.accuracy import CheckResult, compare_outputs, recheck_against_float64
 from profiler.measure.case_spec import CaseSpec
 from profiler.runs.records import Case
-from profiler.workload.building import build_workload, in_float64, resident_tensors, seed
+from profiler.workload.building import build_workload, in_dtype, resident_tensors, seed
 from profiler.workload.passes import checked_tensors
 from profiler.workload.scenario import Variant
 
@@ -55,7 +55,7 @@ def _reference_outputs(
     if workload.autocast:
         dtypes.add(workload.autocast)
     if float64:
-        workload = in_float64(workload)
+        workload = in_dtype(workload, torch.float64)
     call = spec.reference_backend.prepare(workload, Target(spec.device)).call
     seed()
     return checked_tensors(call()), dtypes

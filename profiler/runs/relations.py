@@ -19,7 +19,7 @@ def relate(cases: Sequence[Case]) -> None:
         if case.median_us and case.params.get("pass") == "forward_backward":
             forward = medians.get(case_key(case.params | {"pass": "forward"}, case.variant))
             case.backward_us = case.median_us - forward if forward else None
-        if case.flops:
+        if case.flops and not case.tuning:  # A tuned case has been checked to do the same work.
             shapes = frozenset((row.pass_, row.input, row.weight) for row in case.convs)
             lookalikes[case.params.get("pass"), shapes].append(case)
     for group in lookalikes.values():

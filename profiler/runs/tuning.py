@@ -63,6 +63,10 @@ class Tuning(msgspec.Struct, kw_only=True):
     recipe_compile_s: float | None = None
     stopped: str | None = None  # Why the budget ended the search before its tries.
     also: list["Tuning"] = []  # The searches for the further examples.
+    training: bool = False  # The call is a training step, and each layer is one pass of a layer.
+    # These are the forward pass's part of a step.
+    original_forward_us: float | None = None
+    tuned_forward_us: float | None = None
 
     @property
     def used(self) -> list[str]:

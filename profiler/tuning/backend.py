@@ -16,6 +16,8 @@ from profiler.tuning.runtime.flattening import tensors_of, unflattener
 from profiler.tuning.search import tune_workload
 from profiler.tuning.search_log import SearchLog
 from profiler.tuning.tracing import mark_plan, plan_origins, without_cuda_graph
+from profiler.tuning.training.backend import prepare_step
+from profiler.tuning.training.step_search import StepWinner
 from profiler.workload.building import autocast_context, is_channels_last
 from profiler.workload.input_errors import find_eager_failure
 from profiler.workload.model_scenario import random_input
@@ -56,6 +58,9 @@ def tuning_backend(
                 files=files,
                 prepare_time_s=0,
             )
+        if isinstance(winner, StepWinner):
+            prepared = prepare_step(workload, target, result.plans, winner, origins)
+            return dataclasses.replace(prepared, tuning=result.record, files=files)
         # The other examples' programs would count as this case's memory.
         fn = DropIn(workload.fn, result.plans)
         result._replace(winners=[winner]).hand_over(fn)
@@ -71,7 +76,6 @@ def tuning_backend(
             prepare_time_s=winner.build_time_s,
         )
 
-    # The search itself refuses every training pass, with a clearer reason.
     return Backend(name=TUNED, prepare_fn=prepare, can_time_backward_alone=True)
 
 
@@ -83,7 +87,8 @@ def _inputs_like(workload: Workload, text: str) -> tuple[Any, ...]:
     tensors = []
     for example, each in zip(examples, wanted, strict=True):
         x = random_input(each, example.dtype, example.device)
-        tensors.append(to_channels_last(x) if is_channels_last(example) and x.dim() > 2 else x)
+        x = to_channels_last(x) if is_channels_last(example) and x.dim() > 2 else x
+        tensors.append(x.requires_grad_(example.requires_grad))
     inputs: tuple[Any, ...] = unflattener(tuple(workload.inputs))(tensors)
     if failure := find_eager_failure(dataclasses.replace(workload, inputs=inputs), None):
         raise InputError(f"with --also {text!r}, {failure.message}")

@@ -11,7 +11,7 @@ from profiler.measure.accuracy import relative_error, widened_tolerance
 from profiler.torch_compat import map_tensors
 from profiler.tuning.runtime.flattening import tensors_of
 from profiler.tuning.search_log import WrongResult
-from profiler.workload.building import in_float64
+from profiler.workload.building import in_dtype
 from profiler.workload.copying import copy_module
 from profiler.workload.passes import call_of
 from profiler.workload.scenario import Workload
@@ -93,7 +93,10 @@ class CallCheck:
     def _in_float64(self) -> list[list[Tensor]] | None:
         try:
             fn = copy_module(self._example.fn)
-            wide = [in_float64(dataclasses.replace(s.workload, fn=fn)) for s in self._samples]
+            wide = [
+                in_dtype(dataclasses.replace(s.workload, fn=fn), torch.float64)
+                for s in self._samples
+            ]
             return [tensors_of(call_of(each.fn, each)()) for each in wide]
         except torch.AcceleratorError:
             raise

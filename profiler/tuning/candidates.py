@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from profiler.tuning.generated import tries_generated_kernels
 from profiler.tuning.rewrites import LAYER_REWRITES
 from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import LayerRewrite, Step, Steps, apply_steps, is_exact
+from profiler.tuning.runtime.rewrite import LayerRewrite, Pass, Step, Steps, apply_steps, is_exact
 
 
-def candidates(layer: Layer, allowed_dtype: str | None) -> list[Steps]:
+def candidates(
+    layer: Layer, allowed_dtype: str | None, computes: Pass = Pass.OUTPUT
+) -> list[Steps]:
     """Returns the exact sequences of rewrites that are worth timing, the likeliest first."""
     prefix: Steps = ()
     for rewrite in LAYER_REWRITES:
@@ -16,7 +18,11 @@ def candidates(layer: Layer, allowed_dtype: str | None) -> list[Steps]:
         if is_exact(layer, steps):
             prefix, layer = prefix + steps, apply_steps(layer, steps)
     with_kernels = tries_generated_kernels(layer.weight.device)
-    rewrites = [rewrite for rewrite in LAYER_REWRITES if with_kernels or not rewrite.generated]
+    rewrites = [
+        rewrite
+        for rewrite in LAYER_REWRITES
+        if rewrite.computes == computes and (with_kernels or not rewrite.generated)
+    ]
     proposed = [each for rewrite in rewrites for each in rewrite.candidates(layer)]
     ordered = dict.fromkeys(
         _with_fusion(layer, each.steps) if each.fuse else each.steps

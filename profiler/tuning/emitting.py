@@ -4,6 +4,7 @@ import json
 import re
 import textwrap
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,14 +15,15 @@ from profiler.tuning.candidates import rewrites_in
 from profiler.tuning.runtime.drop_in import apply_plans
 from profiler.tuning.runtime.plan import Plan
 from profiler.tuning.runtime.rewrite import Step
+from profiler.tuning.training_runtime.trainable import apply_training_plans
 from profiler.views import units
 
 _APPLY = '''\
 def apply(module, /, *inputs, **keywords):
-    """Returns a tuned copy of the module, which is ready for calls like this one."""
+    """{docstring}"""
     plans = [{plans}
     ]
-    return apply_plans(module, inputs, keywords, plans)
+    return {call}
 
 
 # The rest of this file is fuseprof's own code for finding the layers and rewriting them.'''
@@ -34,10 +36,34 @@ _PLAN = """
             tolerance={tolerance:.2g},
         ),"""
 
-_USE = (
+
+class _Purpose(NamedTuple):
+    """What differs between a file for inference and one for training."""
+
+    module: str
+    call: str
+    docstring: str
+    example: str
+    use: str
+
+
+_INFERENCE = _Purpose(
+    apply_plans.__module__,
+    "apply_plans(module, inputs, keywords, plans)",
+    "Returns a tuned copy of the module, which is ready for calls like this one.",
+    "fast = apply(module.eval(), x)\n    y = fast(x)",
     "For inference only. `apply` checks its result against the module. That result has the "
     "module's state dict, attributes and methods, and it follows changes to its weights; call "
-    "`refresh()` after a write through `.data`. Another shape is prepared on its first call."
+    "`refresh()` after a write through `.data`. Another shape is prepared on its first call.",
+)
+_TRAINING = _Purpose(
+    apply_training_plans.__module__,
+    "apply_training_plans(module, plans)",
+    "Returns a stand-in that trains the module's own parameters. Its first step prepares it.",
+    "fast = apply(module)\n    loss_of(fast(x)).backward()",
+    "For training. The result is no copy: it has the module's own parameters and buffers, so keep "
+    "your optimiser. Each rewritten pass is checked against float64 before its first use. In eval "
+    "mode or without gradients, the module runs as it was written.",
 )
 _CACHE = (
     "The first start compiles. Later ones use Inductor's cache, so point TORCHINDUCTOR_CACHE_DIR "
@@ -60,8 +86,9 @@ def emit(
     steps = [step for table in tables for each in table.values() for step in each]
     call_rewrites = [rewrite for plan in plans for rewrite in plan.call_rewrites]
     functions = [it.transform for it in rewrites_in(steps)] + [it.transform for it in call_rewrites]
-    library = bundle([apply_plans.__module__, *(fn.__module__ for fn in functions)])
-    paragraphs = [_setup(environment, autocast), *map(_measured, records), _USE]
+    purpose = _TRAINING if records[0].training else _INFERENCE
+    library = bundle([purpose.module, *(fn.__module__ for fn in functions)])
+    paragraphs = [_setup(environment, autocast), *map(_measured, records), purpose.use]
     if any(rewrite.compiles for rewrite in call_rewrites):
         paragraphs.append(_CACHE)
     if any(plan.has_generated_kernels for plan in plans):
@@ -73,10 +100,11 @@ def emit(
     gain = next(record.gain for record in records if not record.kept_original)
     header = (
         f'"""Rewrites that made a call {gain:.2f}× as fast, from fuseprof {environment.fuseprof}. '
-        f"This file needs only torch.\n\n    fast = apply(module.eval(), x)\n    y = fast(x)\n\n"
+        f"This file needs only torch.\n\n    {purpose.example}\n\n"
         f'{text}\n"""'
     )
-    return f"{header}\n\n\n{_APPLY.format(plans=''.join(map(_plan_source, plans)))}\n\n{library}"
+    apply = _APPLY.format(plans="".join(map(_plan_source, plans)), **purpose._asdict())
+    return f"{header}\n\n\n{apply}\n\n{library}"
 
 
 def _plan_source(plan: Plan) -> str:

@@ -52,3 +52,9 @@ def compile_s(captured: Captured) -> float:
     # An op whose result has alias information is a view, which needs no kernel.
     ops = sum(not any(it.alias_info for it in schema.returns) for schema in schemas if schema)
     return fixed_s + per_op_s * ops
+
+
+def step_compile_s(autograd_nodes: int, on_gpu: bool) -> float:
+    """Returns the time that both passes of a training step take to compile."""
+    fixed_s, per_op_s = _COMPILE_S[on_gpu]
+    return fixed_s + per_op_s * autograd_nodes

@@ -8,6 +8,7 @@ import torch
 
 from profiler.tuning.kernels.language import HAS_TRITON, triton
 from profiler.tuning.kernels.launch import KernelCall
+from profiler.tuning.kernels.weight_gradient import GradientCall
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.rewrite import Steps
 
@@ -42,7 +43,7 @@ def compile_side_by_side(layers: Iterable[Layer], limit_s: float) -> None:
         pending = [
             pool.submit(layer.compute.compile, layer.weight.dtype, layer.weight.device)
             for layer in layers
-            if isinstance(layer.compute, KernelCall) and layer.weight.is_cuda
+            if isinstance(layer.compute, KernelCall | GradientCall) and layer.weight.is_cuda
         ]
         wait(pending, limit_s)
         pool.shutdown(cancel_futures=True)

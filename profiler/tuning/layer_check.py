@@ -4,7 +4,6 @@ In a deep residual chain with small weights, a wrong convolution barely moves th
 convolution, the bias and the residual are made about equally large, so that none hides another.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -15,31 +14,11 @@ from profiler.measure.accuracy import relative_error
 from profiler.measure.timing import time_single_call
 from profiler.torch_compat import cudnn_disabled, map_tensors
 from profiler.tuning import estimates
-from profiler.tuning.runtime.layer import Layer, convolve
+from profiler.tuning.runtime.layer import Layer, call_with_conversions, convolve
 
 _MAX_SCALE = 1000  # Larger inputs could overflow float16.
 _MAX_WINDOW_ELEMENTS = {True: 1 << 28, False: 1 << 27}  # These are for a GPU, and for a CPU.
 _MAX_REFERENCE_S = 1
-
-
-def transform_operands(layer: Layer, operands: Sequence[Tensor]) -> list[Tensor]:
-    """Converts a layer's input, and its residual if it has one, to the form that it takes."""
-    results = []
-    for x, transforms in zip(
-        operands, (layer.input_transforms, layer.output_transforms), strict=False
-    ):
-        for transform in transforms:
-            x = transform.forward(x, *transform.args)
-        results.append(x)
-    return results
-
-
-def call_with_conversions(layer: Layer, operands: Sequence[Tensor]) -> Tensor:
-    """Computes a rewritten layer from ordinary tensors, and converts its output back."""
-    y = layer(*transform_operands(layer, operands))
-    for transform in reversed(layer.output_transforms):
-        y = transform.inverse(y, *transform.args)
-    return y
 
 
 class LayerCheck:

@@ -17,7 +17,7 @@ from profiler.tuning.runtime.matching import LayerMatch
 from profiler.tuning.runtime.rewrite import Steps, apply_steps
 from profiler.tuning.timing import LONG_CALL_S
 
-_TF32_ERROR = 5e-5  # The rounding of float32 is well below this, and that of TF32 well above.
+TF32_ERROR = 5e-5  # The rounding of float32 is well below this, and that of TF32 well above.
 _MAX_SLOWDOWN = 4  # No saving on conversions makes up for being this much slower than the best.
 
 
@@ -97,7 +97,7 @@ class LayerGroup:
             and layer.weight.dtype == torch.float32
             and lower_precision not in rewrites_in(steps)
             and before.relative_error is not None
-            and 0 < before.relative_error < _TF32_ERROR
+            and 0 < before.relative_error < TF32_ERROR
         )
         if could_move_to_tf32 and benchmarked:  # It may run another kernel than was checked.
             error, _ = LayerCheck(layer).run(_under_cudnn_benchmark(self.rewritten(steps)))
@@ -108,7 +108,7 @@ class LayerGroup:
             original_us=before.time_us,
             tuned_us=after.time_us,
             relative_error=error,
-            moved_to_tf32=could_move_to_tf32 and (error or 0) > _TF32_ERROR,
+            moved_to_tf32=could_move_to_tf32 and (error or 0) > TF32_ERROR,
         )
 
 

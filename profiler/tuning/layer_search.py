@@ -14,11 +14,11 @@ from profiler.runs.tuning import Try
 from profiler.tuning import estimates
 from profiler.tuning.candidates import candidates, rewrites_in, step_names, without_fusion
 from profiler.tuning.generated import compile_side_by_side, is_generated, tries_generated_kernels
-from profiler.tuning.layer_check import LayerCheck, call_with_conversions, transform_operands
+from profiler.tuning.layer_check import LayerCheck
 from profiler.tuning.layer_group import LayerGroup
 from profiler.tuning.rewrites.layout import contiguous
 from profiler.tuning.runtime.flattening import restride
-from profiler.tuning.runtime.layer import Layer, convolve
+from profiler.tuning.runtime.layer import Layer, call_with_conversions, convolve, transform_operands
 from profiler.tuning.runtime.matching import LayerMatch
 from profiler.tuning.runtime.rewrite import Steps, apply_steps
 from profiler.tuning.search_log import OVERRUN, SearchLog, WrongResult

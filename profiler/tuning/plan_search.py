@@ -32,7 +32,7 @@ AS_WRITTEN = "layers as written"
 # must therefore be faster by this factor than one that does not.
 _HOST_BOUND_SHARE, _HOST_BOUND_PENALTY = 0.6, 1.15
 _REWRITE_PENALTY = 1.01  # A rewrite of the whole call must gain this much. A compiler, `MIN_GAIN`.
-_COMPILE_LIMIT_S = 900
+COMPILE_LIMIT_S = 900
 
 
 class Choice(NamedTuple):
@@ -124,7 +124,7 @@ class PlanSearch:
                 self._host_bound.add(choice)
 
         names = [choice.layers_name, *(rewrite.name for rewrite in choice.call_rewrites)]
-        limit_s = self.time_limit_s + (_COMPILE_LIMIT_S if choice.compilers else 0)
+        limit_s = self.time_limit_s + (COMPILE_LIMIT_S if choice.compilers else 0)
         record = self.log.run_try(None, names, measure, limit_s, fits)
         if record and record.outcome == "slower":
             self.results[choice] = record

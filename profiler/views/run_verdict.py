@@ -22,6 +22,9 @@ from profiler.views.verdict import (
 )
 
 _MIN_GAIN = 0.03
+_TUNE_STEP = "fast = profiler.tune(module, *inputs, backward=True)"
+# Tuning is advised if convolutions that are this far from the roofline take this much of a step.
+_MAX_ROOFLINE_SHARE, _MIN_STEP_SHARE = 0.2, 0.4
 
 
 def run_verdict(run: Run, folder: str) -> list[Verdict]:
@@ -50,9 +53,25 @@ def _loop_verdict(run: Run, show: str) -> Verdict:
     case = slowest_case(run)
     lines = [("Time", step_time_text(run)), *share_lines("Where", mean_parts(case.breakdown))]
     lines += gpu_lines("GPU", case.roofline)
-    lines += action_lines(map(finding_action, case.findings)) if case.breakdown else []
-    command = costliest_layer_command(case.convs, case.mean_us or case.median_us or 0)
+    step_us = case.mean_us or case.median_us or 0
+    tuning = _tuning_action(case, step_us)
+    actions = sorted(
+        [*tuning, *map(finding_action, case.findings)], key=lambda it: -(it.worth_us or inf)
+    )
+    lines += action_lines(actions) if case.breakdown else []
+    if tuning and any(row.pass_ == "backward" for row in case.convs):
+        return Verdict(lines, _TUNE_STEP)
+    command = costliest_layer_command(case.convs, step_us)
     return Verdict(lines, command or (f"{show} --by kernel" if case.kernels else ""))
+
+
+def _tuning_action(case: Case, step_us: float) -> list[Action]:
+    """Advises tuning if a step's time goes to convolutions that are far from the roofline."""
+    slow = [row for row in case.convs if 0 < (row.roofline_share or 0) < _MAX_ROOFLINE_SHARE]
+    if not slow or sum(row.total_us for row in slow) < _MIN_STEP_SHARE * step_us:
+        return []
+    worth_us = sum(row.total_us * (1 - (row.roofline_share or 0)) for row in slow)
+    return [Action(f"Tune the slow convolutions: up to {units.duration(worth_us)}", worth_us)]
 
 
 def _grid_verdict(run: Run, cases: list[Case], show: str) -> Verdict:
@@ -105,13 +124,11 @@ def _next_command(run: Run, base: Case, show: str) -> str:
     for case in tuned:
         if case.tuning and case.tuning.file:
             return f"from {Path(case.tuning.file).stem} import apply"
-    tunable = not tuned and base.params.get("pass", "forward") == "forward"
-    if run.job and tunable:
+    if run.job and not tuned:
         return shlex.join([*_command_of(run.job, base), "--tune"])
     if not run.job and "model" in base.params:  # The API measured it.
-        return (
-            "fast = profiler.tune(module, *inputs)" if tunable else "result.to_dataframe('kernel')"
-        )
+        is_step = base.params.get("pass", "forward") != "forward"
+        return _TUNE_STEP if is_step else "fast = profiler.tune(module, *inputs)"
     return f"{show} --by {'tuning' if tuned else 'module' if base.modules else 'kernel'}"
 
 
@@ -124,9 +141,10 @@ def _command_of(job: Job, case: Case) -> list[str]:
     words = ["fuseprof", job.kind, source, *(["--input", job.inputs] if job.inputs else [])]
     for name in case.params if job.sweep else job.values:
         value = case.params.get(name)
-        words += (
-            ["--set", f"{name}={value}"] if job.kind == "scenario" else [f"--{name}", f"{value}"]
-        )
+        if job.kind == "scenario":
+            words += ["--set", f"{name}={value}"]
+        else:
+            words += ["--backward"] if name == "pass" else [f"--{name}", f"{value}"]
     words += ["--device", settings.device] if settings.device != "auto" else []
     words += ["--threads", str(settings.threads)] if settings.threads else []
     words += [] if settings.tf32 is None else ["--tf32", "on" if settings.tf32 else "off"]

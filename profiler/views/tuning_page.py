@@ -10,6 +10,8 @@ from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
 from profiler.views.tables import Detail
 
+_NOTABLE_MEMORY = 1.02
+
 
 def tuning_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> list[Block]:
     """Returns the result for each example. A summary lists only the first tries that lost."""
@@ -18,7 +20,8 @@ def tuning_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> l
         title = f"{name}, for {search.inputs}" if tuning.also else name
         blocks += _example_blocks(search, title, detail, summary)
     if tuning.file:
-        use = f"from {tuning.file.removesuffix('.py')} import apply\nfast = apply(module.eval(), x)"
+        arguments = "module" if tuning.training else "module.eval(), x"
+        use = f"from {tuning.file.removesuffix('.py')} import apply\nfast = apply({arguments})"
         blocks.append(Code(use, f"To use it, copy {tuning.file} from the run folder"))
     return blocks
 
@@ -27,16 +30,16 @@ def _example_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) ->
     blocks: list[Block] = [Heading(f"{name}:", _verdict(tuning))]
     if tuning.recipe_us and tuning.original_us:
         blocks.append(_side_by_side(tuning, tuning.original_us, tuning.recipe_us))
+    blocks += _step_table(tuning)
     blocks += [Line(text, "plain") for text in _costs(tuning)]
-    search = (
-        f"For inference only. {len(tuning.tries)} tries took {units.rough_time(tuning.seconds)}."
-    )
+    purpose = "For training" if tuning.training else "For inference only"
+    search = f"{purpose}. {len(tuning.tries)} tries took {units.rough_time(tuning.seconds)}."
     if tuning.untried:
         search += f" The budget of {tuning.budget_s:.3g} s left {tuning.untried} more untried."
     blocks += map(Line, [search, *tuning.notes])
     layers = sorted(tuning.layers, key=lambda layer: -layer.count * (layer.original_us or 0))
     if layers:
-        blocks.append(_layers(layers[: detail.top]))
+        blocks.append(_layers(layers[: detail.top], tuning.training))
     if summary:
         tries = [each for each in _costliest_first(tuning.tries) if each.outcome != "won"]
         tries.sort(key=lambda each: each.outcome == "slower")
@@ -52,6 +55,7 @@ def _example_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) ->
 
 def _side_by_side(tuning: Tuning, eager_us: float, recipe_us: float) -> Table:
     times = {"eager": eager_us, "the recipe": recipe_us}
+    freezing = "" if tuning.training else "freezing, "
     if tuning.tuned_us and not tuning.kept_original:
         times["tuned"] = tuning.tuned_us
     return Table(
@@ -61,8 +65,25 @@ def _side_by_side(tuning: Tuning, eager_us: float, recipe_us: float) -> Table:
             Column("over eager", [f"{eager_us / each:.2f}×" for each in times.values()]),
             Column("over the recipe", [f"{recipe_us / each:.2f}×" for each in times.values()]),
         ],
-        "The recipe is channels last, freezing, torch.compile and, on a GPU, a CUDA graph",
+        f"The recipe is channels last, {freezing}torch.compile and, on a GPU, a CUDA graph",
     )
+
+
+def _step_table(tuning: Tuning) -> list[Block]:
+    """Sets a training step's two passes and its memory side by side, before and after."""
+    steps_us = tuning.original_us, tuning.tuned_us
+    forwards_us = tuning.original_forward_us, tuning.tuned_forward_us
+    if not all((*steps_us, *forwards_us)):
+        return []
+    rests_us = [(a or 0) - (b or 0) for a, b in zip(steps_us, forwards_us, strict=True)]
+    memory = tuning.original_memory_bytes, tuning.tuned_memory_bytes
+    columns = [
+        Column("step", ["original", "tuned"], "text"),
+        Column("forward", [*map(units.duration, forwards_us)]),
+        Column("backward", [units.duration(each if each > 0 else None) for each in rests_us]),
+        Column("peak memory", [*map(units.size, memory)]),
+    ]
+    return [Table(columns, "Forward is timed alone, and backward is the rest of the step")]
 
 
 def gains_table(cases: Sequence[Case], name: Callable[[Case], str], detail: Detail) -> list[Block]:
@@ -81,7 +102,8 @@ def gains_table(cases: Sequence[Case], name: Callable[[Case], str], detail: Deta
         Column("file", [it.file or "" for _, it in shown], "word", spare=1),
     ]
     more = f"{len(tuned) - len(shown)} more. " if len(shown) < len(tuned) else ""
-    caption = "Tuned against the original, for inference only"
+    purpose = "training" if any(it.training for _, it in tuned) else "inference only"
+    caption = f"Tuned against the original, for {purpose}"
     tries = "Pick a case for its tries." if detail.in_browser else "--by tuning lists the tries."
     return [Table(columns, caption), Line(more + tries)] if tuned else []
 
@@ -115,11 +137,17 @@ def _costs(tuning: Tuning) -> list[str]:
     if tuning.kept_original:
         return []
     memory = " → ".join(map(units.size, [tuning.original_memory_bytes, tuning.tuned_memory_bytes]))
-    against = "float64" if tuning.reference == "float64" else "the original"
+    against = "the original" if tuning.reference in (None, "original") else tuning.reference
     lines = [
         f"Peak memory {memory}. Relative error {tuning.relative_error:.2g} against {against}, "
         f"on {'the example and ' if tuning.inputs else ''}fresh inputs."
     ]
+    if tuning.training:
+        lines = [
+            *_more_memory(tuning.original_memory_bytes, tuning.tuned_memory_bytes),
+            f"Outputs, gradients and buffers have a median error of {tuning.relative_error:.2g} "
+            f"against {against}, on the example and fresh inputs.",
+        ]
     if tuning.rewrites:
         lines.append(f"The whole call: {', '.join(tuning.rewrites)}.")
     if lowered := _count(
@@ -131,6 +159,13 @@ def _costs(tuning: Tuning) -> list[str]:
     return lines
 
 
+def _more_memory(before: int | None, after: int | None) -> list[str]:
+    if not (before and after and after > _NOTABLE_MEMORY * before):
+        return []
+    more = f"{units.size(after - before)} ({units.percent(after / before - 1)})"
+    return [f"The tuned step needs {more} more memory, which can cost you batch size."]
+
+
 def _count(layers: list[TunedLayer], holds: Callable[[TunedLayer], bool]) -> str:
     count = sum(layer.count for layer in layers if holds(layer))
     return f"{count} of {sum(layer.count for layer in layers)} layers" if count else ""
@@ -140,7 +175,7 @@ def _on_tf32(layers: list[TunedLayer]) -> str:
     return " (onto TF32)" if any(layer.moved_to_tf32 for layer in layers) else ""
 
 
-def _layers(layers: list[TunedLayer]) -> Table:
+def _layers(layers: list[TunedLayer], training: bool) -> Table:
     texts = [f"{it.layer}\n{_spelled(it.rewrites)}{_on_tf32([it])}" for it in layers]
     return Table(
         [
@@ -149,7 +184,9 @@ def _layers(layers: list[TunedLayer]) -> Table:
             Column("before", [units.duration(layer.original_us) for layer in layers]),
             Column("after", [units.duration(layer.tuned_us) for layer in layers]),
         ],
-        "Each distinct layer alone, without conversions",
+        "Each pass alone, with its conversions"
+        if training
+        else "Each distinct layer alone, without conversions",
     )
 
 

@@ -56,16 +56,16 @@ def set_mode(workload: Workload) -> None:
             workload.fn.train(workload.pass_ is not None)
 
 
-def in_float64(workload: Workload) -> Workload:
-    """Returns the workload with the same values in float64. A module is converted in place."""
+def in_dtype(workload: Workload, dtype: torch.dtype) -> Workload:
+    """Returns the workload in a wider dtype, with no autocast. A module is converted in place."""
 
     def widen(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point():
             return tensor
-        return tensor.detach().double().requires_grad_(tensor.requires_grad)
+        return tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
 
     if isinstance(workload.fn, torch.nn.Module):
-        workload.fn.double()
+        workload.fn.double() if dtype == torch.float64 else workload.fn.float()
     inputs = map_tensors(widen, workload.inputs)
     return dataclasses.replace(workload, inputs=inputs, autocast=None)
 

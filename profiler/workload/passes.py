@@ -51,8 +51,8 @@ def call_of(fn: Callable[..., Any], workload: Workload) -> Call:
         if not upstream:
             if not roots:
                 raise ValueError("no output needs a gradient, so there is no backward pass")
-            upstream.extend(map(_upstream_gradient, roots))
-            captured_weights.extend(_leaves_of(roots) - set(leaves))
+            upstream.extend(map(upstream_gradient, roots))
+            captured_weights.extend(leaves_of(roots) - set(leaves))
         torch.autograd.backward(roots, upstream, retain_graph=backward_only)
         gradients = [leaf.grad for leaf in leaves]
         for leaf in leaves + captured_weights:
@@ -74,13 +74,19 @@ def checked_tensors(result: Any) -> list[torch.Tensor]:
     return checked_tensors([result.output, result.input_gradients, weights and torch.cat(weights)])
 
 
-def _leaves_of(roots: list[torch.Tensor]) -> set[torch.Tensor]:
+def autograd_nodes(roots: list[torch.Tensor]) -> set[Any]:
+    """Returns the nodes that a backward pass from these tensors would run."""
     seen: set[Any] = set()
     nodes = {root.grad_fn for root in roots}
     while nodes := nodes - seen - {None}:
         seen |= nodes
         nodes = {after for node in nodes if node for after, _ in node.next_functions}
-    return {node.variable for node in seen if hasattr(node, "variable")}
+    return seen
+
+
+def leaves_of(roots: list[torch.Tensor]) -> set[torch.Tensor]:
+    """Returns the tensors that a backward pass from these would give a gradient."""
+    return {node.variable for node in autograd_nodes(roots) if hasattr(node, "variable")}
 
 
 def _call_inside(context: AbstractContextManager[object], call: Call) -> Any:
@@ -88,7 +94,7 @@ def _call_inside(context: AbstractContextManager[object], call: Call) -> Any:
         return call()
 
 
-def _upstream_gradient(output: torch.Tensor) -> torch.Tensor:
+def upstream_gradient(output: torch.Tensor) -> torch.Tensor:
     """Returns random values that are the same on every device and in every dtype."""
     values = torch.randn(_GRADIENT_PERIOD, generator=torch.Generator().manual_seed(0)).bfloat16()
     flat = values.to(output.device, output.dtype).repeat(output.numel() // _GRADIENT_PERIOD + 1)

@@ -15,7 +15,7 @@ from tests.support import ROOT
 
 REWRITES = [*LAYER_REWRITES, *CALL_REWRITES]
 MODULES = sorted({each.transform.__module__ for each in REWRITES})
-SOURCE = bundle(["profiler.tuning.runtime.drop_in", *MODULES])
+SOURCE = bundle(["profiler.tuning.training_runtime.trainable", *MODULES])
 
 
 def test_every_rewrites_file_is_in_the_registry():
@@ -56,7 +56,7 @@ def test_no_two_modules_define_the_same_name():
     assert [scope[each.name].name for each in REWRITES] == [each.name for each in REWRITES]
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", [*MODULES, "profiler.tuning.training_runtime.trainable"])
 def test_each_rewrite_brings_every_name_that_it_uses(name):
     """Ruff finds a missing name even in code that only a GPU runs."""
     pytest.importorskip("ruff")

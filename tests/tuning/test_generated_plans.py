@@ -25,7 +25,7 @@ from profiler.tuning.runtime.capture import capture
 from profiler.tuning.runtime.drop_in import apply_plans
 from profiler.tuning.runtime.matching import find_layers
 from profiler.tuning.runtime.plan import Plan
-from tests.support import SAMPLE, environment, explained
+from tests.support import SAMPLE, cli_json, environment, explained
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("error:.*([Tt]uned)")
@@ -150,6 +150,18 @@ def test_the_search_checks_and_times_kernels():
     ours = [it for it in tries["tries"] if "depthwise_kernel" in str(it["rewrites"])]
     assert ours
     assert all(it["outcome"] in ("won", "slower") and it["time_us"] for it in ours)
+
+
+@pytest.mark.gpu
+def test_a_tuned_chain_has_its_kernels_in_the_tables_even_inside_a_cuda_graph(monkeypatch):
+    monkeypatch.delenv(SWITCH)
+    options = ["--set=depth=100", "--set=size=100", "--variants=tuned", "--tune", "--budget=15"]
+    [case] = cli_json("scenario", "conv_add_relu", *options)["cases"]
+    [row] = case["convs"]
+    assert "cuda_graph" in case["tuning"]["rewrites"]
+    assert (row["main_kernel"], row["calls"]) == ("fuseprof_rolling_convolution", 100)
+    assert row["flops"] == 100 * 2 * 16 * 100**2 * 8 * 8 * 9
+    assert 0 < row["roofline_share"] < 1 or row["cached"]
 
 
 def test_the_plan_without_kernels_has_the_best_of_the_other_tries():

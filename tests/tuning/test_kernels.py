@@ -8,8 +8,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from profiler.tuning.kernels.launch import launch_into
+from profiler.tuning.kernels.weight_gradient import launch_gradient_into
 from profiler.tuning.rewrites.banded import rolling_kernel, tiled_kernel
 from profiler.tuning.rewrites.depthwise import depthwise_kernel
+from profiler.tuning.rewrites.gradients import diagonal_gradient_kernel, sliding_gradient_kernel
 from profiler.tuning.rewrites.pointwise import pointwise_kernel
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.matching import ACTIVATIONS
@@ -81,7 +83,9 @@ def exact_in_tf32(shape):
 
 
 @st.composite
-def layers(draw, depthwise, most_taps, dilated=True, transposed=False, pointwise=False):
+def layers(
+    draw, depthwise, most_taps, dilated=True, transposed=False, pointwise=False, most_extra=17
+):
     def each(least, most):
         return [draw(st.integers(least, most)) for _ in range(rank)]
 
@@ -90,7 +94,7 @@ def layers(draw, depthwise, most_taps, dilated=True, transposed=False, pointwise
     inputs = draw(st.sampled_from(depthwise or range(1, 9)))
     outputs, groups = (inputs, inputs) if depthwise else (draw(st.integers(1, 8)), 1)
     taps, dilation, padding = each(1, most_taps), each(1, 2 if dilated else 1), each(0, 5)
-    ends = zip(taps, dilation, padding, each(0, 17), strict=True)
+    ends = zip(taps, dilation, padding, [*each(0, 17)[1:], each(0, most_extra)[0]], strict=True)
     sizes = [max(d * (k - 1) + 1 - 2 * p, 1) + extra for k, d, p, extra in ends]
     stride = each(1, 3)
     if pointwise:
@@ -203,6 +207,36 @@ def test_the_depthwise_kernel(layer, layout, rows, lanes, offset):
 @given(layers([2, 3, 8], 5, dilated=False, transposed=True), layouts, lanes, offsets)
 def test_the_depthwise_kernel_on_transposed_layers(layer, layout, lanes, offset):
     assert_right_and_in_bounds(layer, depthwise_kernel(layer, layout, 6, lanes), offset)
+
+
+def assert_gradient_is_right_and_in_bounds(layer, rewritten, offset):
+    call, like = rewritten.compute, {"dtype": layer.weight.dtype, "device": DEVICE}
+    values = [exact_in_tf32(shape).to(**like) for shape in (layer.input_shape, layer.output_shape)]
+    (x, _), (grad, _) = (guarded(each, each.stride(), offset) for each in values)
+    unset = torch.full(call.launch.output_shape, 777.0, device=DEVICE)
+    sums, buffer = guarded(unset, call.launch.output_strides, offset)
+    buffer.nan_to_num_(-777)
+    launch_gradient_into(sums, call.kernel, call.launch, x, grad)
+    weight = layer.weight.double().requires_grad_()
+    y = replace(layer, weight=weight, bias=None, activation=())(x.double())
+    [truth] = torch.autograd.grad(y, weight, grad.double())
+    torch.testing.assert_close(sums.double().sum(0), truth, rtol=0, atol=2e-4)
+    sums.fill_(-777)
+    assert (buffer == -777).all()
+
+
+@settings(max_examples=20)
+@given(layers([2, 3], 4, dilated=False), st.integers(1, 4), st.sampled_from([1, 2]), offsets)
+def test_the_sliding_gradient_kernel(layer, rows, lanes, offset):
+    rewritten = sliding_gradient_kernel(layer, rows, lanes)
+    assert_gradient_is_right_and_in_bounds(layer, rewritten, offset)
+
+
+@settings(max_examples=20)
+@given(layers([2, 3], 13, dilated=False, most_extra=80), st.sampled_from([64, 256]), offsets)
+def test_the_diagonal_gradient_kernel(layer, columns, offset):
+    rewritten = with_tf32(layer, diagonal_gradient_kernel, columns, 32)
+    assert_gradient_is_right_and_in_bounds(layer, rewritten, offset)
 
 
 @pytest.mark.parametrize("activation", EPILOGUES, ids=str)

@@ -235,20 +235,13 @@ def test_a_race_is_won_only_beyond_three_percent_and_the_noise(tuned_s, noise, w
     assert RaceTime(tuned_s, noise / 2).beats(RaceTime(1, noise / 2)) == won
 
 
-def test_training_is_not_tuned():
-    [case] = cli_json("scenario", "depthwise", "--set=pass=backward", "--variants=tuned", *QUICK)[
-        "cases"
-    ]
-    assert (case["status"], "inference only" in case["reason"]) == ("skipped", True)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--allow=float16"], "Add --tune"),
         (["--budget=5"], "Add --tune"),
         (["--tune", "--budget=0"], "above 0"),
-        (["--tune", "--backward"], "inference only"),
+        (["--tune", "--backward", "--allow=float16"], "for inference"),
         (["--variants=tuned"], "needs --tune"),
         (["--tune", "--variants=tuned", "--dtype=float64"], "cannot take 1x5x9x9"),
     ],

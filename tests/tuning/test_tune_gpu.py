@@ -9,6 +9,7 @@ from torch import nn
 import profiler
 from profiler.runs.tuning import Try
 from profiler.tuning.candidates import candidates
+from profiler.tuning.generated import SWITCH
 from profiler.tuning.layer_group import group_layers
 from profiler.tuning.rewrites.autotune import cudnn_benchmark
 from profiler.tuning.rewrites.cuda_graph import cuda_graph
@@ -23,6 +24,12 @@ from tests.data import nets
 from tests.support import by_variant, cli_json
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*([Tt]uned)")]
+
+
+@pytest.fixture(autouse=True)
+def without_generated_kernels(monkeypatch):
+    """These tests are about the rewrites that end in cuDNN, which a kernel would often beat."""
+    monkeypatch.setenv(SWITCH, "0")
 
 
 @pytest.mark.parametrize(

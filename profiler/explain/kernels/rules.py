@@ -60,6 +60,8 @@ RULES = [
     Rule(r"^fuseprof_(rolling|tiled)_convolution", "fuseprof", Role.FORWARD, None, BANDED),
     Rule(r"^fuseprof_pointwise_convolution", "fuseprof", Role.FORWARD, None, GEMM),
     Rule(r"^fuseprof_depthwise_convolution", "fuseprof", Role.FORWARD, None, DEPTHWISE, False),
+    Rule(r"^fuseprof_sliding_conv", "fuseprof", Role.WEIGHT_GRADIENT, None, DEPTHWISE, False),
+    Rule(r"^fuseprof_diagonal_conv", "fuseprof", Role.WEIGHT_GRADIENT, None, BANDED),
     # These come from code generators.
     Rule(r"^triton_poi_", "Triton", Role.ELEMENTWISE),
     Rule(r"^triton_(red|per)_.*_norm", "Triton", Role.NORMALISATION),

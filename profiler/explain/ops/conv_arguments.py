@@ -54,6 +54,9 @@ _OTHER_SIGNATURES = {
     r"fuseprof::[a-z]+_convolution(_\w+)?": [
         "input _ bias _ weight_sizes stride padding dilation transposed output_padding groups _"
     ],
+    r"fuseprof::[a-z]+_conv_weight_backward": [
+        "output input weight_sizes stride padding dilation transposed output_padding groups _"
+    ],
     # `quantized::` ops take packed weights, whose shape, stride and padding are not recorded.
     r"quantized::conv(_transpose)?[123]d(_relu)?": ["input _ _ _"],
     r"quantized::conv2d_add(_relu)?": ["input _ _ _ _"],
@@ -105,6 +108,7 @@ def read_convolution(op_name: str, inputs: Inputs | None) -> Convolution:
 
     has_flag = "transposed" in signatures(op_name)[0]
     groups = numbers("groups", 1, least=1)
+    mask = ["False", "True"] if op_name.endswith("_weight_backward") else mask
     gradients = tuple(g for g, on in zip(("data", "weight"), mask, strict=False) if on == "True")
     return Convolution(
         pass_="backward" if "backward" in op_name else "forward",

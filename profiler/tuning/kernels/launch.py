@@ -26,11 +26,12 @@ _MAX_KERNEL_ELEMENTS = 2**30 - 2**20
 
 MIN_DOT_SIZE = 16
 
-_KERNEL_OP_SCHEMA = (
-    "(Tensor x, Tensor packed_weight, Tensor bias, Tensor? residual, int[] weight_sizes, "
-    "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, "
-    "int groups, str launch) -> Tensor"
+# Every op's arguments end with `op_geometry`, and with its `Launch`.
+GEOMETRY_SCHEMA = (
+    "int[] weight_sizes, int[] stride, int[] padding, int[] dilation, bool transposed, "
+    "int[] output_padding, int groups, str launch) -> Tensor"
 )
+_KERNEL_OP_SCHEMA = f"(Tensor x, Tensor packed, Tensor bias, Tensor? residual, {GEOMETRY_SCHEMA}"
 
 
 class Launch(NamedTuple):
@@ -101,9 +102,9 @@ def with_kernel(
     """Returns the layer as computed by `kernel(x, packed_weight, bias, residual, y, batch)`."""
     launch = Launch(
         [*layer.input_shape],
-        _dense_strides(layer.input_shape, channels_last),
+        dense_strides(layer.input_shape, channels_last),
         [*layer.output_shape],
-        _dense_strides(layer.output_shape, channels_last),
+        dense_strides(layer.output_shape, channels_last),
         programs,
         # Triton has announced that it will stop fusing multiplies and adds by default.
         constants | activation_constants(layer) | {"enable_fp_fusion": True},
@@ -145,7 +146,8 @@ def launch_into(
         )
 
 
-def _dense_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
+def dense_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
+    """Returns the strides of a tensor with no gaps, in one of the two layouts."""
     if not channels_last:
         return [prod(shape[axis + 1 :]) for axis in range(len(shape))]
     pixels = [shape[1] * prod(shape[axis + 1 :]) for axis in range(2, len(shape))]
@@ -167,17 +169,18 @@ def _kernel_op(kernel: Any, fused: Sequence[str]) -> Any:
 
 def _run_kernel_op(kernel: Any, x: Tensor, *arguments: Any) -> Tensor:
     y = _empty_output(x, *arguments)
-    launch_into(y, kernel, _parse_launch(arguments[-1]), x, *arguments[:3])
+    launch_into(y, kernel, parse_launch(arguments[-1]), x, *arguments[:3])
     return y
 
 
 def _empty_output(x: Tensor, *arguments: Any) -> Tensor:
-    launch = _parse_launch(arguments[-1])
+    launch = parse_launch(arguments[-1])
     return x.new_empty_strided(launch.output_shape, launch.output_strides)
 
 
 @cache
-def _parse_launch(text: str) -> Launch:
+def parse_launch(text: str) -> Launch:
+    """Reads an op's last argument."""
     launch = Launch(*json.loads(text))
     constants = launch.constants.items()  # Triton takes tuples, which JSON has turned into lists.
     return launch._replace(constants={k: tuple(v) if type(v) is list else v for k, v in constants})

@@ -28,6 +28,7 @@ _FILES = [
     "padding",
     "layout",
     "fused",
+    "gradients",
     "recipe",
     "inductor",
     "autotune",

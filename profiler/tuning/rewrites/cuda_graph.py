@@ -11,21 +11,22 @@ from profiler.tuning.runtime.rewrite import FlatFunction, call_rewrite
 
 
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+def capture_stream(device: torch.device) -> torch.cuda.Stream:
     """All captures share a stream, because cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)
 
 
-def _on_one_card(tensors: list[Tensor]) -> bool:
+def on_one_card(tensors: list[Tensor]) -> bool:
+    """Returns whether a CUDA graph could hold work on these tensors."""
     devices = {tensor.device for tensor in tensors if tensor.numel()}
     return len(devices) == 1 and devices.pop().type == "cuda"
 
 
-@call_rewrite(applies=_on_one_card, keeps_input_copies=True)
+@call_rewrite(applies=on_one_card, keeps_input_copies=True)
 def cuda_graph(fn: FlatFunction, examples: list[Tensor]) -> FlatFunction:
     """Launches all the kernels at once. Each call copies its inputs in and its outputs out."""
     device, static_inputs = examples[0].device, [x.clone() for x in examples]
-    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    graph, stream = torch.cuda.CUDAGraph(), capture_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         fn(*static_inputs)  # Libraries cannot choose plans or make handles during a capture.

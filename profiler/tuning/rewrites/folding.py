@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from math import ceil, prod, sqrt
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -60,18 +61,24 @@ def _band(first: int, last: int, shrinkage: int) -> tuple[int, int]:
 
 
 def regroup_axis(
-    layer: Layer, axis: int, factors: tuple[int, int], pixel: Tensor, read: Tensor
+    layer: Layer,
+    axis: int,
+    factors: tuple[int, int],
+    pixel: Tensor,
+    read: Tensor,
+    reach: tuple[int, int],
 ) -> Layer:
     """Makes the weight a band of blocks, one for each pair of an output and an input pixel.
 
     The input and the output are folded by their `factors`. The last dimension of `pixel` and
     `read` is the kernel's tap: it adds to output `pixel` of a fold, from the input pixel `read`.
+    `reach` has the least and the greatest of those, since a traced tensor cannot be asked.
     """
     input_factor, factor = factors
     input_size, output_size = layer.input_shape[axis], layer.output_shape[axis]
     shrinkage = ceil(input_size / input_factor) - ceil(output_size / factor)
     offset = read // input_factor
-    padding, kernel_size = _band(int(offset.min()), int(offset.max()), shrinkage)
+    padding, kernel_size = _band(reach[0] // input_factor, reach[1] // input_factor, shrinkage)
     taps = layer.weight.movedim(axis, 0)
     blocks = taps.new_zeros(factor, input_factor, kernel_size, *taps.shape[1:])
     blocks[pixel, read % input_factor, offset + padding] = taps
@@ -107,9 +114,14 @@ def fold_axis(layer: Layer, axis: int, factor: int) -> Layer:
     require(layer.groups == 1 and not (layer.transposed or layer.norm), "a plain convolution")
     require(-axis <= len(layer.stride), "that axis")
     require(axis not in dict(layer.edge_masks), "an axis that has not been padded")
-    pixel, tap = torch.arange(factor)[:, None], torch.arange(layer.weight.size(axis))
-    read = pixel * layer.stride[axis] + tap * layer.dilation[axis] - layer.padding[axis]
-    return regroup_axis(layer, axis, (factor * layer.stride[axis], factor), pixel, read)
+    taps, stride, device = layer.weight.size(axis), layer.stride[axis], layer.weight.device
+
+    def read(pixel: Any, tap: Any) -> Any:
+        return pixel * stride + tap * layer.dilation[axis] - layer.padding[axis]
+
+    pixel, tap = torch.arange(factor, device=device)[:, None], torch.arange(taps, device=device)
+    reach = read(0, 0), read(factor - 1, taps - 1)
+    return regroup_axis(layer, axis, (factor * stride, factor), pixel, read(pixel, tap), reach)
 
 
 def _folded_work(layer: Layer, multiple: int, factors: dict[int, int]) -> float | None:

@@ -40,6 +40,9 @@ def subpixel(layer: Layer) -> Layer:
     for axis in range(-1, -rank - 1, -1):
         stride = layer.stride[axis]
         # Input pixel i adds to output pixel i × stride + offset, with one offset for each tap.
-        offset = torch.arange(layer.weight.size(axis)) * layer.dilation[axis] - layer.padding[axis]
-        layer = regroup_axis(layer, axis, (1, stride), offset % stride, -(offset // stride))
+        first, step = -layer.padding[axis], layer.dilation[axis]
+        last = first + (layer.weight.size(axis) - 1) * step
+        offset = torch.arange(first, last + 1, step, device=layer.weight.device)
+        reach = -(last // stride), -(first // stride)
+        layer = regroup_axis(layer, axis, (1, stride), offset % stride, -(offset // stride), reach)
     return replace(layer, output_padding=[0] * rank)

@@ -72,7 +72,7 @@ def capture(module: Any, args: Sequence[Any], keywords: Mapping[str, Any] = {}) 
     if not tensors_of(result):
         raise ValueError("it returns no tensor")
     sources = [getattr(graph, name) for name in _constant_names(graph)]
-    if _mutates(graph):
+    if mutates(graph):
         with autocast_disabled():  # The graph has its casts already.
             graph = make_fx(torch.func.functionalize(Retracing(graph).run))(*examples)
     _refuse_unsafe_ops(graph)
@@ -139,12 +139,13 @@ def _constant_names(graph: GraphModule) -> list[str]:
     return list(dict.fromkeys(node.target for node in graph.graph.find_nodes(op="get_attr")))
 
 
-def _mutates(graph: GraphModule) -> bool:
+def mutates(graph: GraphModule) -> bool:
+    """Returns whether any op of the graph writes in place."""
     return any(schema and schema.is_mutable for schema in map(op_schema, graph.graph.nodes))
 
 
 def _refuse_unsafe_ops(graph: GraphModule) -> None:
-    if _mutates(graph):
+    if mutates(graph):
         raise ValueError("it writes to its inputs or to its own state")
     for node in graph.graph.nodes:
         if _sized_by_data(node):

@@ -67,7 +67,7 @@ class Dispatcher:
 
     def prepare(self, args: Sequence[Any], keywords: dict[str, Any]) -> None:
         """Builds the whole plan for a call like this one. Raises ValueError if it does not suit."""
-        args, keywords = self._by_position(args, keywords)
+        args, keywords = by_position(self.original, args, keywords)
         tensors, signature = flatten_call(args, keywords)
         self._stateless.add(signature.structure)
         if self.plans and not (plan := nearest_plan(self.plans, tensors)).changes_nothing:
@@ -79,7 +79,7 @@ class Dispatcher:
         if not self.plans:
             return self.original(*args, **keywords)
         if keywords:
-            args, keywords = self._by_position(args, keywords)
+            args, keywords = by_position(self.original, args, keywords)
         tensors, signature = flatten_call(args, keywords)
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             return self._run_original(args, keywords, "an input needs a gradient")
@@ -128,7 +128,7 @@ class Dispatcher:
                 return "" if plan.changes_nothing else self._build(args, keywords, plan)
             except Exception as error:  # If the input is at fault, the original will say so.
                 programs.seen_once.discard(signature)
-                programs.refusals[signature] = _first_line(error)
+                programs.refusals[signature] = first_line(error)
                 return programs.ready.get(signature) or programs.refusals[signature]
 
     def _current_programs(self) -> _Programs:
@@ -171,15 +171,16 @@ class Dispatcher:
             warnings.warn(message, stacklevel=6)
         return result
 
-    def _by_position(
-        self, args: Sequence[Any], keywords: dict[str, Any]
-    ) -> tuple[Sequence[Any], dict[str, Any]]:
-        """Makes `module(x=x)` the same call as `module(x)`."""
-        with suppress(TypeError, ValueError):  # The call is wrong, or there is no signature.
-            forward = self.original.forward if modules_in(self.original) else self.original
-            bound = inspect.signature(forward).bind(*args, **keywords)
-            return bound.args, bound.kwargs
-        return args, keywords
+
+def by_position(
+    fn: Any, args: Sequence[Any], keywords: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Makes `module(x=x)` the same call as `module(x)`."""
+    with suppress(TypeError, ValueError):  # The call is wrong, or there is no signature.
+        forward = fn.forward if isinstance(fn, torch.nn.Module) else fn
+        bound = inspect.signature(forward).bind(*args, **keywords)
+        return bound.args, bound.kwargs
+    return args, keywords
 
 
 def is_exported(fn: object) -> bool:
@@ -209,7 +210,7 @@ def _checked_program(captured: Captured, plan: Plan) -> Program:
             plan = plan._replace(call_rewrites=uncompiled)
         else:
             raise
-        warnings.warn(f"{message}: {_first_line(error)}", stacklevel=2)
+        warnings.warn(f"{message}: {first_line(error)}", stacklevel=2)
     return _checked_program(captured, plan)
 
 
@@ -220,5 +221,6 @@ def _require_layers(captured: Captured, plan: Plan) -> None:
         raise ValueError(f"it has no layer {min(missing)}; give the model that was tuned")
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
+    """Returns the start of an error's message, to be quoted in a sentence."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -18,14 +18,14 @@ _OLD_PREFIXES = ("best.original.", "best.", "original.")
 class DropIn(torch.nn.Module):
     """Computes what the original does, and has its parameters, submodules, attributes and methods.
 
-    It owns the original, which is not one of its submodules, and looks up other names there.
+    The original is not one of its submodules. It looks up other names there.
     """
 
     # fuseprof's profiler adds no hooks inside such a module, since it would then run the original.
     _runs_as_a_whole = True
-    _dispatcher: Dispatcher
+    _dispatcher: Any
 
-    def __init__(self, original: Any, plans: Sequence[Plan]) -> None:
+    def __init__(self, original: Any, plans: Sequence[Plan], dispatcher: Any = Dispatcher) -> None:
         own = vars(torch.nn.Module())
         if isinstance(original, torch.nn.Module):
             for name in ("training", *MEMBER_DICTS, *STATE_DICT_SETTINGS):
@@ -33,7 +33,7 @@ class DropIn(torch.nn.Module):
                     del own[name]
         if "training" in own:
             own["training"] = False
-        vars(self).update(own, _dispatcher=Dispatcher(original, plans))
+        vars(self).update(own, _dispatcher=dispatcher(original, plans))
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
         """Computes what the original module does."""
@@ -96,7 +96,7 @@ class DropIn(torch.nn.Module):
         return True
 
     def train(self, mode: bool = True) -> Self:
-        """Sets the mode. In training mode, every call runs the original."""
+        """Sets the original's mode. In the mode that it was not tuned for, the original runs."""
         if mode or not is_exported(self._dispatcher.original):
             self._delegate.train(mode)
         return self

@@ -1,7 +1,7 @@
 """A convolution and the ops that follow it, as the rewrites see them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +63,10 @@ class Layer:
             y.narrow(axis, -1, 1).masked_fill_(channels.view(-1, *[1] * len(self.stride)), 0)
         return y
 
+    def with_weights(self, weight: Tensor, bias: Tensor | None = None) -> "Layer":
+        """Returns the same convolution with another weight and bias."""
+        return replace(self, weight=weight, bias=bias)
+
     def add_bias(self, y: Tensor) -> Tensor:
         """Adds the bias in place, for a way of computing that has not added it."""
         return y if self.bias is None else y.add_(self.bias.view(-1, *[1] * len(self.stride)))
@@ -117,6 +121,26 @@ class Layer:
         if self.activation:
             words[f"+{self.activation[0].__name__.removesuffix('_')}"] = True
         return [word for word, applies in words.items() if applies]
+
+
+def transform_operands(layer: Layer, operands: Sequence[Tensor]) -> list[Tensor]:
+    """Converts a layer's input, and its residual if it has one, to the form that it takes."""
+    results = []
+    for x, transforms in zip(
+        operands, (layer.input_transforms, layer.output_transforms), strict=False
+    ):
+        for transform in transforms:
+            x = transform.forward(x, *transform.args)
+        results.append(x)
+    return results
+
+
+def call_with_conversions(layer: Layer, operands: Sequence[Tensor]) -> Tensor:
+    """Computes a rewritten layer from ordinary tensors, and converts its output back."""
+    y = layer(*transform_operands(layer, operands))
+    for transform in reversed(layer.output_transforms):
+        y = transform.inverse(y, *transform.args)
+    return y
 
 
 def _sizes(sizes: Sequence[int]) -> str:

@@ -33,7 +33,7 @@ def find_layers(graph: GraphModule, known: Constants | None = None) -> list[Laye
     claimed_adds: set[Node] = set()
     for node in graph.graph.nodes:
         if op_name(node) in ("convolution", "_convolution") and constants >= {*node.args[1:3]}:
-            match = _match_convolution(node, evaluate)
+            match = match_convolution(node, evaluate)
             match = _extend_with_batch_norm(match, constants, evaluate)
             match = _extend_with_activation(_extend_with_residual(match, claimed_adds))
             layer = match.layer
@@ -50,7 +50,8 @@ def _only_user(node: Node) -> Any:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def _match_convolution(conv: Any, evaluate: Callable[[Any], Any]) -> LayerMatch:
+def match_convolution(conv: Any, evaluate: Callable[[Any], Any]) -> LayerMatch:
+    """Returns a convolution's node as a layer. `evaluate` gives the value of a weight's node."""
     x, weight, bias, stride, padding, dilation, transposed, output_padding, groups = conv.args[:9]
     output_shape = conv.meta["val"].shape
 

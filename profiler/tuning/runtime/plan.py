@@ -7,13 +7,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import CallRewrite, Step
+from profiler.tuning.runtime.rewrite import CallRewrite, Pass, Step
 
 
 class Plan(NamedTuple):
     """What won for one example. It holds no weights, and its layers have no batch size."""
 
-    layers: Mapping[str, Sequence[Step]] = {}  # These are by `Layer.key`.
+    layers: Mapping[str, Sequence[Step]] = {}  # These are by `plan_key`.
     call_rewrites: Sequence[CallRewrite] = ()  # The last is the outermost.
     input_shapes: Sequence[Sequence[int]] = ()  # A call takes the plan whose shapes are nearest.
     tolerance: float = 0  # The result may be this far from the original's.
@@ -30,22 +30,28 @@ class Plan(NamedTuple):
         """Whether the original was the fastest for this example."""
         return not (self.call_rewrites or any(self.layers.values()))
 
-    def steps_for(self, layer: Layer) -> Sequence[Step]:
+    def steps_for(self, layer: Layer, training_pass: Pass | None = None) -> Sequence[Step]:
         """Returns the steps of this layer, or else of the nearest one with the same convolution."""
-        if layer.key in self.layers:
-            return self.layers[layer.key]
+        own = plan_key(layer, training_pass)
+        if own in self.layers:
+            return self.layers[own]
 
         def distance(key: str) -> tuple[bool, float]:
             form, _, where = key.partition(" on ")
             size = prod(map(int, where.split()[0].split("x")))
-            return form != layer.form, _distance(size, prod(layer.input_shape[2:]))
+            return not own.startswith(f"{form} on "), _distance(size, prod(layer.input_shape[2:]))
 
-        similar = [key for key in self.layers if convolution_in(key) == convolution_in(layer.key)]
+        similar = [key for key in self.layers if convolution_in(key) == convolution_in(own)]
         return self.layers[min(similar, key=distance)] if similar else ()
 
     def was_tuned_for(self, tensors: Sequence[Tensor]) -> bool:
         """Returns whether the example had these shapes."""
         return [tuple(x.shape) for x in tensors] == [*map(tuple, self.input_shapes)]
+
+
+def plan_key(layer: Layer, training_pass: Pass | None) -> str:
+    """Returns what a plan knows a layer by. In training, each pass has a key of its own."""
+    return f"{training_pass} of {layer.key}" if training_pass else layer.key
 
 
 def convolution_in(key: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,6 +23,14 @@ def require(condition: object, what: str) -> None:
     """Raises `NotExact` unless the condition holds. `what` completes "this rewrite needs …"."""
     if not condition:
         raise NotExact(f"this rewrite needs {what}")
+
+
+class Pass(StrEnum):
+    """The three computations of a convolution in training."""
+
+    OUTPUT = "output"
+    INPUT_GRADIENT = "input gradient"
+    WEIGHT_GRADIENT = "weight gradient"
 
 
 class Priority(IntEnum):
@@ -74,6 +82,7 @@ class LayerRewrite(_Named):
     includes_bias: bool = False  # The bias needs no pass of its own.
     replaces_convolution: bool = False  # The layer no longer runs one of cuDNN's convolutions.
     generated: bool = False  # It runs one of our own kernels, which need Triton.
+    computes: Pass = Pass.OUTPUT  # The changed layer returns this.
 
     def __call__(self, layer: Layer, *args: Any) -> Layer:
         """Returns the rewritten layer."""

@@ -18,6 +18,8 @@ __all__ = ["make_fx", "tree_flatten", "tree_map_only"]
 
 # This turns autocast off for every device, and is much quicker to enter than torch.autocast.
 autocast_disabled = torch._C._DisableAutocast
+# Inside a backward pass, this says whether it was called with `retain_graph`.
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 # This reads the counter that most in-place updates of a tensor increment.
 version_of = attrgetter("_version")
 
@@ -97,3 +99,34 @@ def compile_with_inductor(
         "torch._inductor"
     ).standalone_compile(graph, list(examples), dynamic_shapes="from_example_inputs")
     return compiled
+
+
+def compile_for_training(
+    graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor], **settings: object
+) -> Callable[..., Any]:
+    """Compiles both passes of a graph from Dynamo, with these settings of Inductor's."""
+    # By default, torch takes the backward pass to run under the forward pass's autocast.
+    with import_module("torch._functorch.config").patch(backward_pass_autocast="off"):
+        compiled: Callable[..., Any] = import_module("torch._inductor").compile(
+            graph, list(examples), settings
+        )
+    return compiled
+
+
+def dynamo_for_training() -> AbstractContextManager[object]:
+    """Returns a context in which Dynamo notices new hooks, and does not split a graph for DDP."""
+    context: AbstractContextManager[object] = import_module("torch._dynamo.config").patch(
+        skip_nnmodule_hook_guards=False, optimize_ddp=False
+    )
+    return context
+
+
+def is_recomputed() -> bool:
+    """Returns whether this call is inside a checkpoint, or other hooks for saved tensors."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or torch._C._current_graph_task_id() != -1
+
+
+def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Copies many tensors with a few kernels."""
+    return torch._foreach_mul(tensors, 1) if tensors else []

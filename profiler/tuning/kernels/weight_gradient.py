@@ -1,0 +1,122 @@
+"""Makes a kernel compute a depthwise layer's weight gradient, through a custom op.
+
+Several programs share each channel's positions, and each stores its own sums. Torch adds those up,
+so the kernels need no atomics and give the same bits on every run.
+"""
+
+import json
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from profiler.tuning.kernels.geometry import height_and_width
+from profiler.tuning.kernels.language import HAS_TRITON
+from profiler.tuning.kernels.launch import (
+    GEOMETRY_SCHEMA,
+    Launch,
+    dense_strides,
+    op_geometry,
+    parse_launch,
+    require_plain_convolution,
+)
+from profiler.tuning.runtime.flattening import restride
+from profiler.tuning.runtime.layer import Layer
+from profiler.tuning.runtime.rewrite import require
+
+
+@dataclass(frozen=True, eq=False)
+class GradientCall:
+    """The `compute` of a layer that takes an input and the output's gradient."""
+
+    kernel: Any
+    launch: Launch  # Its output is the shares' sums.
+    op: Any
+    op_arguments: tuple[Any, ...]
+
+    def __call__(self, layer: Layer, x: Tensor, grad: Tensor | None) -> Tensor:
+        """Returns the weight's gradient."""
+        assert grad is not None
+        shares: Tensor = self.op(grad.contiguous(), x.contiguous(), *self.op_arguments)
+        return (shares.sum(0) if len(shares) > 1 else shares[0]).to(x.dtype)
+
+    def compile(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Compiles the kernel for a card."""
+        with torch.cuda.device(device):
+            self.kernel.warmup(dtype, dtype, torch.float32, grid=(1,), **self.launch.constants)
+
+
+def require_depthwise_gradient(layer: Layer) -> None:
+    """Raises `NotExact` for a layer whose weight gradient no generated kernel can compute."""
+    require_plain_convolution(layer)
+    require(layer.is_depthwise and max(layer.dilation) == 1, "a depthwise layer, not dilated")
+
+
+def with_gradient_kernel(
+    layer: Layer, kernel: Any, shares: int, programs: int, **constants: Any
+) -> Layer:
+    """Returns a layer that runs `kernel(x, grad, sums)` on contiguous tensors."""
+    down, across = height_and_width(layer)
+    sizes = {
+        "BATCH": layer.input_shape[0],
+        "CHANNELS": layer.groups,
+        "HEIGHT": down.size,
+        "WIDTH": across.size,
+        "OUT_HEIGHT": down.output_size,
+        "OUT_WIDTH": across.output_size,
+        "KERNEL_HEIGHT": down.taps,
+        "KERNEL_WIDTH": across.taps,
+        "STRIDE_DOWN": down.stride,
+        "STRIDE_RIGHT": across.stride,
+        "ABOVE": down.padding,
+        "LEFT": across.padding,
+        "SHARES": shares,
+    }
+    input_shape, sums_shape = [*layer.input_shape], [shares, *layer.weight.shape]
+    launch = Launch(
+        input_shape,
+        dense_strides(input_shape, channels_last=False),
+        sums_shape,
+        dense_strides(sums_shape, channels_last=False),
+        programs,
+        sizes | constants | {"enable_fp_fusion": True},
+    )
+    arguments = *op_geometry(layer), json.dumps(launch)
+    return replace(layer, compute=GradientCall(kernel, launch, _gradient_op(kernel), arguments))
+
+
+def launch_gradient_into(
+    sums: Tensor, kernel: Any, launch: Launch, x: Tensor, grad: Tensor
+) -> None:
+    """Fills `sums`."""
+    if not HAS_TRITON:
+        raise RuntimeError("Triton is not installed")
+    outputs = launch.constants["OUT_HEIGHT"] * launch.constants["OUT_WIDTH"]
+    fits = [*x.shape] == launch.input_shape and x.dtype == grad.dtype
+    if not fits or grad.numel() != x.size(0) * x.size(1) * outputs:
+        raise ValueError("a generated kernel was given other operands than it was built for")
+    x = restride(x, tuple(launch.input_strides))
+    with torch.cuda.device_of(x):
+        kernel[(launch.programs,)](x, grad.contiguous(), sums, **launch.constants)
+
+
+def _gradient_op(kernel: Any) -> Any:
+    name = kernel.__name__.removeprefix("fuseprof_")
+    if not hasattr(torch.ops.fuseprof, name):
+        qualified, schema = f"fuseprof::{name}", f"(Tensor grad, Tensor x, {GEOMETRY_SCHEMA}"
+        torch.library.define(qualified, schema, tags=(torch.Tag.needs_exact_strides,))
+        torch.library.impl(qualified, "default", partial(_run_gradient_op, kernel))
+        torch.library.register_fake(qualified, _empty_sums)
+    return getattr(torch.ops.fuseprof, name).default
+
+
+def _run_gradient_op(kernel: Any, grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
+    sums = _empty_sums(grad, *arguments)
+    launch_gradient_into(sums, kernel, parse_launch(arguments[-1]), x, grad)
+    return sums
+
+
+def _empty_sums(grad: Tensor, *arguments: Any) -> Tensor:
+    return grad.new_empty(parse_launch(arguments[-1]).output_shape, dtype=torch.float32)

@@ -1,0 +1,114 @@
+"""Compiles a graph from Dynamo for training: in channels last, and with a plan's convolutions."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+
+from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, to_channels_last
+from profiler.tuning.runtime.flattening import restride
+from profiler.tuning.runtime.torch_private import compile_for_training
+from profiler.tuning.training_runtime.convolutions import (
+    PlannedConvolution,
+    PlannedConvolutions,
+    autocast_to,
+)
+from profiler.tuning.training_runtime.sites import (
+    CONVOLUTION_FUNCTIONS,
+    Operand,
+    Site,
+    site_of,
+    split_arguments,
+)
+
+# These ops draw their numbers in the order of their first operand's memory.
+_DRAWS_BY_LAYOUT = re.compile(r".*dropout.*|rand\w*_like|bernoulli|poisson|rrelu|gumbel_softmax")
+
+
+def site_in_compiled_step(site: Site) -> Site:
+    """Returns a site as a compiled step has it: in channels last, and with its bias fused later."""
+
+    def converted(operand: Operand) -> Operand:
+        layout = CHANNELS_LAST_FORMATS.get(len(operand.shape), torch.contiguous_format)
+        strides = torch.empty(operand.shape, device="meta", memory_format=layout).stride()
+        return Operand(operand.shape, strides)
+
+    return site._replace(x=converted(site.x), weight=converted(site.weight), has_bias=False)
+
+
+def compile_step_graph(
+    graph: GraphModule, examples: list[Tensor], convolutions: PlannedConvolutions
+) -> Callable[..., Any]:
+    """Returns a function that computes what the graph does, from the same random numbers."""
+    planned = [
+        _rewrite_node(node, convolutions)
+        for part in graph.modules()
+        if isinstance(part, GraphModule)  # A checkpoint's ops are in a graph of their own.
+        for node in [*part.graph.nodes]
+    ]
+    for part in graph.modules():
+        if isinstance(part, GraphModule):
+            part.recompile()
+    cudnn = torch.backends.cudnn
+    return compile_for_training(
+        graph,
+        examples,
+        fallback_random=True,
+        layout_optimization=not any(planned),  # This would undo a pass's own choice of layout.
+        deterministic=cudnn.deterministic or torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def _rewrite_node(node: Node, convolutions: PlannedConvolutions) -> bool:
+    """Returns whether the node has become a planned convolution."""
+    name = getattr(node.target, "__name__", str(node.target))
+    with node.graph.inserting_before(node):
+        if node.op == "output":
+            node.args = map_arg(node.args, _with_traced_strides)
+        elif node.op == "call_function" and node.target in CONVOLUTION_FUNCTIONS:
+            return _rewrite_convolution(node, convolutions)
+        elif node.op == "call_method" and name == "view":
+            # In channels last, the same elements may need a copy.
+            if not (node.kwargs or isinstance(node.args[-1], torch.dtype)):
+                node.target = "reshape"
+        elif node.op.startswith("call_") and _DRAWS_BY_LAYOUT.fullmatch(name) and node.args:
+            node.update_arg(0, map_arg(node.args[0], _with_traced_strides))
+    return False
+
+
+def _example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _with_traced_strides(node: Node) -> Node:
+    value = _example(node)
+    if not isinstance(value, Tensor) or value.dim() < 3 or 0 in value.stride():
+        return node
+    return node.graph.call_function(restride, (node, value.stride()))
+
+
+def _rewrite_convolution(node: Node, convolutions: PlannedConvolutions) -> bool:
+    function: Any = node.target
+    x, weight, bias, settings, named = split_arguments(*node.args, **node.kwargs)
+    if _example(x).dim() != _example(weight).dim():  # It has no batch.
+        return False
+    site = site_of(function, _example(x), _example(weight), None, settings, named)
+    site = site_in_compiled_step(site._replace(dtype=_example(node).dtype))
+    if planned := convolutions.find(site):
+        node.target, node.args, node.kwargs = _as_function(planned, site), (x, weight, bias), {}
+    elif _example(x).dim() in CHANNELS_LAST_FORMATS:
+        x, weight = (node.graph.call_function(to_channels_last, (it,)) for it in (x, weight))
+        node.args, node.kwargs = (x, weight, bias, *settings), dict(named)
+    return planned is not None
+
+
+def _as_function(planned: PlannedConvolution, site: Site) -> Callable[..., Tensor]:
+    def planned_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        x, weight, bias = autocast_to(site.dtype, x, weight, bias)
+        y = planned(x, weight, None)
+        return y if bias is None else y + bias.view(-1, *[1] * (y.dim() - 2))
+
+    return planned_convolution

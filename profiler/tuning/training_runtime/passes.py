@@ -1,0 +1,114 @@
+"""Turns a layer's rewrites into a graph for one of its three passes.
+
+A rewrite changes the weight by differentiable ops, so autograd gives its gradients. Once traced,
+a gradient's graph loses the forward ops that it does not need.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from profiler.tuning.runtime.capture import mutates
+from profiler.tuning.runtime.constants import Constants
+from profiler.tuning.runtime.flattening import restride
+from profiler.tuning.runtime.layer import Layer, call_with_conversions
+from profiler.tuning.runtime.rewrite import Pass, Steps, apply_steps
+from profiler.tuning.runtime.torch_private import make_fx
+from profiler.tuning.training_runtime.sites import Operand, Site
+
+
+class LayerPass:
+    """One pass of one site. Its operands are (x, weight, *bias), (grad, weight) or (grad, x)."""
+
+    def __init__(self, site: Site, layer: Layer, y: Operand, name: Pass, steps: Steps) -> None:
+        bias = [Operand((y.shape[1],), (1,))] if site.has_bias else []
+        self.operands, self.result = {
+            Pass.OUTPUT: ([site.x, site.weight, *bias], y),
+            Pass.INPUT_GRADIENT: ([y, site.weight], site.x),
+            Pass.WEIGHT_GRADIENT: ([y, site.x], site.weight),
+        }[name]
+        # An expanded tensor's gradient cannot have its strides.
+        self._strides = None if 0 in self.result.strides else self.result.strides
+        self.name, function = name, _pass_function(site, layer, name, steps)
+        self._graph = make_fx(function, tracing_mode="fake")(*map(site.empty, self.operands))
+        if name != Pass.OUTPUT:
+            self._drop_forward_ops([*map(site.empty, self.operands)])
+        self._with_stored_indices = _store_indices(self._graph)
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        """Returns the result, with the strides that torch's own convolution would give it."""
+        # A compiler traces this with stand-ins, which cannot meet a stored tensor.
+        is_real = type(operands[0]) in (Tensor, torch.nn.Parameter)
+        graph = self._with_stored_indices if is_real else self._graph
+        result: Tensor = graph.forward(
+            *(
+                x if 0 in it.strides else restride(x, it.strides)
+                for x, it in zip(operands, self.operands, strict=True)
+            )
+        )
+        return restride(result, self._strides) if self._strides else result
+
+    def _drop_forward_ops(self, examples: list[Tensor]) -> None:
+        if mutates(self._graph):
+            functional = torch.func.functionalize(self._graph)
+            self._graph = make_fx(functional, tracing_mode="fake")(*examples)
+        graph = self._graph.graph
+        # This op takes both operands, although it reads only the sizes and strides of one.
+        unread = 1 if self.name == Pass.INPUT_GRADIENT else 2
+        backward = torch.ops.aten.convolution_backward.default
+        for node in graph.find_nodes(op="call_function", target=backward):
+            if not node.args[-1][2 - unread]:
+                like = node.args[unread].meta["val"]
+                with graph.inserting_before(node):
+                    arguments = node.args[0], [*like.shape], [*like.stride()]
+                    empty = graph.call_function(torch.ops.aten.new_empty_strided.default, arguments)
+                node.update_arg(unread, empty)
+        graph.eliminate_dead_code()
+        self._graph.recompile()
+
+
+def _pass_function(site: Site, layer: Layer, name: Pass, steps: Steps) -> Callable[..., Tensor]:
+    is_direct = any(rewrite.computes == name for rewrite, *_ in steps)
+
+    def output(x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+        rewritten = apply_steps(layer.with_weights(weight, *bias), steps)
+        return call_with_conversions(rewritten, [x])
+
+    def any_bias(grad: Tensor) -> list[Tensor]:
+        """A rewrite may need a bias, though neither gradient depends on it."""
+        return [grad.new_zeros(grad.size(1))] if site.has_bias else []
+
+    def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+        if is_direct:
+            return output(grad, weight)
+        x = grad.new_empty_strided(*site.x).requires_grad_()
+        return torch.autograd.grad(output(x, weight, *any_bias(grad)), x, grad)[0]
+
+    def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+        if is_direct:
+            return apply_steps(layer, steps)(x, grad)
+        weight = grad.new_empty_strided(*site.weight).requires_grad_()
+        return torch.autograd.grad(output(x, weight, *any_bias(grad)), weight, grad)[0]
+
+    if name == Pass.OUTPUT:  # Tracing counts a function's arguments.
+        return (lambda x, w, b: output(x, w, b)) if site.has_bias else lambda x, w: output(x, w)
+    return input_gradient if name == Pass.INPUT_GRADIENT else weight_gradient
+
+
+def _store_indices(source: GraphModule) -> GraphModule:
+    """Returns a copy in which the indices that gather a banded weight are computed beforehand."""
+    constants, graph = Constants(source), torch.fx.Graph()
+    stored: dict[str, Any] = {}
+    copies: dict[Node, Node] = {}
+    for node in source.graph.nodes:
+        value = node.meta.get("val")
+        is_index = isinstance(value, Tensor) and value.dtype == torch.int64
+        if node.op == "get_attr" or (is_index and node in constants.nodes):
+            stored[node.name], copies[node] = constants.value(node), graph.get_attr(node.name)
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.eliminate_dead_code()
+    return GraphModule(stored, graph)

@@ -1,0 +1,106 @@
+"""What the tests of training share."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from profiler.tuning.rewrites.fft import fft
+from profiler.tuning.rewrites.gradients import adjoint
+from profiler.tuning.rewrites.layout import channels_last
+from profiler.tuning.runtime.layer import convolve
+from profiler.tuning.runtime.plan import Plan, plan_key
+from profiler.tuning.runtime.rewrite import LayerRewrite, Pass
+from profiler.tuning.training.pass_search import count_passes
+from profiler.tuning.training.steps import TrainingStep
+from profiler.tuning.training_runtime.trainable import apply_training_plans
+from profiler.workload.scenario import Workload
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+STEPS = {
+    Pass.OUTPUT: ((fft,),),
+    Pass.INPUT_GRADIENT: ((adjoint,), (channels_last,)),
+    Pass.WEIGHT_GRADIENT: ((channels_last,),),
+}
+
+
+class Net(nn.Module):
+    """It has batch norms, dropout on images, an in-place activation and a view."""
+
+    def __init__(self, dropout=0.2, checkpoints=None):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.BatchNorm2d(4), nn.Tanh())
+        self.mix = nn.Sequential(
+            nn.Conv2d(4, 4, 5, padding=2, groups=4), nn.SiLU(inplace=True), nn.Dropout(dropout)
+        )
+        self.head, self.checkpoints = nn.Linear(4 * 4 * 4, 5), checkpoints
+
+    def forward(self, x):
+        x = self.stem(x)
+        if self.checkpoints is None:
+            x = x + self.mix(x)
+        else:
+            x = x + checkpoint(self.mix, x, use_reentrant=self.checkpoints == "reentrant")
+        return self.head(x.view(len(x), -1))
+
+
+def sites_of(module, x):
+    workload = Workload(copy.deepcopy(module), (x,), pass_="forward_backward")
+    return [*dict.fromkeys(site for site, _ in count_passes(TrainingStep(workload)))]
+
+
+def site_of_layer(conv, x):
+    [site] = sites_of(conv, x)
+    return site
+
+
+def plan_for(net, x, *call_rewrites):
+    layers = [site.as_layer()[0] for site in sites_of(net, x)]
+    table = {plan_key(layer, name): STEPS[name] for layer in layers for name in Pass}
+    return Plan(table, call_rewrites, [x.shape])
+
+
+def twins(*call_rewrites, device="cpu", dtype=torch.float64, **options):
+    """Returns a model, a tuned stand-in for its twin, that twin, and an input."""
+    torch.manual_seed(0)
+    net, x = Net(**options).to(device, dtype), torch.randn(6, 3, 8, 8, device=device, dtype=dtype)
+    twin = copy.deepcopy(net)
+    return net, apply_training_plans(twin, [plan_for(net, x, *call_rewrites)]), twin, x
+
+
+def state_of(module):
+    return module.state_dict(), {name: it.grad for name, it in module.named_parameters()}
+
+
+def assert_trains_alike(net, tuned, train, **tolerance):
+    """Runs `train` on each from the same seed, and compares all that it returns and changes."""
+    results = []
+    for module in (net, tuned):
+        torch.manual_seed(1)
+        results.append((train(module), state_of(module), torch.rand(2, device=DEVICE)))
+    torch.testing.assert_close(results[1], results[0], **tolerance)
+
+
+class _Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 1.2 * grad
+
+
+@LayerRewrite
+def spoil(layer, name):
+    """Makes one pass 20% too large."""
+
+    def compute(layer, x, residual):
+        x = _Scaled.apply(x) if name == Pass.INPUT_GRADIENT else x
+        weight = _Scaled.apply(layer.weight) if name == Pass.WEIGHT_GRADIENT else layer.weight
+        y = convolve(replace(layer, weight=weight), x, residual)
+        return y + 0.2 * y.detach() if name == Pass.OUTPUT else y
+
+    return replace(layer, compute=compute)

@@ -1,0 +1,136 @@
+"""Each way to compute each pass of a convolution, against torch in float64."""
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import profiler
+from profiler.tuning.generated import SWITCH, is_generated
+from profiler.tuning.rewrites import LAYER_REWRITES
+from profiler.tuning.rewrites.bias import bias_as_channel
+from profiler.tuning.rewrites.depth import stack_depth, sum_over_depth
+from profiler.tuning.rewrites.dilation import dilation_to_batch
+from profiler.tuning.rewrites.fft import fft
+from profiler.tuning.rewrites.folding import fold_height, fold_width
+from profiler.tuning.rewrites.gradients import adjoint
+from profiler.tuning.rewrites.layout import channels_last, contiguous
+from profiler.tuning.rewrites.matmul import matmul
+from profiler.tuning.rewrites.overlap_add import overlap_add
+from profiler.tuning.rewrites.padding import pad_channels
+from profiler.tuning.rewrites.space_to_depth import space_to_depth
+from profiler.tuning.rewrites.subpixel import subpixel
+from profiler.tuning.runtime.rewrite import Pass, is_exact
+from profiler.tuning.training.pass_search import pass_candidates
+from profiler.tuning.training_runtime.convolutions import PlannedConvolution
+from profiler.tuning.training_runtime.pass_check import PassCheck
+from profiler.tuning.training_runtime.passes import LayerPass
+from tests.training.support import DEVICE, site_of_layer, spoil
+from tests.tuning.test_rewrites import chains
+
+LAST = (channels_last,)
+REWRITTEN = [
+    (nn.Conv2d(2, 3, 3, 2, 1), [LAST]),
+    (nn.Conv1d(2, 4, 3, groups=2), [LAST, (contiguous,)]),
+    (nn.Conv2d(3, 2, 3, padding=1), [(pad_channels, 4), LAST]),
+    (nn.Conv2d(1, 4, 3, padding=1), [(bias_as_channel,)]),
+    (nn.Conv2d(2, 2, 3, padding=1), [LAST, (fold_width, 2), (fold_height, 3)]),
+    (nn.Conv2d(2, 2, 3, 2, 1), [LAST, (space_to_depth,)]),
+    (nn.ConvTranspose2d(2, 1, 3, 2, 1, 1), [LAST, (subpixel,)]),
+    (nn.ConvTranspose1d(2, 2, 4, 2, groups=2), [(overlap_add,)]),
+    (nn.Conv1d(2, 2, 2, dilation=2), [LAST, (dilation_to_batch,)]),
+    (nn.Conv3d(1, 2, 2), [(stack_depth,)]),
+    (nn.Conv3d(1, 1, 3, padding=1), [(sum_over_depth,)]),
+    (nn.Conv2d(2, 3, 2, 2), [(matmul,)]),
+    (nn.Conv2d(2, 2, 5, padding=2, groups=2), [(fft,)]),
+]
+
+
+def test_every_rewrite_that_can_train_in_float64_is_listed():
+    listed = {step[0].name for _, steps in REWRITTEN for step in steps}
+    unlisted = {it.name for it in LAYER_REWRITES if not it.generated} - listed
+    assert unlisted == {"adjoint", "cudnn_fused", "fold_batch_norm", "lower_precision"}
+
+
+@pytest.mark.parametrize(("conv", "steps"), REWRITTEN, ids=[it[-1][0].name for _, it in REWRITTEN])
+def test_gradcheck_holds_a_rewrite(conv, steps):
+    torch.manual_seed(0)
+    x = torch.randn(2, conv.in_channels, *[5] * len(conv.stride), dtype=torch.float64)
+    site = site_of_layer(conv.double(), x)
+    planned = PlannedConvolution(site, *site.as_layer(), dict.fromkeys(Pass, tuple(steps)))
+    operands = x.requires_grad_(), conv.weight, conv.bias
+    torch.testing.assert_close(planned(*operands), conv(x), check_stride=True)
+    assert torch.autograd.gradcheck(planned, operands, fast_mode=True)
+    assert torch.autograd.gradgradcheck(planned, operands, fast_mode=True)
+
+
+@settings(max_examples=25)
+@given(chains(norm=False), st.sampled_from(Pass), st.integers(0, 99))
+def test_any_candidate_of_any_pass_is_right(chain, name, choice):
+    conv, x = chain[0].conv, chain[1][0].requires_grad_()
+    site = site_of_layer(conv, x)
+    layer, y = site.as_layer()
+    options = pass_candidates(layer, name)
+    options += [((adjoint,),)] * len(options) if name == Pass.INPUT_GRADIENT else []
+    steps = options[choice % len(options)]
+    assume(is_exact(layer, steps))
+    planned = PlannedConvolution(site, layer, y, dict.fromkeys(Pass, ()) | {name: steps})
+    leaves, grad = [x, *conv.parameters()], torch.randn_like(conv(x))
+    ours, theirs = planned(x, conv.weight, conv.bias), conv(x)
+    torch.testing.assert_close(
+        [ours, *torch.autograd.grad(ours, leaves, grad)],
+        [theirs, *torch.autograd.grad(theirs, leaves, grad)],
+    )
+
+
+@pytest.mark.parametrize(
+    ("conv", "size"),
+    [
+        (nn.Conv2d(2, 2, 3, 2, 1, groups=2), (9, 8)),
+        (nn.Conv2d(2, 2, 11, padding=5, groups=2, bias=False), (6, 12)),
+        (nn.Conv1d(2, 2, 4, padding=3, groups=2), (24,)),
+    ],
+    ids=["strided", "large", "causal"],
+)
+def test_generated_kernels_serve_every_pass_of_a_depthwise_layer(monkeypatch, conv, size):
+    pytest.importorskip("triton")
+    monkeypatch.setenv(SWITCH, "1")
+    site = site_of_layer(conv.to(DEVICE), torch.randn(3, 2, *size, device=DEVICE))
+    layer, y = site.as_layer()
+    check = PassCheck(layer)
+    for name in Pass:
+        kernels = {s[-1][0]: s for s in filter(is_generated, pass_candidates(layer, name))}
+        assert kernels
+        for steps in kernels.values():
+            assert check.error(LayerPass(site, layer, y, name, steps)) <= check.tolerance
+
+
+def test_the_tables_show_a_generated_weight_gradient(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv(SWITCH, "1")
+    conv, x = nn.Conv2d(2, 2, 3, groups=2).to(DEVICE), torch.randn(3, 2, 6, 6, device=DEVICE)
+    site, name = site_of_layer(conv, x), Pass.WEIGHT_GRADIENT
+    layer, y = site.as_layer()
+    layer_pass = LayerPass(site, layer, y, name, pass_candidates(layer, name)[0])
+    grad = torch.ones(y.shape, device=DEVICE)
+    with torch.profiler.profile(record_shapes=True) as recorded:
+        layer_pass(grad, x)
+    [row] = profiler.read_trace(recorded, by="conv").rows
+    assert (row.pass_, row.gradients, row.flops) == ("backward", ("weight",), 2 * grad.numel() * 9)
+
+
+def test_a_gradients_graph_has_no_forward_pass_and_copies_no_unread_operand():
+    site = site_of_layer(nn.Conv2d(2, 2, 3), torch.randn(2, 2, 6, 6))
+    for name in (Pass.INPUT_GRADIENT, Pass.WEIGHT_GRADIENT):
+        code = LayerPass(site, *site.as_layer(), name, (LAST,))._graph.code
+        assert ("convolution.default" in code, code.count("aten.clone")) == (False, 1)
+
+
+@pytest.mark.parametrize("name", Pass)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_check_catches_a_wrong_pass(name, dtype):
+    site = site_of_layer(nn.Conv2d(2, 2, 3).to(dtype), torch.randn(8, 2, 6, 6, dtype=dtype))
+    steps = dict.fromkeys(Pass, ((spoil, name),))
+    with pytest.raises(ValueError, match=f"change its {name}"):
+        PlannedConvolution(site, *site.as_layer(), steps)

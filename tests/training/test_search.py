@@ -1,0 +1,175 @@
+"""The search for a training step, through the API and the command line."""
+
+import copy
+import runpy
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import profiler
+from profiler.errors import InputError
+from profiler.tuning.runtime.rewrite import Pass
+from profiler.tuning.search_log import WrongResult
+from profiler.tuning.training import pass_search
+from profiler.tuning.training.step_check import StepCheck
+from profiler.tuning.training.steps import TrainingStep
+from profiler.workload.scenario import Workload
+from tests.support import TINY, cli, cli_json, load, refused, save
+from tests.training.support import Net, assert_trains_alike, spoil, state_of
+from tests.training.test_trainable import steps
+
+pytestmark = pytest.mark.filterwarnings("error:.*tuned module")
+
+SLOW_LAYER = "Conv2d(16, 16, 25, padding=12, groups=16), BatchNorm2d(16), Dropout()"
+
+
+def slow_net():
+    torch.manual_seed(0)
+    conv = nn.Conv2d(16, 16, 25, padding=12, groups=16)
+    return nn.Sequential(conv, nn.BatchNorm2d(16), nn.Dropout(), nn.BatchNorm2d(16).eval())
+
+
+def test_tune_returns_a_stand_in_for_the_live_model_and_leaves_that_as_it_was():
+    net, x = slow_net(), torch.randn(2, 16, 32, 32)
+    net(x).sum().backward()
+    twin, before = copy.deepcopy(net), copy.deepcopy(state_of(net))
+    random_state = torch.get_rng_state()
+    tuned = profiler.tune(net, x, backward=True, budget=15)
+    torch.testing.assert_close(state_of(net), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert (tuned[0].weight is net[0].weight, tuned.training, net[3].training) == (
+        True,
+        True,
+        False,
+    )
+    report = tuned.report.to_dict()
+    assert (report["training"], report["reference"], tuned.gain > 1) == (True, "float64", True)
+    assert {row["layer"].partition(" of ")[0] for row in report["layers"]} == {
+        "output",
+        "weight gradient",  # The input needs no gradient.
+    }
+    assert_trains_alike(twin, tuned, partial(steps, x, count=2), rtol=1e-3, atol=1e-3)
+
+
+def test_the_command_reports_both_passes_and_writes_a_file_that_needs_only_torch():
+    options = ["--input=2x16x32x32", "--variants=eager", "--tune", "--backward", "--budget=15"]
+    quick = ["--device=cpu", "--max-time=0.05", "--out=o"]
+    _, case = cli_json("layer", SLOW_LAYER, *options, *quick)["cases"]
+    tuning = case["tuning"]
+    assert (case["status"], case["relative_error"] < 1e-4) == ("ok", True)
+    assert "unequal_work" not in str(case["findings"])
+    assert 0 < tuning["original_forward_us"] < tuning["original_us"]
+    assert min(tuning["original_memory_bytes"], tuning["tuned_memory_bytes"]) > 0
+    page = cli("show", "o").stdout
+    for part in ["For training", "forward  backward  peak memory", "fast = apply(module)"]:
+        assert part in page
+    run = load(Path("o/run.json"))
+    for after, is_told in [(1000, False), (1500, True)]:
+        run["cases"][1]["tuning"] |= {"original_memory_bytes": 1000, "tuned_memory_bytes": after}
+        assert ("(50%) more memory" in cli("show", save(run)).stdout) == is_told
+    program = f"""
+import copy, sys, warnings
+sys.modules["profiler"] = None
+warnings.filterwarnings("error", ".*tuned module")
+import torch, tuned
+from torch.nn import *
+net, x = Sequential({SLOW_LAYER})[:1], torch.randn(2, 16, 32, 32)
+twin = copy.deepcopy(net)
+with torch.profiler.profile() as recorded:
+    tuned.apply(net)(x).square().mean().backward()
+assert "_ByPassesBackward" in {{event.name for event in recorded.events()}}
+twin(x).square().mean().backward()
+torch.testing.assert_close(net[0].weight.grad, twin[0].weight.grad)
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd="o", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_any_scenario_can_be_measured_as_a_training_step():
+    options = ["--backward", "--variants=eager", "--tune", "--budget=2"]
+    for case in cli_json("scenario", "conv_add_relu", *TINY, *options)["cases"]:
+        assert (case["status"], case["params"]["pass"]) == ("ok", "forward_backward")
+        assert "backward" in {row["pass"] for row in case["convs"]}
+    assert "Leave out one" in refused("scenario", "depthwise", "--backward", "--set=pass=forward")
+
+
+@pytest.mark.parametrize("name", [Pass.INPUT_GRADIENT, Pass.WEIGHT_GRADIENT])
+def test_a_wrong_gradient_never_wins(monkeypatch, name):
+    monkeypatch.setattr(pass_search, "pass_candidates", lambda *_: [((spoil, name),)])
+    x = torch.randn(2, 4, 9, 9, requires_grad=True)
+    tries = profiler.tune(nn.Conv2d(4, 4, 3), x, backward=True, budget=5).report.to_dict()["tries"]
+    wrong = {it["layer"].partition(" of ")[0] for it in tries if it["outcome"] == "wrong"}
+    assert wrong == {name}
+
+
+def faulty(net, fault, x):
+    if fault == "input 0":
+        x = x + 0.2 * (x - x.detach())
+    if fault == "running_var":
+        net.stem[1].running_var.data.add_(0.1)
+    weights = {
+        "mix.0.weight": net.mix[0].weight + 0.2 * (net.mix[0].weight - net.mix[0].weight.data)
+    }
+    y = torch.func.functional_call(net, weights if fault == "mix.0.weight" else {}, (x,))
+    return y + 0.2 * y.detach() if fault == "output 0" else y
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_the_check_of_a_step_sees_through_dropout_and_names_what_is_wrong(autocast):
+    torch.manual_seed(0)
+    net, x = Net(), torch.randn(6, 3, 8, 8, requires_grad=True)
+    step = TrainingStep(Workload(net, (x,), pass_="forward_backward", autocast=autocast))
+    check = StepCheck(step, x.device, 5e-2 if autocast else 1e-4, 0, [torch.float64])
+    assert (check.reference_name, check.loose[0]) == ("float64", 0)
+    assert 0 < check.error(partial(faulty, net, None)) < check.tolerance
+    for fault in ("output 0", "input 0", "mix.0.weight", "running_var"):
+        with pytest.raises(WrongResult, match=fault):
+            check.error(partial(faulty, net, fault))
+
+
+def test_a_function_is_tuned_with_the_weights_that_it_closes_over():
+    net, x = slow_net(), torch.randn(2, 16, 32, 32)
+    twin = copy.deepcopy(net)
+    tuned = profiler.tune(lambda x, scale: scale * net(x), x, scale=2, backward=True, budget=15)
+    torch.testing.assert_close(state_of(net), state_of(twin), rtol=0, atol=0)
+    for step in (lambda: tuned(x, scale=2), lambda: 2 * twin(x)):
+        torch.manual_seed(0)
+        step().square().mean().backward()
+    torch.testing.assert_close(state_of(net), state_of(twin), rtol=1e-3, atol=1e-4)
+    assert tuned.gain > 1
+
+
+def test_what_cannot_be_tuned_for_training_is_refused():
+    conv, x = nn.Conv2d(2, 2, 3), torch.randn(1, 2, 5, 5)
+    for module, options, message in [
+        (conv, {"allow": torch.float16}, "autocast"),
+        (copy.deepcopy(conv).requires_grad_(False), {}, "no output needs a gradient"),
+        (nn.Conv2d(3, 2, 3), {}, "Cannot run Conv2d"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            profiler.tune(module, x, backward=True, **options)
+
+
+@pytest.mark.gpu
+def test_a_deterministic_step_is_compiled_graphed_measured_and_emitted():
+    layers = "Conv2d(32, 32, 13, padding=6, groups=32), BatchNorm2d(32), Conv2d(32, 32, 1), GELU()"
+    options = ["--input=32x32x56x56", "--autocast=bfloat16", "--backward", "--deterministic"]
+    run = cli_json("layer", layers, *options, "--variants=eager", "--tune", "--out=o")
+    case = run["cases"][1]
+    whole = [it for it in case["tuning"]["tries"] if not it["layer"]]
+    assert [it for it in case["tuning"]["tries"] if it["outcome"] in ("wrong", "failed")] == []
+    assert sum("graph_step" in it["rewrites"] for it in whole) == 2
+    assert "fuseprof_diagonal_conv_weight_backward" in {row["main_kernel"] for row in case["convs"]}
+    net, x = eval(f"Sequential({layers})", vars(nn)).cuda(), torch.randn(32, 32, 56, 56).cuda()
+    tuned = runpy.run_path(str(Path("o/tuned.py")))["apply"](copy.deepcopy(net))
+
+    def train(module):
+        with torch.autocast("cuda", torch.bfloat16):
+            module(x).float().square().mean().backward()
+
+    assert_trains_alike(net, tuned, train, rtol=0.05, atol=2e-3)

@@ -1,0 +1,245 @@
+"""A tuned module in a user's training loop, beside a twin that runs as it was written.
+
+On a GPU, every test also runs compiled and with CUDA graphs.
+"""
+
+import copy
+import pickle
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from profiler.tuning.runtime.rewrite import Pass
+from profiler.tuning.training_runtime.step import compile_step, graph_step
+from profiler.tuning.training_runtime.trainable import apply_training_plans
+from tests.support import ROOT, environment
+from tests.training.support import assert_trains_alike, plan_for, spoil, twins
+
+pytestmark = pytest.mark.filterwarnings("error:.*tuned module")
+
+
+@pytest.fixture(params=["uncompiled", pytest.param("graphs", marks=pytest.mark.gpu)])
+def make(request):
+    if request.param == "uncompiled":
+        return twins
+    return partial(twins, compile_step, graph_step, device="cuda")
+
+
+def replays_of(tuned):
+    programs = tuned._dispatcher._programs.values()
+    return sum(it.graphs.replays for each in programs for it in each.graphed if it.graphs)
+
+
+def uses_its_plan(tuned, x):
+    if any(plan.call_rewrites for plan in tuned._dispatcher.plans):
+        return replays_of(tuned) > 0
+    with torch.profiler.profile() as recorded:
+        copy.deepcopy(tuned)(x)
+    return "aten::_fft_r2c" in {event.name for event in recorded.events()}
+
+
+def steps(x, module, count=3):
+    """Trains with accumulation, clipping and a fused optimiser, and keeps every output."""
+    optimiser, outputs = torch.optim.AdamW(module.parameters(), 0.01, eps=1e-3, fused=True), []
+    for step in range(count):
+        optimiser.zero_grad(set_to_none=step % 2)
+        for part in (x, x.flip(0) * step):
+            outputs.append(module(part + 1))
+            outputs[-1].square().mean().backward()
+        nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+        optimiser.step()
+    return outputs
+
+
+def test_it_trains_the_users_own_parameters(make):
+    net, tuned, twin, x = make()
+    assert all(a is b for a, b in zip(tuned.parameters(), twin.parameters(), strict=True))
+    assert_trains_alike(net, tuned, partial(steps, x))
+    assert uses_its_plan(tuned, x)
+    torch.testing.assert_close(twin.state_dict(), net.state_dict())
+    torch.testing.assert_close(tuned.eval()(x), net.eval()(x))
+    assert not twin.training
+
+
+def test_it_follows_checkpoints_moved_weights_and_other_shapes(make):
+    net, tuned, _, x = make()
+    saved = {name: it + 0.5 * it.is_floating_point() for name, it in net.state_dict().items()}
+
+    def train(module):
+        outputs = steps(x, module, 1)
+        module.load_state_dict(saved)
+        outputs += steps(x, module, 1)
+        module.head.weight.data = 2 * module.head.weight.data
+        return outputs + steps(x, module, 1) + steps(x[:4], module, 1) + steps(x, module, 1)
+
+    assert_trains_alike(net, tuned, train)
+    assert uses_its_plan(tuned, x)
+
+
+def test_forward_passes_may_wait_for_their_backward_passes_or_have_several(make):
+    net, tuned, _, x = make()
+
+    def train(module):
+        first, dropped, second = module(x), module(2 * x).detach(), module(x + 1)
+        first.sum().backward(retain_graph=True)
+        third = module(x - 1)
+        (first * second * third).sum().backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            first.sum().backward()
+        with torch.no_grad():
+            return first, dropped, module(x)
+
+    assert_trains_alike(net, tuned, train)
+    assert uses_its_plan(tuned, x)
+
+
+@pytest.mark.parametrize("kind", ["reentrant", "plain"])
+def test_activation_checkpointing_inside_it_and_around_it(make, kind):
+    net, tuned, _, x = make(checkpoints=kind)
+    assert_trains_alike(net, tuned, partial(steps, x, count=2))
+
+    def train(module):
+        leaf = x.clone().requires_grad_()
+        checkpoint(module, leaf, use_reentrant=kind == "reentrant").square().sum().backward()
+        return leaf.grad
+
+    assert_trains_alike(*make()[:2], train)
+
+
+def test_hooks_and_frozen_layers_take_effect_at_any_time(make):
+    net, tuned, _, x = make()
+
+    def train(module):
+        steps(x, module, 1)
+        module.mix.register_forward_hook(lambda module, inputs, y: 3 * y)
+        module.head.weight.register_hook(lambda grad: -grad)
+        module.stem.requires_grad_(False).eval()
+        return steps(x, module, 2)
+
+    assert_trains_alike(net, tuned, train)
+
+
+def test_autocast_with_a_grad_scaler(make):
+    net, tuned, _, x = make(dtype=torch.float32)
+
+    def train(module):
+        scaler = torch.amp.GradScaler(x.device.type, init_scale=2.0**20, backoff_factor=2.0**-12)
+        optimiser = torch.optim.SGD(module.parameters(), 0.01)
+        for _ in range(3):  # The first step overflows, and is skipped.
+            optimiser.zero_grad()
+            with torch.autocast(x.device.type, torch.float16):
+                y = module(x)
+            scaler.scale(y.float().square().mean()).backward()
+            scaler.step(optimiser)
+            scaler.update()
+        assert scaler.get_scale() == 2**8
+        return y
+
+    assert_trains_alike(net, tuned, train, rtol=0, atol=5e-3)
+
+
+def gradient_penalty(x, module):
+    leaf = x.clone().requires_grad_()
+    [grad] = torch.autograd.grad(module(leaf).sum(), leaf, create_graph=True)
+    grad.square().sum().backward()
+    return grad
+
+
+def test_a_second_derivative_is_right_when_it_is_not_compiled():
+    net, tuned, _, x = twins()
+    assert_trains_alike(net, tuned, partial(gradient_penalty, x))
+
+
+def test_a_compiled_step_trains_alike_and_refuses_a_second_derivative():
+    net, tuned, _, x = twins(compile_step)
+    x.requires_grad_()
+    assert_trains_alike(net, tuned, partial(steps, x))
+    with pytest.raises(RuntimeError, match=r"no second derivative.*use the original"):
+        gradient_penalty(x.detach(), tuned)
+    assert [len(it.graphed) for it in tuned._dispatcher._programs.values()] == [1]
+
+
+@pytest.mark.gpu
+def test_a_graphed_step_refuses_a_second_derivative_and_a_changed_weight():
+    _, tuned, twin, x = twins(compile_step, graph_step, device="cuda")
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        gradient_penalty(x, tuned)
+    y = tuned(x)
+    with torch.no_grad():
+        twin.head.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_copy_trains_its_own_parameters():
+    net, tuned, twin, x = twins()
+    steps(x, copy.deepcopy(tuned))
+    torch.testing.assert_close(twin.state_dict(), net.state_dict())
+    assert_trains_alike(net, pickle.loads(pickle.dumps(tuned)), partial(steps, x))
+
+
+def test_a_pass_that_fails_its_check_is_not_used():
+    net, _, twin, x = twins()
+    plan = plan_for(net, x)
+    plan = plan._replace(layers=dict.fromkeys(plan.layers, ((spoil, Pass.WEIGHT_GRADIENT),)))
+    with pytest.warns(UserWarning, match="the rewrites change its weight gradient"):
+        assert_trains_alike(net, apply_training_plans(twin, [plan]), partial(steps, x))
+
+
+def test_a_short_training_run_ends_where_the_original_does():
+    for seed in range(2):
+        net, tuned, _, _ = twins(dtype=torch.float32)
+        data = torch.randn(12, 6, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+
+        def train(module, data=data):
+            optimiser, losses = torch.optim.SGD(module.parameters(), 0.05, 0.9), []
+            for x in data.repeat(3, 1, 1, 1, 1):
+                optimiser.zero_grad()
+                losses.append(nn.functional.cross_entropy(module(x), x[:, 0, 0, :5].argmax(1)))
+                losses[-1].backward()
+                optimiser.step()
+            assert sum(losses[-12:]) < 0.7 * sum(losses[:12])
+            return losses
+
+        assert_trains_alike(net, tuned, train, rtol=1e-3, atol=1e-3)
+
+
+DISTRIBUTED = """
+import os, sys, warnings, torch
+from torch.nn.parallel import DistributedDataParallel
+from profiler.tuning.training_runtime.step import compile_step, graph_step
+from tests.training.support import twins
+from tests.training.test_trainable import assert_trains_alike, steps, uses_its_plan
+
+warnings.filterwarnings("error", ".*tuned module")
+rank, device = int(sys.argv[1]), sys.argv[2]
+torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+net, tuned, _, x = twins(*[compile_step, graph_step] * (device == "cuda"), device=device)
+assert_trains_alike(*map(DistributedDataParallel, (net, tuned)), lambda it: steps(x + rank, it))
+assert uses_its_plan(tuned, x)
+print(float(tuned.head.weight.detach().sum()))
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_two_processes_under_distributed_data_parallel(device):
+    variables = environment(GLOO_SOCKET_IFNAME="lo")
+    variables["PYTHONPATH"] = f"{ROOT}:{variables.get('PYTHONPATH', '')}"
+    command = [sys.executable, "-c", DISTRIBUTED]
+    ranks = [
+        subprocess.Popen([*command, rank, device], env=variables, stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    try:
+        sums = [rank.communicate(timeout=200)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert sums[0] == sums[1]
