@@ -12,6 +12,7 @@ from typing import Any
 from profiler.tuning import example_search, final_race, plan_search, search_log
 from profiler.tuning.layer_search import LayerSearch
 from profiler.tuning.training import pass_search, step_search
+from profiler.tuning.training.step_check import StepCheck
 
 _waited_s, _depth = 0.0, 0
 
@@ -57,6 +58,7 @@ def take_turns(lock_file: Path) -> Callable[[Callable[..., Any]], Callable[..., 
         (plan_search, "apply_call_rewrites"),
         (example_search, "propose_for_compiler"),
         (final_race, "race"),
+        (StepCheck, "_sample"),
         (pass_search, "layer_seconds"),
         (step_search, "quick_seconds"),
         (step_search, "race"),

@@ -105,8 +105,10 @@ def compile_for_training(
     graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor], **settings: object
 ) -> Callable[..., Any]:
     """Compiles both passes of a graph from Dynamo, with these settings of Inductor's."""
-    # By default, torch takes the backward pass to run under the forward pass's autocast.
-    with import_module("torch._functorch.config").patch(backward_pass_autocast="off"):
+    # By default, torch takes the backward pass to run under the forward pass's autocast, and gives
+    # a checkpoint other random numbers than eager mode does.
+    as_in_eager = {"backward_pass_autocast": "off", "graphsafe_rng_functionalization": False}
+    with import_module("torch._functorch.config").patch(as_in_eager):
         compiled: Callable[..., Any] = import_module("torch._inductor").compile(
             graph, list(examples), settings
         )

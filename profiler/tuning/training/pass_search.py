@@ -1,7 +1,7 @@
 """Chooses the fastest way for each pass of each distinct convolution, conversions included."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -79,12 +79,18 @@ class _PassGroup:
     def time_us(self, steps: Steps) -> float:
         return self.results[steps].time_us or 0
 
-    def options(self) -> Iterator[Steps]:
+    def options(self) -> list[Steps]:
+        """Returns the candidates. Among the kernels, those that convert no layout come first."""
         x = torch.empty_strided(*self.site.x, device="meta")
-        same = {contiguous: x.is_contiguous(), channels_last: x.movedim(1, -1).is_contiguous()}
-        for steps in pass_candidates(self.layer, self.name):
-            if len(steps) > 1 or not same.get(steps[0][0]):
-                yield steps
+        has = {contiguous: x.is_contiguous(), channels_last: x.movedim(1, -1).is_contiguous()}
+        found = pass_candidates(self.layer, self.name)
+        found = [steps for steps in found if len(steps) > 1 or not has.get(steps[0][0])]
+
+        def converts(steps: Steps) -> bool:
+            return not all(has.get(rewrite, True) for rewrite, *_ in steps)
+
+        kernels = iter(sorted(filter(is_generated, found), key=converts))
+        return [next(kernels) if is_generated(steps) else steps for steps in found]
 
     def best(self, with_kernels: bool = True) -> Steps:
         allowed = [steps for steps in self.results if with_kernels or not is_generated(steps)]

@@ -126,6 +126,8 @@ class StepCheck:
                 is_zero = _ALL_ROUNDING * sizes.get(key, inf) < limit
             tolerances[key] = inf if is_zero else max(ROUNDING_MARGIN * own_error, self.tolerance)
         strides = _output_strides(original)
+        if self._device.type == "cuda":  # The reference took far more memory than a step does.
+            torch.cuda.empty_cache()
         return _Sample(name, step, _kinds(original), strides, reference, tolerances, limit)
 
     def _reference(self, workload: Workload, draws: RandomDraws, original: Results) -> Results:
@@ -139,7 +141,11 @@ class StepCheck:
                     step = TrainingStep(wide)
                 results = self._results(step, fn, draws.again())
                 if results.keys() == original.keys():
-                    return results
+                    # Float32 holds a reference well enough for any narrower dtype, in less memory.
+                    return {
+                        key: truth.float() if original[key].itemsize == 2 else truth
+                        for key, truth in results.items()
+                    }
             except torch.AcceleratorError:
                 raise
             except Exception:  # It may lack a kernel in that dtype, or the memory.

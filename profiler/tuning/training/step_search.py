@@ -19,6 +19,7 @@ from profiler.tuning.python_state import PythonState
 from profiler.tuning.runtime.dispatch import is_exported
 from profiler.tuning.runtime.flattening import tensors_of
 from profiler.tuning.runtime.plan import Plan
+from profiler.tuning.runtime.rewrite import Pass
 from profiler.tuning.search_log import SearchLog, WrongResult
 from profiler.tuning.timing import MIN_GAIN, quick_seconds, race
 from profiler.tuning.training.pass_search import PassSearch, count_passes
@@ -34,6 +35,7 @@ _BASE_S, _PER_PASS_S, _MAX_PASSES_S, _STEPS = 14, 1, 100, 40  # These make the d
 _TRY_LIMIT_S, _TRY_LIMIT_STEPS = 60, 30
 _FLOAT64_SLOWDOWN = 30
 _FEW_SITES = 3
+_HOPELESS = 2  # A plan that is this much slower than the best is not pursued.
 _MIN_SAVING_TO_COMPILE = 0.02  # A second compile must promise this share of the recipe's step.
 
 
@@ -161,15 +163,18 @@ class _StepSearch:
         for (site, name), count in self._counts.items():
             counts[site_in_compiled_step(site), name] += count
         reserved_s = 0 if self._always_compiles else self._compile_s
-        lone_layer = (
-            sum(counts.values()) <= 3 and min(it.cost for it in self._entries) < 5e5 * recipe_s
-        )
+        # Around a lone layer, a compiler finds too little to catch up with the best plan so far.
+        lone_layer = sum(counts.values()) <= len(Pass) and len(self._step.leaves) <= len(Pass)
+        lone_layer &= _HOPELESS * self._best_cost() < 1e6 * recipe_s
         if lone_layer or not log.has_time(reserved_s, share=0.9):
             return
         passes = PassSearch(log, counts, ", compiled", self._limit_s)
         passes.run(recipe_s, share=0.9 - reserved_s / log.budget_s)
         if passes.saved_s >= _MIN_SAVING_TO_COMPILE * recipe_s:
             self._try_compiled("passes chosen for the compiler", self._plan_of(passes), passes)
+
+    def _best_cost(self) -> float:
+        return min([1e6 * self._step_s, *(entry.cost for entry in self._entries)])
 
     def _plan_of(self, passes: PassSearch) -> Plan:
         plan = self._plain._replace(layers=passes.table())
@@ -189,13 +194,14 @@ class _StepSearch:
         for more in [*graphs, ()]:
             compiled = plan._replace(call_rewrites=(compile_step, *more))
             entries.append(self._try(name, compiled, program, passes))
-            if not program.graphed:  # It could not be compiled.
+            is_hopeless = (entry := entries[-1]) and entry.cost > _HOPELESS * self._best_cost()
+            if is_hopeless or not program.graphed:  # With no graph, it could not be compiled.
                 break
         if self._always_compiles:
             self._log.budget_s += self._log.elapsed_s - start_s
         right = [*filter(None, entries)]
-        for entry in right:
-            entry.build_time_s = right[0].build_time_s
+        for each in right:
+            each.build_time_s = right[0].build_time_s
         return right[0] if right else None
 
     def _try(
@@ -241,7 +247,9 @@ class _StepSearch:
         record, ranked = self._record, sorted(self._entries, key=lambda entry: entry.cost)
         recipes = [entry for entry in self._entries if entry.passes is None][:1]
         finalists = [
-            *dict.fromkeys([ranked[0], *(it for it in recipes if it.cost < 2 * ranked[0].cost)])
+            *dict.fromkeys(
+                [ranked[0], *(it for it in recipes if it.cost < _HOPELESS * ranked[0].cost)]
+            )
         ]
         fns = [self._fn, *(self._as_module(entry.program, entry.plan) for entry in finalists)]
         calls = [*map(self._step.call_of, fns)]

@@ -36,7 +36,10 @@ class _Graphs:
         stream, self.replays = capture_stream(inputs[0].device), 0
         self.turn: Callable[[], _Turn | None] = lambda: None
         self._wanted = [x.requires_grad for x in inputs]
-        copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
+        copies = [
+            x.new_empty_strided(x.shape, x.stride()).copy_(x.detach()).requires_grad_(wanted)
+            for x, wanted in zip(inputs, self._wanted, strict=True)
+        ]
         stream.wait_stream(torch.cuda.current_stream(stream.device))
         # Libraries choose their plans in a first call. That must leave no mark.
         with torch.cuda.stream(stream), torch.random.fork_rng([stream.device]):
