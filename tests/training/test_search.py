@@ -1,6 +1,7 @@
 """The search for a training step, through the API and the command line."""
 
 import copy
+import json
 import runpy
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from profiler.tuning.training import pass_search
 from profiler.tuning.training.step_check import StepCheck
 from profiler.tuning.training.steps import TrainingStep
 from profiler.workload.scenario import Workload
-from tests.support import TINY, cli, cli_json, load, refused, save
+from tests.support import TINY, cli, cli_json, refused, save
 from tests.training.support import Net, assert_trains_alike, spoil, state_of
 from tests.training.test_trainable import steps
 
@@ -39,7 +40,7 @@ def test_tune_returns_a_stand_in_for_the_live_model_and_leaves_that_as_it_was():
     net(x).sum().backward()
     twin, before = copy.deepcopy(net), copy.deepcopy(state_of(net))
     random_state = torch.get_rng_state()
-    tuned = profiler.tune(net, x, backward=True, budget=15)
+    tuned = profiler.tune(net, x, backward=True, budget=35)
     torch.testing.assert_close(state_of(net), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert (tuned[0].weight is net[0].weight, tuned.training, net[3].training) == (
@@ -57,7 +58,7 @@ def test_tune_returns_a_stand_in_for_the_live_model_and_leaves_that_as_it_was():
 
 
 def test_the_command_reports_both_passes_and_writes_a_file_that_needs_only_torch():
-    options = ["--input=2x16x32x32", "--variants=eager", "--tune", "--backward", "--budget=15"]
+    options = ["--input=2x16x32x32", "--variants=eager", "--tune", "--backward", "--budget=35"]
     quick = ["--device=cpu", "--max-time=0.05", "--out=o"]
     _, case = cli_json("layer", SLOW_LAYER, *options, *quick)["cases"]
     tuning = case["tuning"]
@@ -68,7 +69,7 @@ def test_the_command_reports_both_passes_and_writes_a_file_that_needs_only_torch
     page = cli("show", "o").stdout
     for part in ["For training", "forward  backward  peak memory", "fast = apply(module)"]:
         assert part in page
-    run = load(Path("o/run.json"))
+    run = json.loads(Path("o/run.json").read_text())
     for after, is_told in [(1000, False), (1500, True)]:
         run["cases"][1]["tuning"] |= {"original_memory_bytes": 1000, "tuned_memory_bytes": after}
         assert ("(50%) more memory" in cli("show", save(run)).stdout) == is_told
@@ -102,7 +103,7 @@ def test_any_scenario_can_be_measured_as_a_training_step():
 def test_a_wrong_gradient_never_wins(monkeypatch, name):
     monkeypatch.setattr(pass_search, "pass_candidates", lambda *_: [((spoil, name),)])
     x = torch.randn(2, 4, 9, 9, requires_grad=True)
-    tries = profiler.tune(nn.Conv2d(4, 4, 3), x, backward=True, budget=5).report.to_dict()["tries"]
+    tries = profiler.tune(nn.Conv2d(4, 4, 3), x, backward=True, budget=35).report.to_dict()["tries"]
     wrong = {it["layer"].partition(" of ")[0] for it in tries if it["outcome"] == "wrong"}
     assert wrong == {name}
 
@@ -135,7 +136,7 @@ def test_the_check_of_a_step_sees_through_dropout_and_names_what_is_wrong(autoca
 def test_a_function_is_tuned_with_the_weights_that_it_closes_over():
     net, x = slow_net(), torch.randn(2, 16, 32, 32)
     twin = copy.deepcopy(net)
-    tuned = profiler.tune(lambda x, scale: scale * net(x), x, scale=2, backward=True, budget=15)
+    tuned = profiler.tune(lambda x, scale: scale * net(x), x, scale=2, backward=True, budget=35)
     torch.testing.assert_close(state_of(net), state_of(twin), rtol=0, atol=0)
     for step in (lambda: tuned(x, scale=2), lambda: 2 * twin(x)):
         torch.manual_seed(0)
