@@ -3,6 +3,7 @@
 import fcntl
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from importlib import import_module
 from pathlib import Path
@@ -22,6 +23,13 @@ def own_clock() -> float:
     return monotonic() - _waited_s
 
 
+def _move_threads(cores: list[int]) -> None:
+    """Autograd and cuDNN's autotuner work on threads of their own, which must move too."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
+
+
 def take_turns(lock_file: Path) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Makes each step that times something wait for the card, off the search's clock.
 
@@ -30,7 +38,7 @@ def take_turns(lock_file: Path) -> Callable[[Callable[..., Any]], Callable[..., 
     """
     lock, cores = lock_file.open("w"), sorted(os.sched_getaffinity(os.getppid()))
     own_cores, shared_cores = cores[:2], cores[2:] or cores
-    os.sched_setaffinity(0, shared_cores)
+    _move_threads(shared_cores)
 
     def exclusive(fn: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(fn)
@@ -39,12 +47,12 @@ def take_turns(lock_file: Path) -> Callable[[Callable[..., Any]], Callable[..., 
             start = monotonic()
             fcntl.flock(lock, fcntl.LOCK_EX)
             _waited_s, _depth = _waited_s + monotonic() - start, _depth + 1
-            os.sched_setaffinity(0, own_cores)
+            _move_threads(own_cores)
             try:
                 return fn(*args, **keywords)
             finally:
                 if not (_depth := _depth - 1):
-                    os.sched_setaffinity(0, shared_cores)
+                    _move_threads(shared_cores)
                     fcntl.flock(lock, fcntl.LOCK_UN)
 
         return call

@@ -58,12 +58,13 @@ _INFERENCE = _Purpose(
 )
 _TRAINING = _Purpose(
     apply_training_plans.__module__,
-    "apply_training_plans(module, plans)",
-    "Returns a stand-in that trains the module's own parameters. Its first step prepares it.",
-    "fast = apply(module)\n    loss_of(fast(x)).backward()",
+    "apply_training_plans(module, plans, inputs, keywords)",
+    "Returns a stand-in that trains the module's own parameters, ready for calls like this.",
+    "fast = apply(module, x)\n    loss_of(fast(x)).backward()",
     "For training. The result is no copy: it has the module's own parameters and buffers, so keep "
-    "your optimiser. Each rewritten pass is checked against float64 before its first use. In eval "
-    "mode or without gradients, the module runs as it was written.",
+    "your optimiser. Each rewritten pass is checked against float64 before its first use, and "
+    "`apply` compares a compiled step with the module's own. Call it under your autocast, if you "
+    "use one. In eval mode or without gradients, the module runs as it was written.",
 )
 _CACHE = (
     "The first start compiles. Later ones use Inductor's cache, so point TORCHINDUCTOR_CACHE_DIR "

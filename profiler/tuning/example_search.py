@@ -15,7 +15,12 @@ from profiler.tuning.generated import is_generated
 from profiler.tuning.layer_group import group_layers
 from profiler.tuning.layer_search import LayerSearch
 from profiler.tuning.plan_search import AS_WRITTEN, PlanSearch
-from profiler.tuning.proposals import clearly_beats_original, propose_for_compiler, propose_plans
+from profiler.tuning.proposals import (
+    clearly_beats_original,
+    close_rival_without_kernels,
+    propose_for_compiler,
+    propose_plans,
+)
 from profiler.tuning.rescaling import rescaled
 from profiler.tuning.rewrites.inductor import inductor
 from profiler.tuning.rewrites.recipe import recipe
@@ -99,6 +104,8 @@ class ExampleSearch:
         self.layers.try_the_rest(budget.layer_share(compiles))
 
         proposed = propose_plans(self.groups)
+        if rival := close_rival_without_kernels(self.groups):
+            proposed["no generated kernels"] = rival
         plans.layers |= proposed
         names = [*proposed] if clearly_beats_original(self.groups) else [*proposed, AS_WRITTEN]
         for index, name in enumerate(names):

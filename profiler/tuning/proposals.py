@@ -66,6 +66,18 @@ def propose_without_kernels(groups: Sequence[LayerGroup], compiled: bool) -> Lay
     return next(iter(propose_plans(groups).values()), {})
 
 
+def close_rival_without_kernels(groups: Sequence[LayerGroup]) -> LayerSteps:
+    """Returns the plan without kernels, if they gain so little that the whole call must decide."""
+    tried = [group for group in groups if group.results]
+    plans = next(iter(propose_plans(tried).values()), {}), propose_without_kernels(tried, False)
+    with_us, without_us = (
+        sum(it.cost_us(plan.get(it.layer.key, ()), with_conversions=True) for it in tried)
+        for plan in plans
+    )
+    is_close = any(map(is_generated, plans[0].values())) and without_us < _CLEAR_GAIN * with_us
+    return plans[1] if is_close else {}
+
+
 def clearly_beats_original(groups: Sequence[LayerGroup]) -> bool:
     """Returns whether so many layers gain that autotuning them as written would waste time."""
     tried = [group for group in groups if group.results]

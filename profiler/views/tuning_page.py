@@ -20,7 +20,7 @@ def tuning_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> l
         title = f"{name}, for {search.inputs}" if tuning.also else name
         blocks += _example_blocks(search, title, detail, summary)
     if tuning.file:
-        arguments = "module" if tuning.training else "module.eval(), x"
+        arguments = "module, x" if tuning.training else "module.eval(), x"
         use = f"from {tuning.file.removesuffix('.py')} import apply\nfast = apply({arguments})"
         blocks.append(Code(use, f"To use it, copy {tuning.file} from the run folder"))
     return blocks

@@ -59,7 +59,7 @@ def site_of_layer(conv, x):
 def plan_for(net, x, *call_rewrites):
     layers = [site.as_layer()[0] for site in sites_of(net, x)]
     table = {plan_key(layer, name): STEPS[name] for layer in layers for name in Pass}
-    return Plan(table, call_rewrites, [x.shape])
+    return Plan(table, call_rewrites, [x.shape], tolerance=1e-6)
 
 
 def twins(*call_rewrites, device="cpu", dtype=torch.float64, **options):

@@ -67,7 +67,7 @@ def test_the_command_reports_both_passes_and_writes_a_file_that_needs_only_torch
     assert 0 < tuning["original_forward_us"] < tuning["original_us"]
     assert min(tuning["original_memory_bytes"], tuning["tuned_memory_bytes"]) > 0
     page = cli("show", "o").stdout
-    for part in ["For training", "forward  backward  peak memory", "fast = apply(module)"]:
+    for part in ["For training", "forward  backward  peak memory", "fast = apply(module, x)"]:
         assert part in page
     run = json.loads(Path("o/run.json").read_text())
     for after, is_told in [(1000, False), (1500, True)]:
@@ -82,7 +82,7 @@ from torch.nn import *
 net, x = Sequential({SLOW_LAYER})[:1], torch.randn(2, 16, 32, 32)
 twin = copy.deepcopy(net)
 with torch.profiler.profile() as recorded:
-    tuned.apply(net)(x).square().mean().backward()
+    tuned.apply(net, x)(x).square().mean().backward()
 assert "_ByPassesBackward" in {{event.name for event in recorded.events()}}
 twin(x).square().mean().backward()
 torch.testing.assert_close(net[0].weight.grad, twin[0].weight.grad)
@@ -167,7 +167,8 @@ def test_a_deterministic_step_is_compiled_graphed_measured_and_emitted():
     assert sum("graph_step" in it["rewrites"] for it in whole) == 2
     assert "fuseprof_diagonal_conv_weight_backward" in {row["main_kernel"] for row in case["convs"]}
     net, x = eval(f"Sequential({layers})", vars(nn)).cuda(), torch.randn(32, 32, 56, 56).cuda()
-    tuned = runpy.run_path(str(Path("o/tuned.py")))["apply"](copy.deepcopy(net))
+    with torch.autocast("cuda", torch.bfloat16):
+        tuned = runpy.run_path("o/tuned.py")["apply"](copy.deepcopy(net), x.requires_grad_())
 
     def train(module):
         with torch.autocast("cuda", torch.bfloat16):

@@ -15,10 +15,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from profiler.tuning.runtime.rewrite import Pass
+from profiler.tuning.training_runtime import compiling
 from profiler.tuning.training_runtime.step import compile_step, graph_step
 from profiler.tuning.training_runtime.trainable import apply_training_plans
 from tests.support import ROOT, environment
-from tests.training.support import assert_trains_alike, plan_for, spoil, twins
+from tests.training.support import assert_trains_alike, plan_for, spoil, state_of, twins
 
 pytestmark = pytest.mark.filterwarnings("error:.*tuned module")
 
@@ -128,7 +129,7 @@ def test_autocast_with_a_grad_scaler(make):
     net, tuned, _, x = make(dtype=torch.float32)
 
     def train(module):
-        scaler = torch.amp.GradScaler(x.device.type, init_scale=2.0**20, backoff_factor=2.0**-12)
+        scaler = torch.amp.GradScaler(x.device.type, init_scale=2.0**30, backoff_factor=2.0**-22)
         optimiser = torch.optim.SGD(module.parameters(), 0.01)
         for _ in range(3):  # The first step overflows, and is skipped.
             optimiser.zero_grad()
@@ -156,8 +157,9 @@ def test_a_second_derivative_is_right_when_it_is_not_compiled():
 
 
 def test_a_compiled_step_trains_alike_and_refuses_a_second_derivative():
-    net, tuned, _, x = twins(compile_step)
-    x.requires_grad_()
+    net, _, twin, x = twins()
+    tuned = apply_training_plans(twin, [plan_for(net, x, compile_step)], [x.requires_grad_()])
+    torch.testing.assert_close(state_of(twin), state_of(net), rtol=0, atol=0)
     assert_trains_alike(net, tuned, partial(steps, x))
     with pytest.raises(RuntimeError, match=r"no second derivative.*use the original"):
         gradient_penalty(x.detach(), tuned)
@@ -189,6 +191,17 @@ def test_a_pass_that_fails_its_check_is_not_used():
     plan = plan._replace(layers=dict.fromkeys(plan.layers, ((spoil, Pass.WEIGHT_GRADIENT),)))
     with pytest.warns(UserWarning, match="the rewrites change its weight gradient"):
         assert_trains_alike(net, apply_training_plans(twin, [plan]), partial(steps, x))
+
+
+def test_a_step_that_is_compiled_wrongly_is_not_used(monkeypatch):
+    def miscompile(graph, examples, **settings):
+        return lambda *inputs: [y.detach() + 0.9 * (y - y.detach()) for y in graph(*inputs)]
+
+    monkeypatch.setattr(compiling, "compile_for_training", miscompile)
+    net, _, twin, x = twins()
+    with pytest.warns(UserWarning, match="runs uncompiled, since compiling changes its gradients"):
+        tuned = apply_training_plans(twin, [plan_for(net, x, compile_step)], [x])
+    assert_trains_alike(net, tuned, partial(steps, x))
 
 
 def test_a_short_training_run_ends_where_the_original_does():

@@ -18,7 +18,11 @@ from profiler.tuning.candidates import candidates, step_names
 from profiler.tuning.emitting import emit
 from profiler.tuning.generated import SWITCH, is_generated
 from profiler.tuning.layer_group import group_layers
-from profiler.tuning.proposals import propose_plans, propose_without_kernels
+from profiler.tuning.proposals import (
+    close_rival_without_kernels,
+    propose_plans,
+    propose_without_kernels,
+)
 from profiler.tuning.rewrites.cuda_graph import cuda_graph
 from profiler.tuning.rewrites.inductor import inductor
 from profiler.tuning.runtime.capture import capture
@@ -173,6 +177,9 @@ def test_the_plan_without_kernels_has_the_best_of_the_other_tries():
         group.results[steps] = Try(layer="", rewrites=[], time_us=time_us, converted_us=time_us)
     assert all(is_generated(*plan.values()) for plan in propose_plans([group]).values())
     assert propose_without_kernels([group], compiled=False) == {group.layer.key: options[-2]}
+    assert close_rival_without_kernels([group]) == {}
+    group.results[options[-2]] = Try(layer="", rewrites=[], time_us=1.1, converted_us=1.1)
+    assert close_rival_without_kernels([group]) == {group.layer.key: options[-2]}
 
 
 def write_emitted_file(plan):

@@ -16,7 +16,6 @@ from profiler.tuning.generated import compile_side_by_side, is_generated
 from profiler.tuning.layer_group import TF32_ERROR
 from profiler.tuning.rewrites.gradients import adjoint
 from profiler.tuning.rewrites.layout import channels_last, contiguous
-from profiler.tuning.runtime.flattening import restride
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.plan import plan_key
 from profiler.tuning.runtime.rewrite import Pass, Steps, apply_steps, is_exact
@@ -183,10 +182,7 @@ class PassSearch:
             record.relative_error = error if error < 1e9 else 1e9
             if steps and not error <= check.tolerance:
                 raise WrongResult(f"relative error {error:.2g}, tolerance {check.tolerance:g}")
-            operands = [
-                x if 0 in it.strides else restride(x, it.strides)
-                for x, it in zip(check.operands(group.name), layer_pass.operands, strict=True)
-            ]
+            operands = layer_pass.laid_out(check.operands(group.name))
             seconds = layer_seconds(lambda: layer_pass(*operands), group.site.device, False)
         record.time_us = record.converted_us = 1e6 * seconds
 

@@ -34,7 +34,7 @@ class _Sample(NamedTuple):
     output_strides: list[tuple[int, ...]]
     reference: Results
     tolerances: dict[str, float]
-    noise_limit: float  # A gradient that is really zero may be this large.
+    noise_limits: dict[str, float]  # These are for the norms of tensors that are really zero.
 
 
 class StepCheck:
@@ -75,7 +75,12 @@ class StepCheck:
     def loose(self) -> tuple[int, int]:
         """How many tensors the original's own rounding leaves poorly checked, and of how many."""
         tolerances = self._samples[0].tolerances.values()
-        return sum(ROUNDING_MARGIN * MAX_TOLERANCE < it < inf for it in tolerances), len(tolerances)
+        return sum(it > ROUNDING_MARGIN * MAX_TOLERANCE for it in tolerances), len(tolerances)
+
+    @property
+    def widest_tolerance(self) -> float:
+        """No tensor's error may be larger than this."""
+        return max(self.tolerance, *(it for s in self._samples for it in s.tolerances.values()))
 
     def restore(self) -> None:
         """Undoes what steps have done to the model's buffers and other state."""
@@ -91,17 +96,17 @@ class StepCheck:
         for sample, results in zip(self._samples, found, strict=True):
             if _kinds(results) != sample.kinds or _output_strides(results) != sample.output_strides:
                 raise WrongResult("its results have other shapes, types or layouts")
-            for name, allowed in sample.tolerances.items():
-                if allowed == inf:
-                    error, allowed = float(results[name].double().norm()), sample.noise_limit
+            for name, allowed in (sample.tolerances | sample.noise_limits).items():
+                if name in sample.noise_limits:
+                    error = _norm(results[name])
                 else:
                     error = relative_error(results[name], sample.reference[name], self._smallest)
-                    errors.append(error)
+                    errors += [error] if sample.reference[name].any() else []
                 if not error <= allowed:
                     raise WrongResult(
                         f"error {error:.2g} in {name} on {sample.name}, tolerance {allowed:.2g}"
                     )
-        return float(torch.tensor(errors).median())
+        return float(torch.tensor(errors or [0]).median())
 
     def repeats_exactly(self, tuned: Callable[..., Any]) -> bool:
         """Returns whether two steps from the same state give the same bits."""
@@ -114,21 +119,21 @@ class StepCheck:
         original = self._results(step, step.workload.fn, draws)
         if not all(each.isfinite().all() for each in original.values()):
             return None
-        reference, tolerances = self._reference(step.workload, draws, original), {}
-        sizes = {
-            key: float(it.double().norm()) for key, it in original.items() if "gradient" in key
-        }
-        limit = self.tolerance * max(sizes.values(), default=0)
+        reference, tolerances, limits = self._reference(step.workload, draws, original), {}, {}
+        sizes = {key: _norm(each) for key, each in original.items() if "gradient" in key}
+        negligible = self.tolerance * max(sizes.values(), default=0)
         for key, truth in reference.items():
             own_error = relative_error(original[key], truth, self._smallest)
-            is_zero = own_error > _ALL_ROUNDING
-            if reference is original:  # Only its size can then say so.
-                is_zero = _ALL_ROUNDING * sizes.get(key, inf) < limit
-            tolerances[key] = inf if is_zero else max(ROUNDING_MARGIN * own_error, self.tolerance)
+            # With no better reference, only its size can say that a gradient is really zero.
+            is_tiny = reference is original and _ALL_ROUNDING * sizes.get(key, inf) < negligible
+            if own_error > _ALL_ROUNDING or is_tiny:
+                limits[key] = max(_ALL_ROUNDING * _norm(original[key]), negligible * (key in sizes))
+            else:
+                tolerances[key] = max(ROUNDING_MARGIN * own_error, self.tolerance)
         strides = _output_strides(original)
         if self._device.type == "cuda":  # The reference took far more memory than a step does.
             torch.cuda.empty_cache()
-        return _Sample(name, step, _kinds(original), strides, reference, tolerances, limit)
+        return _Sample(name, step, _kinds(original), strides, reference, tolerances, limits)
 
     def _reference(self, workload: Workload, draws: RandomDraws, original: Results) -> Results:
         while self._dtypes:
@@ -170,14 +175,19 @@ class StepCheck:
             if gradient is not None:
                 results[f"the gradient of {name}"] = gradient.to_dense()
         for name, buffer in _buffers(step.workload.fn).items():
-            if name in before and not torch.equal(buffer, before[name]):
-                results[f"the change of {name}"] = buffer - before[name]
+            if name in before and buffer.shape == before[name].shape:
+                change = (buffer - before[name]).where(buffer != before[name], 0)
+                results[f"the change of {name}"] = change
         return results
 
 
 def _buffers(fn: object) -> Results:
     named = fn.named_buffers() if isinstance(fn, torch.nn.Module) else ()
     return {name: each.detach().to(torch.float64, copy=True) for name, each in named}
+
+
+def _norm(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x if x.is_complex() else x.float()))
 
 
 def _kinds(results: Results) -> dict[str, tuple[torch.Size, torch.dtype]]:

@@ -133,7 +133,8 @@ class _StepSearch:
             references.insert(0, torch.float64)
         self._check = StepCheck(step, device, tolerance, smallest_normal(dtypes), references)
         shapes = [tuple(x.shape) for x in tensors_of(tuple(workload.inputs))]
-        self._plain = Plan(input_shapes=shapes, tolerance=tolerance)
+        # The reference of a later check is the original, which has rounding errors of its own.
+        self._plain = Plan(input_shapes=shapes, tolerance=2 * self._check.widest_tolerance)
 
     def run(self) -> StepWinner | None:
         log, record = self._log, self._record

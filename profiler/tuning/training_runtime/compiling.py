@@ -1,7 +1,8 @@
 """Compiles a graph from Dynamo for training: in channels last, and with a plan's convolutions."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ def _rewrite_node(node: Node, convolutions: PlannedConvolutions) -> bool:
             if not (node.kwargs or isinstance(node.args[-1], torch.dtype)):
                 node.target = "reshape"
         elif node.op.startswith("call_") and _DRAWS_BY_LAYOUT.fullmatch(name) and node.args:
-            node.update_arg(0, map_arg(node.args[0], _with_traced_strides))
+            node.update_arg(0, map_arg(node.args[0], partial(_with_traced_strides, fix=_pin)))
     return False
 
 
@@ -83,11 +84,16 @@ def _example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _with_traced_strides(node: Node) -> Node:
+def _pin(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """Inductor is free to store a tensor in any order, unless it is read through `as_strided`."""
+    return restride(x, strides).as_strided(x.shape, strides)
+
+
+def _with_traced_strides(node: Node, fix: Callable[..., Tensor] = restride) -> Node:
     value = _example(node)
     if not isinstance(value, Tensor) or value.dim() < 3 or 0 in value.stride():
         return node
-    return node.graph.call_function(restride, (node, value.stride()))
+    return node.graph.call_function(fix, (node, value.stride()))
 
 
 def _rewrite_convolution(node: Node, convolutions: PlannedConvolutions) -> bool:

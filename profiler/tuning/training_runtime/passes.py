@@ -4,7 +4,7 @@ A rewrite changes the weight by differentiable ops, so autograd gives its gradie
 a gradient's graph loses the forward ops that it does not need.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from profiler.tuning.runtime.constants import Constants
 from profiler.tuning.runtime.flattening import restride
 from profiler.tuning.runtime.layer import Layer, call_with_conversions
 from profiler.tuning.runtime.rewrite import Pass, Steps, apply_steps
-from profiler.tuning.runtime.torch_private import make_fx
+from profiler.tuning.runtime.torch_private import autocast_disabled, make_fx
 from profiler.tuning.training_runtime.sites import Operand, Site
 
 
@@ -43,13 +43,14 @@ class LayerPass:
         # A compiler traces this with stand-ins, which cannot meet a stored tensor.
         is_real = type(operands[0]) in (Tensor, torch.nn.Parameter)
         graph = self._with_stored_indices if is_real else self._graph
-        result: Tensor = graph.forward(
-            *(
-                x if 0 in it.strides else restride(x, it.strides)
-                for x, it in zip(operands, self.operands, strict=True)
-            )
-        )
+        with autocast_disabled():  # The operands have been cast already.
+            result: Tensor = graph.forward(*self.laid_out(operands))
         return restride(result, self._strides) if self._strides else result
+
+    def laid_out(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """Gives the operands the strides that were traced. An expanded one has those already."""
+        pairs = zip(operands, self.operands, strict=True)
+        return [x if 0 in it.strides else restride(x, it.strides) for x, it in pairs]
 
     def _drop_forward_ops(self, examples: list[Tensor]) -> None:
         if mutates(self._graph):

@@ -51,7 +51,7 @@ class StepProgram:
     def __init__(self, plan: Plan, may_fall_back: bool = True) -> None:
         self.plan = plan  # Adding or removing `graph_step` here takes effect at once.
         self.graphed: list[Graphed] = []  # There is one for each graph that has been compiled.
-        self._may_fall_back = may_fall_back
+        self.may_fall_back = may_fall_back  # A failure to compile is then only a warning.
         self._convolutions = PlannedConvolutions(plan)
         self._compiled: Callable[..., Any] | None = None
 
@@ -84,7 +84,7 @@ class StepProgram:
                 warnings.filterwarnings("ignore", module="torch")
                 fn = compile_step((graph, self._convolutions), examples)
         except Exception as error:
-            if not self._may_fall_back:
+            if not self.may_fall_back:
                 raise
             message = f"The tuned module runs uncompiled. Compiling failed: {first_line(error)}"
             warnings.warn(message, stacklevel=2)
