@@ -1,7 +1,8 @@
 """What does tuning gain in training, and does the model still learn the same? Needs a GPU.
 
 Run it as `python -m benchmarks.training [PART…] [--jobs N]`. Each case has a process of its own.
-They compile side by side, and take turns on the card. It exits with 1 if a target is missed.
+They compile side by side and take turns to time, but their checks still disturb each other, so
+short steps need --jobs 1. It exits with 1 if a target is missed.
 --rehearse runs tiny cases on the CPU, to try the script itself.
 """
 
@@ -115,7 +116,7 @@ def _describe(report: dict[str, Any]) -> str:
     )
 
 
-def tune_layer(case: LayerCase, budget: float | None, device: torch.device, lock: Path) -> float:
+def tune_layer(case: LayerCase, device: torch.device, lock: Path) -> float:
     """Prints and returns a layer's gain over eager, in the forward pass and both gradients."""
     exclusive = take_turns(lock)
     torch.backends.cudnn.benchmark = case.autotune
@@ -123,7 +124,7 @@ def tune_layer(case: LayerCase, budget: float | None, device: torch.device, lock
     if device.type == "cpu":
         layer, shape = nn.Conv2d(2, 2, 3, groups=2), (2, 2, 8, 8)
     x = torch.randn(shape, device=device, dtype=layer.weight.dtype, requires_grad=True)
-    tuned = profiler.tune(layer, x, backward=True, budget=budget)
+    tuned = profiler.tune(layer, x, backward=True)
     steps = [_step(module, x) for module in (layer, tuned)]
     for step in steps:
         step()
@@ -245,9 +246,8 @@ def run_part(part: str, count: int, device: torch.device, lock: Path) -> bool:
         jobs = [partial(tune_model, name, device, lock) for name in MODELS]
         gains = _in_processes(jobs[:most], count)
         return all(gain >= least for gain, least in zip(gains, MODELS.values(), strict=False))
-    # The grid's budget leaves out compiling, which has nothing to fuse there.
-    cases, budget = (LAYERS, None) if part == "layers" else (grid_cases(), 12)
-    jobs = [partial(tune_layer, case, budget, device, lock) for case in cases]
+    cases = LAYERS if part == "layers" else grid_cases()
+    jobs = [partial(tune_layer, case, device, lock) for case in cases]
     gains = _in_processes(jobs[:most], count)
     print(f"{part}: geometric mean {geometric_mean(gains):.2f}×, least {min(gains):.2f}×")
     met = all(gain >= case.least_gain for gain, case in zip(gains, cases, strict=False))

@@ -89,6 +89,11 @@ def tune(
     if allow and backward:
         raise InputError("allow is for inference. Call tune under torch.autocast instead.")
     check_seconds("budget", budget)
+    if backward and isinstance(module_or_fn, torch.nn.parallel.DistributedDataParallel):
+        raise InputError(
+            "The ranks' searches would wait for each other. Tune the module first, and wrap the "
+            "result in DistributedDataParallel."
+        )
     if isinstance(module_or_fn, DropIn):
         module_or_fn = module_or_fn._dispatcher.original
     keywords = {**(kwargs or {}), **keywords}

@@ -175,3 +175,23 @@ def test_a_deterministic_step_is_compiled_graphed_measured_and_emitted():
             module(x).float().square().mean().backward()
 
     assert_trains_alike(net, tuned, train, rtol=0.05, atol=2e-3)
+
+
+def test_a_loop_that_slow_convolutions_dominate_is_pointed_to_tuning():
+    net, x = nn.Conv2d(4, 4, 3), torch.randn(2, 4, 9, 9)
+    with profiler.record(out="o"):
+        for _ in range(4):
+            net(x).sum().backward()
+            profiler.step()
+    run = json.loads(Path("o/run.json").read_text())
+    [case] = run["cases"]
+    for share, is_advised in [(0.6, False), (0.05, True)]:
+        for row in case["convs"]:
+            row |= {
+                "roofline_share": share,
+                "total_us": 0.4 * (case["mean_us"] or case["median_us"]),
+            }
+        verdict = "\n".join(cli("show", save(run)).stdout.splitlines()[:12])
+        assert ("Tune the slow convolutions: up to" in verdict) == is_advised
+        assert ("profiler.tune(module, *inputs, backward=True)" in verdict) == is_advised
+        assert is_advised or "--backward" in verdict

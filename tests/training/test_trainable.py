@@ -223,7 +223,7 @@ def test_a_short_training_run_ends_where_the_original_does():
 
 
 DISTRIBUTED = """
-import os, sys, warnings, torch
+import os, sys, warnings, profiler, pytest, torch
 from torch.nn.parallel import DistributedDataParallel
 from profiler.tuning.training_runtime.step import compile_step, graph_step
 from tests.training.support import twins
@@ -235,6 +235,8 @@ torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank
 net, tuned, _, x = twins(*[compile_step, graph_step] * (device == "cuda"), device=device)
 assert_trains_alike(*map(DistributedDataParallel, (net, tuned)), lambda it: steps(x + rank, it))
 assert uses_its_plan(tuned, x)
+with pytest.raises(profiler.InputError, match="Tune the module first"):
+    profiler.tune(DistributedDataParallel(net), x, backward=True)
 print(float(tuned.head.weight.detach().sum()))
 torch.distributed.destroy_process_group()
 """

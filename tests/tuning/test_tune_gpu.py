@@ -20,6 +20,8 @@ from profiler.tuning.runtime.capture import capture
 from profiler.tuning.runtime.drop_in import apply_plans
 from profiler.tuning.runtime.matching import find_layers
 from profiler.tuning.runtime.plan import Plan
+from profiler.tuning.training_runtime.step import compile_step, graph_step
+from profiler.tuning.training_runtime.trainable import apply_training_plans
 from tests.data import nets
 from tests.support import by_variant, cli_json
 
@@ -214,3 +216,20 @@ def test_the_recipe_is_shown_beside_the_winner():
     compiled = [each for each in found["tries"] if "inductor" in each["rewrites"]]
     assert {each["outcome"] for each in compiled} - {"won"} <= {"slower"}
     assert compiled
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_graph_survives_the_callers_own_reduce_overhead_compile(training):
+    """That mode frees cuBLAS's workspaces, which a product with so long a sum needs."""
+    net = nn.Linear(32768, 64).cuda().bfloat16().train(training)
+    x = torch.randn(64, 32768, device="cuda", dtype=torch.bfloat16)
+    with torch.set_grad_enabled(training):
+        if training:
+            tuned = apply_training_plans(net, [Plan({}, (compile_step, graph_step), [x.shape])])
+        else:
+            tuned = apply_plans(net, [x], {}, [Plan({}, [cuda_graph], [x.shape])])
+        other = torch.compile(lambda x: x @ x.T, mode="reduce-overhead")
+        for _ in range(3):
+            torch.testing.assert_close(tuned(x), net(x), atol=0.05, rtol=0)
+            other(x)
+            torch.cuda.empty_cache()

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from profiler.tuning.runtime.flattening import restride
 from profiler.tuning.runtime.rewrite import FlatFunction, call_rewrite
+from profiler.tuning.runtime.torch_private import own_cublas_workspace
 
 
 @cache
 def capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """All captures share a stream, because cuBLAS keeps a workspace for each stream."""
+    """All captures share a stream, because the allocator caches memory for each stream."""
     return torch.cuda.Stream(device)
 
 
@@ -31,7 +32,7 @@ def cuda_graph(fn: FlatFunction, examples: list[Tensor]) -> FlatFunction:
     with torch.cuda.stream(stream):
         fn(*static_inputs)  # Libraries cannot choose plans or make handles during a capture.
         # In this mode, the caller's other threads may go on allocating memory.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with own_cublas_workspace(), torch.cuda.graph(graph, None, stream, "thread_local"):
             static_outputs = fn(*static_inputs)
 
     lock, last_stream = Lock(), torch.cuda.current_stream(device)

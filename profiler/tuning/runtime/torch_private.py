@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from operator import attrgetter
 from types import FrameType
@@ -127,6 +127,20 @@ def is_recomputed() -> bool:
     """Returns whether this call is inside a checkpoint, or other hooks for saved tensors."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None or torch._C._current_graph_task_id() != -1
+
+
+@contextmanager
+def own_cublas_workspace() -> Iterator[None]:
+    """Makes the CUDA graphs that are captured inside it allocate cuBLAS's workspace in their pool.
+
+    Torch frees the shared workspaces whenever `mode="reduce-overhead"` records, and in torch 2.13
+    when any graph of the same stream is destroyed. A graph that had one would then crash.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:

@@ -18,6 +18,7 @@ from profiler.tuning.runtime.torch_private import (
     backward_keeps_graph,
     clone_all,
     is_recomputed,
+    own_cublas_workspace,
     version_of,
 )
 
@@ -64,10 +65,11 @@ class _Graphs:
             copies[i] = inputs[i].data.requires_grad_(self._wanted[i])
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         # In this mode, other threads such as a DataLoader's may go on allocating memory.
-        with torch.cuda.graph(self._forward, None, stream, "thread_local"):
-            outputs = fn(*copies)
-        with torch.cuda.graph(self._backward, self._forward.pool(), stream, "thread_local"):
-            self._input_grads = self._gradients_of(outputs, copies)
+        with own_cublas_workspace():
+            with torch.cuda.graph(self._forward, None, stream, "thread_local"):
+                outputs = fn(*copies)
+            with torch.cuda.graph(self._backward, self._forward.pool(), stream, "thread_local"):
+                self._input_grads = self._gradients_of(outputs, copies)
         self._outputs = [y.detach() for y in outputs]
 
     @property
