@@ -12,7 +12,7 @@ from typing import Any
 
 from profiler.tuning import example_search, final_race, plan_search, search_log
 from profiler.tuning.layer_search import LayerSearch
-from profiler.tuning.training import pass_search, step_search
+from profiler.tuning.training import pass_search, step_race, step_search
 from profiler.tuning.training.step_check import StepCheck
 
 _waited_s, _depth = 0.0, 0
@@ -69,7 +69,8 @@ def take_turns(lock_file: Path) -> Callable[[Callable[..., Any]], Callable[..., 
         (StepCheck, "_sample"),
         (pass_search, "layer_seconds"),
         (step_search, "quick_seconds"),
-        (step_search, "race"),
+        (step_race, "quick_seconds"),
+        (step_race, "race"),
     ]:
         setattr(owner, name, exclusive(getattr(owner, name)))
     search_log.monotonic = own_clock

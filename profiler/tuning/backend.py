@@ -17,7 +17,7 @@ from profiler.tuning.search import tune_workload
 from profiler.tuning.search_log import SearchLog
 from profiler.tuning.tracing import mark_plan, plan_origins, without_cuda_graph
 from profiler.tuning.training.backend import prepare_step
-from profiler.tuning.training.step_search import StepWinner
+from profiler.tuning.training.step_race import StepWinner
 from profiler.workload.building import autocast_context, is_channels_last
 from profiler.workload.input_errors import find_eager_failure
 from profiler.workload.model_scenario import random_input

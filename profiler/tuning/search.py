@@ -20,7 +20,8 @@ from profiler.tuning.runtime.module_copy import without_hooks
 from profiler.tuning.runtime.plan import Plan
 from profiler.tuning.search_log import OutOfTime, SearchLog
 from profiler.tuning.state_check import first_calls
-from profiler.tuning.training.step_search import StepWinner, tune_step
+from profiler.tuning.training.step_race import StepWinner
+from profiler.tuning.training.step_search import tune_step
 from profiler.workload.building import is_out_of_memory, name_of_dtype
 from profiler.workload.passes import call_of
 from profiler.workload.scenario import Skip, Workload

@@ -9,7 +9,7 @@ from profiler.backends.interface import Prepared, Target
 from profiler.explain.attribution.executed_graph import ExecutedGraph
 from profiler.tuning.runtime.plan import Plan
 from profiler.tuning.search_log import WrongResult
-from profiler.tuning.training.step_search import StepWinner
+from profiler.tuning.training.step_race import StepWinner
 from profiler.tuning.training_runtime.step import compile_step, graph_step
 from profiler.tuning.training_runtime.trainable import apply_training_plans
 from profiler.workload.passes import call_of

@@ -1,15 +1,11 @@
 """Tunes one example's training step: the recipe, each pass, whole plans, and then a race."""
 
-import gc
 from collections import Counter
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from profiler.measure.accuracy import smallest_normal, tolerance_of
-from profiler.measure.collectors.memory import PeakMemory
 from profiler.measure.timing import time_single_call
 from profiler.runs.records import Environment
 from profiler.runs.tuning import Try, Tuning
@@ -21,9 +17,10 @@ from profiler.tuning.runtime.flattening import tensors_of
 from profiler.tuning.runtime.plan import Plan
 from profiler.tuning.runtime.rewrite import Pass
 from profiler.tuning.search_log import SearchLog, WrongResult
-from profiler.tuning.timing import MIN_GAIN, quick_seconds, race
+from profiler.tuning.timing import quick_seconds
 from profiler.tuning.training.pass_search import PassSearch, count_passes
 from profiler.tuning.training.step_check import StepCheck
+from profiler.tuning.training.step_race import HOPELESS, Entry, StepRace, StepWinner, as_module
 from profiler.tuning.training.steps import TrainingStep
 from profiler.tuning.training_runtime.compiling import site_in_compiled_step
 from profiler.tuning.training_runtime.step import StepProgram, compile_step, graph_step
@@ -35,34 +32,7 @@ _BASE_S, _PER_PASS_S, _MAX_PASSES_S, _STEPS = 14, 1, 100, 40  # These make the d
 _TRY_LIMIT_S, _TRY_LIMIT_STEPS = 60, 30
 _FLOAT64_SLOWDOWN = 30
 _FEW_SITES = 3
-_HOPELESS = 2  # A plan that is this much slower than the best is not pursued.
 _MIN_SAVING_TO_COMPILE = 0.02  # A second compile must promise this share of the recipe's step.
-
-
-class StepWinner(NamedTuple):
-    """A plan that beat the original, with its program and the check that it passed."""
-
-    plan: Plan
-    program: StepProgram
-    check: StepCheck
-    extra_memory_bytes: int
-    build_time_s: float
-
-
-@dataclass(eq=False)
-class _Entry:
-    """A whole plan that ran and is right."""
-
-    plan: Plan
-    program: StepProgram
-    passes: PassSearch | None
-    result: Try
-    build_time_s: float
-
-    @property
-    def cost(self) -> float:
-        """A CUDA graph costs memory, so it too must earn its place."""
-        return (self.result.time_us or 0) * 1.01 ** len(self.plan.call_rewrites)
 
 
 def tune_step(
@@ -98,9 +68,8 @@ class _StepSearch:
         initial: PythonState,
     ) -> None:
         self._device, self._log, self._record = device, log, record
-        self._fn, self._entries = workload.fn, list[_Entry]()
+        self._fn, self._entries = workload.fn, list[Entry]()
         self._deterministic = environment.deterministic
-        self._memory = PeakMemory(workload, device)
         log.announce("running the step")
         self._step = step = TrainingStep(workload)
         self._counts = count_passes(step)
@@ -108,16 +77,15 @@ class _StepSearch:
         on_gpu = device.type == "cuda"
         self._compile_s = estimates.step_compile_s(len(autograd_nodes(roots)), on_gpu)
         del roots
-        log.require_time(
-            4 * time_single_call(step.call_of(self._fn), device).total_s, "checking the step"
-        )
+        first_s = time_single_call(step.call_of(self._fn), device).total_s
+        log.require_time(4 * first_s, "checking the step")
         self._step_s = quick_seconds(step.call_of(self._fn), device)
         self._limit_s = _TRY_LIMIT_S + _TRY_LIMIT_STEPS * self._step_s
         # On a GPU, the default budget grows by the time of each compile.
         self._always_compiles = on_gpu and not budget_s
         passes_s = min(_BASE_S + _PER_PASS_S * len(self._counts), _MAX_PASSES_S)
         log.budget_s = budget_s or log.elapsed_s + passes_s + _STEPS * self._step_s
-        record.original_memory_bytes = self._peak_memory(self._fn)
+        self._race = StepRace(step, device, record)
 
         log.announce("computing the right outputs and gradients")
         with torch.no_grad():
@@ -141,9 +109,7 @@ class _StepSearch:
         few = len({site for site, _ in self._counts}) <= _FEW_SITES
         compiles = self._always_compiles or log.has_time(self._compile_s, share=0.6)
         if few or not compiles:
-            passes = PassSearch(log, self._counts, "", self._limit_s)
-            passes.run(self._step_s, share=0.3 if compiles and not self._always_compiles else 0.7)
-            self._try_passes("each pass at its best", passes)
+            self._try_uncompiled(share=0.3 if compiles and not self._always_compiles else 0.7)
         if not compiles:
             record.notes.append(
                 f"A budget of {log.budget_s:.3g} s has no room for compiling, so torch.compile may "
@@ -153,11 +119,12 @@ class _StepSearch:
             record.recipe_us, record.recipe_compile_s = recipe.result.time_us, recipe.build_time_s
             self._compile_s = recipe.build_time_s
             self._try_passes_for_compiler(1e-6 * (recipe.result.time_us or 0))
-        elif not few:
-            passes = PassSearch(log, self._counts, "", self._limit_s)
-            passes.run(self._step_s, share=0.8)
-            self._try_passes("each pass at its best", passes)
-        return self._race()
+        else:
+            record.notes.append(f"The recipe cannot be used: {log.tries[-1].reason}.")
+            if not few:
+                self._try_uncompiled(share=0.8)
+        log.announce("racing the best against the original")
+        return self._race.run(self._entries, self._step_s, self._check)
 
     def _try_passes_for_compiler(self, recipe_s: float) -> None:
         log, counts = self._log, Counter[Any]()
@@ -166,7 +133,7 @@ class _StepSearch:
         reserved_s = 0 if self._always_compiles else self._compile_s
         # Around a lone layer, a compiler finds too little to catch up with the best plan so far.
         lone_layer = sum(counts.values()) <= len(Pass) and len(self._step.leaves) <= len(Pass)
-        lone_layer &= _HOPELESS * self._best_cost() < 1e6 * recipe_s
+        lone_layer &= HOPELESS * self._best_cost() < 1e6 * recipe_s
         if lone_layer or not log.has_time(reserved_s, share=0.9):
             return
         passes = PassSearch(log, counts, ", compiled", self._limit_s)
@@ -182,20 +149,20 @@ class _StepSearch:
         without = passes.table(with_kernels=False) if plan.has_generated_kernels else {}
         return plan._replace(layers_without_kernels=without)
 
-    def _try_passes(self, name: str, passes: PassSearch) -> None:
+    def _try_uncompiled(self, share: float) -> None:
+        passes = PassSearch(self._log, self._counts, "", self._limit_s)
+        passes.run(self._step_s, share)
         if not (plan := self._plan_of(passes)).changes_nothing:
-            self._try(name, plan, StepProgram(plan, may_fall_back=False), passes)
+            self._try("each pass at its best", plan, StepProgram(plan, may_fall_back=False), passes)
 
-    def _try_compiled(self, name: str, plan: Plan, passes: PassSearch | None) -> _Entry | None:
+    def _try_compiled(self, name: str, plan: Plan, passes: PassSearch | None) -> Entry | None:
         """Tries a plan compiled, with CUDA graphs and without. Returns the first that is right."""
         program, entries, start_s = StepProgram(plan, may_fall_back=False), [], self._log.elapsed_s
-        graphs = (
-            [(graph_step,)] if graph_step.applies(resident_tensors(self._step.workload)) else []
-        )
-        for more in [*graphs, ()]:
+        can_graph = graph_step.applies(resident_tensors(self._step.workload))
+        for more in [(graph_step,), ()] if can_graph else [()]:
             compiled = plan._replace(call_rewrites=(compile_step, *more))
             entries.append(self._try(name, compiled, program, passes))
-            is_hopeless = (entry := entries[-1]) and entry.cost > _HOPELESS * self._best_cost()
+            is_hopeless = (entry := entries[-1]) and entry.cost > HOPELESS * self._best_cost()
             if is_hopeless or not program.graphed:  # With no graph, it could not be compiled.
                 break
         if self._always_compiles:
@@ -207,12 +174,12 @@ class _StepSearch:
 
     def _try(
         self, name: str, plan: Plan, program: StepProgram, passes: PassSearch | None
-    ) -> _Entry | None:
+    ) -> Entry | None:
         start_s, build_time_s = self._log.elapsed_s, 0.0
 
         def measure(record: Try) -> None:
             nonlocal build_time_s
-            tuned = self._as_module(program, plan)
+            tuned = as_module(program, plan, self._fn)
             record.relative_error = self._check.error(tuned)
             build_time_s, compiled = self._log.elapsed_s - start_s, len(program.graphed)
             if self._deterministic and not self._check.repeats_exactly(tuned):
@@ -231,88 +198,5 @@ class _StepSearch:
         program.release_graphs(for_good_reason=True)
         if not (result and result.outcome == "slower"):
             return None
-        self._entries.append(_Entry(plan, program, passes, result, build_time_s))
+        self._entries.append(Entry(plan, program, passes, result, build_time_s))
         return self._entries[-1]
-
-    def _as_module(self, program: StepProgram, plan: Plan) -> Any:
-        def call(*args: Any, **keywords: Any) -> Any:
-            program.plan = plan
-            return program(self._fn, args, keywords)
-
-        return call
-
-    def _race(self) -> StepWinner | None:
-        if not self._entries:
-            return None
-        self._log.announce("racing the best against the original")
-        record, ranked = self._record, sorted(self._entries, key=lambda entry: entry.cost)
-        recipes = [entry for entry in self._entries if entry.passes is None][:1]
-        finalists = [
-            *dict.fromkeys(
-                [ranked[0], *(it for it in recipes if it.cost < _HOPELESS * ranked[0].cost)]
-            )
-        ]
-        fns = [self._fn, *(self._as_module(entry.program, entry.plan) for entry in finalists)]
-        calls = [*map(self._step.call_of, fns)]
-        try:
-            for call in calls:
-                call()
-            known_s = [self._step_s, *(1e-6 * (entry.result.time_us or 0) for entry in finalists)]
-            original, *times = race(calls, known_s, self._device, lambda _: True)
-        except torch.OutOfMemoryError:
-            if not (graphed := [it for it in finalists if graph_step in it.plan.call_rewrites]):
-                raise
-            graphed[-1].result.reason = "its CUDA graphs do not fit in memory beside the original"
-            self._entries.remove(graphed[-1])
-            original = None
-        finally:
-            for entry in finalists:
-                entry.program.release_graphs(for_good_reason=True)
-        if original is None:
-            return self._race()
-        found = dict(zip(finalists, times, strict=True))
-        best = min(
-            found, key=lambda it: found[it].median_s * (1 if it is ranked[0] else MIN_GAIN**0.5)
-        )
-        if recipes and recipes[0] in found:
-            record.recipe_us = 1e6 * found[recipes[0]].median_s
-        record.original_us, record.tuned_us = 1e6 * original.median_s, 1e6 * found[best].median_s
-        record.gain = original.median_s / found[best].median_s
-        record.noise = original.noise + found[best].noise
-        if not found[best].beats(original):
-            best.result.reason = "no gain beyond the noise"
-            return None
-        return self._record_win(best)
-
-    def _record_win(self, entry: _Entry) -> StepWinner:
-        record, check, program = self._record, self._check, entry.program
-        tuned = self._as_module(program, entry.plan)
-        record.original_forward_us = self._forward_us(self._fn)
-        record.relative_error, record.reference = check.error(tuned), check.reference_name
-        record.tuned_forward_us = self._forward_us(tuned)
-        extra_bytes = sum(it.graphs.kept_bytes for it in program.graphed if it.graphs)
-        if (peak_bytes := self._peak_memory(tuned)) is not None:
-            record.tuned_memory_bytes = peak_bytes + extra_bytes
-        program.release_graphs(for_good_reason=True)
-        entry.result.outcome, record.kept_original = "won", False
-        record.rewrites = [rewrite.name for rewrite in entry.plan.call_rewrites]
-        record.layers = entry.passes.mark_winners() if entry.passes else []
-        if check.loose[0]:
-            record.notes.append(
-                "The model magnifies rounding: in {} of {} checked tensors, the original itself is "
-                "over 10% off. For those, the checks of single passes say more.".format(
-                    *check.loose
-                )
-            )
-        return StepWinner(entry.plan, program, check, extra_bytes, entry.build_time_s)
-
-    def _forward_us(self, fn: Any) -> float:
-        return 1e6 * quick_seconds(partial(self._step.forward, fn), self._device)
-
-    def _peak_memory(self, fn: Any) -> int | None:
-        call = self._step.call_of(fn)
-        gc.collect()  # Otherwise what the tries left behind could be freed during the call.
-        self._memory.start()
-        if self._device.type == "cuda":
-            call()
-        return self._memory.read_bytes(call)

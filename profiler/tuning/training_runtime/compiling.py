@@ -26,7 +26,7 @@ from profiler.tuning.training_runtime.sites import (
 )
 
 # These ops draw their numbers in the order of their first operand's memory.
-_DRAWS_BY_LAYOUT = re.compile(r".*dropout.*|rand\w*_like|bernoulli|poisson|rrelu|gumbel_softmax")
+_DRAWS_BY_LAYOUT = re.compile(r"\w*dropout_?|rand\w*_like|bernoulli|poisson|rrelu|gumbel_softmax")
 
 
 def site_in_compiled_step(site: Site) -> Site:
@@ -85,8 +85,9 @@ def _example(node: Node) -> Any:
 
 
 def _pin(x: Tensor, strides: Sequence[int]) -> Tensor:
-    """Inductor is free to store a tensor in any order, unless it is read through `as_strided`."""
-    return restride(x, strides).as_strided(x.shape, strides)
+    """On a GPU, Inductor stores a tensor in any order, unless it is read through `as_strided`."""
+    x = restride(x, strides)
+    return x.as_strided(x.shape, strides) if x.is_cuda else x  # Its CPU code can fail on that.
 
 
 def _with_traced_strides(node: Node, fix: Callable[..., Tensor] = restride) -> Node:
