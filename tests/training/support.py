@@ -70,6 +70,12 @@ def twins(*call_rewrites, device="cpu", dtype=torch.float64, **options):
     return net, apply_training_plans(twin, [plan_for(net, x, *call_rewrites)]), twin, x
 
 
+def skip_code_generation(monkeypatch):
+    """Leaves Dynamo and AOTAutograd to compile a step, which saves many seconds of C++."""
+    backend = torch._dynamo.lookup_backend("aot_eager")
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, inputs, _: backend(graph, inputs))
+
+
 def state_of(module):
     return module.state_dict(), {name: it.grad for name, it in module.named_parameters()}
 

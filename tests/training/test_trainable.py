@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from profiler.tuning.runtime.rewrite import Pass
@@ -19,7 +20,14 @@ from profiler.tuning.training_runtime import compiling
 from profiler.tuning.training_runtime.step import compile_step, graph_step
 from profiler.tuning.training_runtime.trainable import apply_training_plans
 from tests.support import ROOT, environment
-from tests.training.support import assert_trains_alike, plan_for, spoil, state_of, twins
+from tests.training.support import (
+    assert_trains_alike,
+    plan_for,
+    skip_code_generation,
+    spoil,
+    state_of,
+    twins,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:.*tuned module")
 
@@ -29,6 +37,14 @@ def make(request):
     if request.param == "uncompiled":
         return twins
     return partial(twins, compile_step, graph_step, device="cuda")
+
+
+@pytest.fixture(params=["compiled", pytest.param("graphs", marks=pytest.mark.gpu)])
+def make_compiled(request, monkeypatch):
+    if request.param == "graphs":
+        return partial(twins, compile_step, graph_step, device="cuda")
+    skip_code_generation(monkeypatch)
+    return partial(twins, compile_step)
 
 
 def replays_of(tuned):
@@ -144,6 +160,21 @@ def test_autocast_with_a_grad_scaler(make):
     assert_trains_alike(net, tuned, train, rtol=0, atol=5e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*jit.script")  # Forward mode loads its rules with that.
+def test_derivatives_in_forward_mode_are_right(make):
+    net, tuned, _, x = make()
+
+    def train(module):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(module(forward_ad.make_dual(x, x.flip(0)))).tangent
+
+    assert_trains_alike(net, tuned, train)
+
+
+def jacobian(x, module):
+    return torch.autograd.functional.jacobian(module, x, vectorize=True)
+
+
 def gradient_penalty(x, module):
     leaf = x.clone().requires_grad_()
     [grad] = torch.autograd.grad(module(leaf).sum(), leaf, create_graph=True)
@@ -151,9 +182,10 @@ def gradient_penalty(x, module):
     return grad
 
 
-def test_a_second_derivative_is_right_when_it_is_not_compiled():
+@pytest.mark.parametrize("train", [gradient_penalty, jacobian])
+def test_a_second_derivative_or_a_batch_of_gradients_is_right_when_not_compiled(train):
     net, tuned, _, x = twins()
-    assert_trains_alike(net, tuned, partial(gradient_penalty, x))
+    assert_trains_alike(net, tuned, partial(train, x))
 
 
 def test_a_compiled_step_trains_alike_and_refuses_a_second_derivative():
@@ -161,9 +193,22 @@ def test_a_compiled_step_trains_alike_and_refuses_a_second_derivative():
     tuned = apply_training_plans(twin, [plan_for(net, x, compile_step)], [x.requires_grad_()])
     torch.testing.assert_close(state_of(twin), state_of(net), rtol=0, atol=0)
     assert_trains_alike(net, tuned, partial(steps, x))
-    with pytest.raises(RuntimeError, match=r"no second derivative.*use the original"):
-        gradient_penalty(x.detach(), tuned)
+    for refused in (gradient_penalty, jacobian):
+        with pytest.raises(RuntimeError, match=r"no second derivative.*use the original"):
+            refused(x.detach(), tuned)
     assert [len(it.graphed) for it in tuned._dispatcher._programs.values()] == [1]
+
+
+def test_a_compiled_step_notices_a_layer_that_is_unfrozen(make_compiled):
+    net, tuned, _, x = make_compiled()
+
+    def train(module):
+        module.head.requires_grad_(False)
+        steps(x, module, 1)
+        module.head.requires_grad_(True)
+        return steps(x, module, 1)
+
+    assert_trains_alike(net, tuned, train)
 
 
 @pytest.mark.gpu

@@ -47,6 +47,7 @@ def is_being_traced() -> bool:
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
     )
 
 
@@ -116,11 +117,23 @@ def compile_for_training(
 
 
 def dynamo_for_training() -> AbstractContextManager[object]:
-    """Returns a context in which Dynamo notices new hooks, and does not split a graph for DDP."""
+    """Returns a context in which Dynamo notices changes to a module, and splits no graph for DDP.
+
+    By default it misses a new hook. Torch 2.11 also misses a parameter that has been unfrozen, or
+    converted to another dtype or layout.
+    """
     context: AbstractContextManager[object] = import_module("torch._dynamo.config").patch(
-        skip_nnmodule_hook_guards=False, optimize_ddp=False
+        skip_nnmodule_hook_guards=False,
+        skip_tensor_guards_with_matching_dict_tags=False,
+        optimize_ddp=False,
     )
     return context
+
+
+def is_plain_backward(grad: torch.Tensor) -> bool:
+    """Returns whether this backward pass is for one gradient, with no second derivative."""
+    is_batched = torch._C._functorch.is_legacy_batchedtensor(grad)
+    return not (is_batched or torch.is_grad_enabled())
 
 
 def is_recomputed() -> bool:

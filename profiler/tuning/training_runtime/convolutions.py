@@ -13,6 +13,7 @@ from profiler.tuning.runtime.dispatch import MAX_NEW_SHAPES, first_line
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.plan import Plan
 from profiler.tuning.runtime.rewrite import Pass, Steps, is_exact
+from profiler.tuning.runtime.torch_private import is_plain_backward
 from profiler.tuning.training_runtime.pass_check import PassCheck
 from profiler.tuning.training_runtime.passes import LayerPass
 from profiler.tuning.training_runtime.sites import (
@@ -42,7 +43,7 @@ class _ByPasses(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), passes, layer = ctx.saved_tensors, ctx.planned.passes, ctx.planned.layer
         _, needs_x, needs_weight, *needs_bias = ctx.needs_input_grad
-        if torch.is_grad_enabled():  # A second derivative will follow, which torch's op has.
+        if not is_plain_backward(grad):  # Torch's op has a second derivative and a rule for vmap.
             steps = layer.stride, layer.padding, layer.dilation
             geometry = *steps, layer.transposed, layer.output_padding, layer.groups
             x_grad, weight_grad, _ = torch.ops.aten.convolution_backward(

@@ -14,7 +14,7 @@ from profiler.tuning.rewrites.cuda_graph import on_one_card
 from profiler.tuning.runtime.dispatch import first_line
 from profiler.tuning.runtime.plan import Plan
 from profiler.tuning.runtime.rewrite import call_rewrite
-from profiler.tuning.runtime.torch_private import dynamo_for_training
+from profiler.tuning.runtime.torch_private import dynamo_for_training, is_plain_backward
 from profiler.tuning.training_runtime.compiling import compile_step_graph
 from profiler.tuning.training_runtime.convolutions import Intercepting, PlannedConvolutions
 from profiler.tuning.training_runtime.graphing import Graphed
@@ -36,12 +36,12 @@ def _call_module(module: Any, /, *args: Any, **keywords: Any) -> Any:
     return module(*args, **keywords)
 
 
-def _refuse_second_derivative(grads: object) -> None:
+def _refuse_second_derivative(grads: Sequence[Tensor | None]) -> None:
     """Torch's own refusal misses a graph that saves only intermediate values."""
-    if torch.is_grad_enabled():
+    if not all(grad is None or is_plain_backward(grad) for grad in grads):
         raise RuntimeError(
-            "A compiled training step has no second derivative. For a call whose gradient is "
-            "taken with create_graph=True, use the original module, which has the same parameters."
+            "A compiled training step has no second derivative and no batched gradients. For such "
+            "a call, use the original module, which has the same parameters."
         )
 
 
