@@ -70,6 +70,12 @@ def twins(*call_rewrites, device="cpu", dtype=torch.float64, **options):
     return net, apply_training_plans(twin, [plan_for(net, x, *call_rewrites)]), twin, x
 
 
+def twins_of(net, *call_rewrites, device="cpu"):
+    """Returns a model of two channels in float64, a tuned stand-in for its twin, and an input."""
+    net, x = net.to(device, torch.float64), torch.randn(2, 2, 4, 4).to(device, torch.float64)
+    return net, apply_training_plans(copy.deepcopy(net), [plan_for(net, x, *call_rewrites)]), x
+
+
 def skip_code_generation(monkeypatch):
     """Leaves Dynamo and AOTAutograd to compile a step, which saves many seconds of C++."""
     backend = torch._dynamo.lookup_backend("aot_eager")

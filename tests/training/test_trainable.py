@@ -271,7 +271,8 @@ DISTRIBUTED = """
 import os, sys, warnings, profiler, pytest, torch
 from torch.nn.parallel import DistributedDataParallel
 from profiler.tuning.training_runtime.step import compile_step, graph_step
-from tests.training.support import twins
+from tests.training.support import skip_code_generation, twins, twins_of
+from tests.training.test_outputs import Heads, train_each_head
 from tests.training.test_trainable import assert_trains_alike, steps, uses_its_plan
 
 warnings.filterwarnings("error", ".*tuned module")
@@ -282,6 +283,12 @@ assert_trains_alike(*map(DistributedDataParallel, (net, tuned)), lambda it: step
 assert uses_its_plan(tuned, x)
 with pytest.raises(profiler.InputError, match="Tune the module first"):
     profiler.tune(DistributedDataParallel(net), x, backward=True)
+if device == "cpu":
+    skip_code_generation(pytest.MonkeyPatch())
+for rewrites in [], [compile_step, graph_step][: 1 + (device == "cuda")]:
+    *pair, image = twins_of(Heads(), *rewrites, device=device)
+    wrapped = (DistributedDataParallel(it, find_unused_parameters=True) for it in pair)
+    assert_trains_alike(*wrapped, lambda it: train_each_head(it, image + rank))
 print(float(tuned.head.weight.detach().sum()))
 torch.distributed.destroy_process_group()
 """

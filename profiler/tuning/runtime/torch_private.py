@@ -20,6 +20,8 @@ __all__ = ["make_fx", "tree_flatten", "tree_map_only"]
 autocast_disabled = torch._C._DisableAutocast
 # Inside a backward pass, this says whether it was called with `retain_graph`.
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+# Inside a backward pass's hook, this returns the node that the hook is on.
+running_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 # This reads the counter that most in-place updates of a tensor increment.
 version_of = attrgetter("_version")
 
@@ -134,6 +136,16 @@ def is_plain_backward(grad: torch.Tensor) -> bool:
     """Returns whether this backward pass is for one gradient, with no second derivative."""
     is_batched = torch._C._functorch.is_legacy_batchedtensor(grad)
     return not (is_batched or torch.is_grad_enabled())
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor that autograd knows this one as a view of, or else the tensor itself."""
+    return x if x._base is None else x._base
+
+
+def sets_grad_mode(node: torch.fx.Node) -> bool:
+    """Returns whether a node from Dynamo begins or ends a block such as `no_grad`."""
+    return node.target is torch._C._set_grad_enabled
 
 
 def is_recomputed() -> bool:

@@ -17,6 +17,7 @@ from profiler.tuning.training_runtime.convolutions import (
     PlannedConvolutions,
     autocast_to,
 )
+from profiler.tuning.training_runtime.dependencies import example_of
 from profiler.tuning.training_runtime.sites import (
     CONVOLUTION_FUNCTIONS,
     Operand,
@@ -80,10 +81,6 @@ def _rewrite_node(node: Node, convolutions: PlannedConvolutions) -> bool:
     return False
 
 
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _pin(x: Tensor, strides: Sequence[int]) -> Tensor:
     """On a GPU, Inductor stores a tensor in any order, unless it is read through `as_strided`."""
     x = restride(x, strides)
@@ -91,7 +88,7 @@ def _pin(x: Tensor, strides: Sequence[int]) -> Tensor:
 
 
 def _with_traced_strides(node: Node, fix: Callable[..., Tensor] = restride) -> Node:
-    value = _example(node)
+    value = example_of(node)
     if not isinstance(value, Tensor) or value.dim() < 3 or 0 in value.stride():
         return node
     return node.graph.call_function(fix, (node, value.stride()))
@@ -100,13 +97,13 @@ def _with_traced_strides(node: Node, fix: Callable[..., Tensor] = restride) -> N
 def _rewrite_convolution(node: Node, convolutions: PlannedConvolutions) -> bool:
     function: Any = node.target
     x, weight, bias, settings, named = split_arguments(*node.args, **node.kwargs)
-    if _example(x).dim() != _example(weight).dim():  # It has no batch.
+    if example_of(x).dim() != example_of(weight).dim():  # It has no batch.
         return False
-    site = site_of(function, _example(x), _example(weight), None, settings, named)
-    site = site_in_compiled_step(site._replace(dtype=_example(node).dtype))
+    site = site_of(function, example_of(x), example_of(weight), None, settings, named)
+    site = site_in_compiled_step(site._replace(dtype=example_of(node).dtype))
     if planned := convolutions.find(site):
         node.target, node.args, node.kwargs = _as_function(planned, site), (x, weight, bias), {}
-    elif _example(x).dim() in CHANNELS_LAST_FORMATS:
+    elif example_of(x).dim() in CHANNELS_LAST_FORMATS:
         x, weight = (node.graph.call_function(to_channels_last, (it,)) for it in (x, weight))
         node.args, node.kwargs = (x, weight, bias, *settings), dict(named)
     return planned is not None

@@ -36,11 +36,14 @@ class _ByPasses(torch.autograd.Function):
         ctx: Any, planned: "PlannedConvolution", x: Tensor, weight: Tensor, *bias: Tensor
     ) -> Tensor:
         ctx.planned = planned
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
         return planned.passes[Pass.OUTPUT](x, weight, *bias).detach()  # It must not be a view.
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:  # DistributedDataParallel sends this for an output that no loss used.
+            return (None,) * len(ctx.needs_input_grad)
         (x, weight), passes, layer = ctx.saved_tensors, ctx.planned.passes, ctx.planned.layer
         _, needs_x, needs_weight, *needs_bias = ctx.needs_input_grad
         if not is_plain_backward(grad):  # Torch's op has a second derivative and a rule for vmap.

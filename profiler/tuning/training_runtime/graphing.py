@@ -82,12 +82,12 @@ class _Graphs:
         return all(inputs[i].data_ptr() == address for i, address in self._addresses.items())
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Returns outputs that later replays do not overwrite."""
+        """Returns outputs with the function's own strides, which later replays do not overwrite."""
         for i, copy in self._copies.items():
             copy.copy_(inputs[i])
         self._forward.replay()
         self.replays += 1
-        return [y.clone() for y in self._outputs]
+        return [restride(y.clone(), y.stride()) for y in self._outputs]
 
     def backward(self, grads: Sequence[Tensor]) -> list[Tensor | None]:
         """Returns gradients that later replays do not overwrite, and so can be accumulated."""

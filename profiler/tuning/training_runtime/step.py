@@ -14,10 +14,13 @@ from profiler.tuning.rewrites.cuda_graph import on_one_card
 from profiler.tuning.runtime.dispatch import first_line
 from profiler.tuning.runtime.plan import Plan
 from profiler.tuning.runtime.rewrite import call_rewrite
-from profiler.tuning.runtime.torch_private import dynamo_for_training, is_plain_backward
+from profiler.tuning.runtime.torch_private import dynamo_for_training
+from profiler.tuning.training_runtime.backward_hooks import hook_backward_pass
 from profiler.tuning.training_runtime.compiling import compile_step_graph
 from profiler.tuning.training_runtime.convolutions import Intercepting, PlannedConvolutions
+from profiler.tuning.training_runtime.dependencies import dependencies_in
 from profiler.tuning.training_runtime.graphing import Graphed
+from profiler.tuning.training_runtime.parts import compile_in_parts
 
 
 @call_rewrite(applies=lambda tensors: True, compiles=True)
@@ -34,15 +37,6 @@ def graph_step(fn: Any, examples: list[Tensor]) -> Any:
 
 def _call_module(module: Any, /, *args: Any, **keywords: Any) -> Any:
     return module(*args, **keywords)
-
-
-def _refuse_second_derivative(grads: Sequence[Tensor | None]) -> None:
-    """Torch's own refusal misses a graph that saves only intermediate values."""
-    if not all(grad is None or is_plain_backward(grad) for grad in grads):
-        raise RuntimeError(
-            "A compiled training step has no second derivative and no batched gradients. For such "
-            "a call, use the original module, which has the same parameters."
-        )
 
 
 class StepProgram:
@@ -79,6 +73,10 @@ class StepProgram:
             each.release(for_good_reason)
 
     def _compile(self, graph: GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
+        return compile_in_parts(graph, examples, self._compile_part)
+
+    def _compile_part(self, graph: GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
+        inputs_of_outputs = dependencies_in(graph.graph).inputs_of_outputs()
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="torch")
@@ -98,9 +96,7 @@ class StepProgram:
                 on_gpu and graph_step in self.plan.call_rewrites and torch.is_grad_enabled()
             )
             outputs = (graphed if use_graphs else fn)(*inputs)
-            for y in outputs:
-                if isinstance(y, Tensor) and y.grad_fn and not any(y is x for x in inputs):
-                    y.grad_fn.register_prehook(_refuse_second_derivative)
+            hook_backward_pass(inputs, outputs, inputs_of_outputs)
             return outputs
 
         return run

@@ -1,0 +1,178 @@
+"""A compiled step with several outputs, whose gradients must flow as they do in eager mode."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from profiler.tuning.training_runtime.step import compile_step, graph_step
+from tests.training.support import assert_trains_alike, skip_code_generation, twins_of
+
+pytestmark = pytest.mark.filterwarnings("error:.*tuned module")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def tune(request, monkeypatch):
+    """Returns a function that gives a model, its tuned twin and an input."""
+    device = request.param
+    if device == "cpu":
+        skip_code_generation(monkeypatch)
+
+    rewrites = [compile_step, *[graph_step] * (device == "cuda")]
+    return lambda net: twins_of(net, *rewrites, device=device)
+
+
+class Heads(nn.Module):
+    """It returns its features too. Its probe sends them no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.ReLU(inplace=True))
+        self.first, self.second, self.probe = (nn.Conv2d(2, 1, 3) for _ in range(3))
+
+    def forward(self, x):
+        features = self.body(x)
+        return features, self.first(features), self.second(features), self.probe(features.detach())
+
+
+def train_each_head(module, x):
+    optimiser = torch.optim.AdamW(module.parameters(), 0.1, eps=1e-3)
+    for head in (1, 2, 0, 1, 3):
+        optimiser.zero_grad()
+        module(x)[head].square().sum().backward()
+        optimiser.step()
+
+
+def test_a_head_that_the_loss_skips_is_not_moved_by_its_optimiser(tune):
+    net, tuned, x = tune(Heads())
+    assert_trains_alike(net, tuned, lambda module: train_each_head(module, x))
+    assert tuned.body[0].weight.grad is None
+
+
+def test_an_output_gets_the_gradient_of_those_that_were_made_from_it(tune):
+    net, tuned, x = tune(Heads())
+
+    def train(module):
+        kept = []
+        module.body[1].register_forward_hook(lambda module, inputs, y: kept.append(y))
+        features, first, second, _ = module(x)
+        loss = first.square().sum() + features.sum() + second.sum()
+        found = torch.autograd.grad(loss, [features, kept[0]], retain_graph=True)
+        features.register_hook(torch.neg)
+        loss.backward()
+        return found
+
+    assert_trains_alike(net, tuned, train)
+
+
+def test_a_graph_is_cut_only_where_an_output_goes_into_another(tune):
+    class Leaves(Heads):
+        def forward(self, x):
+            _, first, *others = super().forward(x)
+            return first, first.argmax(), *others
+
+    for kind, parts in [(Leaves, 1), (Heads, 2)]:
+        _, tuned, x = tune(kind())
+        tuned(x)
+        assert [len(it.graphed) for it in tuned._dispatcher._programs.values()] == [parts]
+
+
+class Filled(nn.Module):
+    """It takes a view of a feature map, and writes through it later."""
+
+    def __init__(self, breaks):
+        super().__init__()
+        self.breaks, self.convs = breaks, nn.ModuleList(nn.Conv2d(2, 2, 1) for _ in range(3))
+
+    def forward(self, x):
+        features, y = self.convs[0](x), self.convs[1](x)
+        half = y[:, :1]
+        if self.breaks:
+            torch._dynamo.graph_break()
+        half.mul_(2 if self.breaks else self.convs[2](features).sum())
+        return features, y
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_view_keeps_its_base_across_a_cut_or_a_graph_break(tune, breaks):
+    net, tuned, x = tune(Filled(breaks))
+    assert_trains_alike(net, tuned, lambda module: sum(module(x)).square().sum().backward())
+
+
+class _Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def _written_through_a_view(conv, a, b):
+    y = torch.zeros_like(a.detach())
+    y[:, :1].add_(conv(a)[:, 1:])
+    y[:, 1] = b[:, 0]
+    return y
+
+
+def _without_gradients(conv, a, b):
+    with torch.no_grad():
+        scale = a.tanh()
+    return scale * conv(b)
+
+
+def _without_autocast(conv, a, b):
+    with torch.autocast(a.device.type, enabled=False):
+        return conv(a) + b
+
+
+OPS = [
+    lambda conv, a, b: conv(a),
+    lambda conv, a, b: conv(a).add_(b).relu_(),
+    lambda conv, a, b: a.contiguous(),
+    lambda conv, a, b: a.transpose(2, 3),
+    lambda conv, a, b: conv(a.detach()) * b,
+    lambda conv, a, b: torch.cat([a.chunk(2, 1)[0], b.chunk(2, 1)[1]], 1),
+    lambda conv, a, b: checkpoint(conv, a, use_reentrant=False),
+    lambda conv, a, b: _Reversed.apply(conv(a)),
+    lambda conv, a, b: nn.functional.dropout(a) + b,
+    _written_through_a_view,
+    _without_gradients,
+    _without_autocast,
+]
+
+
+class RandomProgram(nn.Module):
+    """Each op reads two earlier values, and some of the values are returned."""
+
+    def __init__(self, chance):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(2, 2, 3, padding=1) for _ in range(6))
+        self.ops = [(chance.choice(OPS), *chance.choices(range(n + 1), k=2)) for n in range(5)]
+        self.returned = chance.sample(range(6), 3)
+
+    def forward(self, x):
+        values = [self.convs[-1](x)]
+        for index, (op, a, b) in enumerate(self.ops):
+            values.append(op(self.convs[index], values[a], values[b]))
+        return [values[index] for index in self.returned]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_outputs_gradients_flow_as_in_eager_mode(tune, seed):
+    torch.manual_seed(seed)
+    net, tuned, x = tune(RandomProgram(random.Random(seed)))
+
+    def train(module):
+        found = []
+        for used in ([0], [1], [2], [0, 2], [0, 1, 2]):
+            outputs = module(x)
+            loss = sum(outputs[index].sin().sum() for index in used)
+            wanted = [*outputs, *module.parameters()]
+            found.append(torch.autograd.grad(loss, wanted, retain_graph=True, allow_unused=True))
+        return found
+
+    assert_trains_alike(net, tuned, train)
