@@ -1,8 +1,8 @@
 """What does tuning gain in training, and does the model still learn the same? Needs a GPU.
 
-Run it as `python -m benchmarks.training [PART…] [--jobs N]`. Each case has a process of its own.
-They compile side by side and take turns to time, but their checks still disturb each other, so
-short steps need --jobs 1. It exits with 1 if a target is missed.
+Run it as `python -m benchmarks.training [PART…] [--jobs N] [--cases N…]`. Each case has a process
+of its own. They compile side by side and take turns to time, but their checks still disturb each
+other, so short steps need --jobs 1. It exits with 1 if a target is missed.
 --rehearse runs tiny cases on the CPU, to try the script itself.
 """
 
@@ -11,7 +11,7 @@ import copy
 import random
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
@@ -237,21 +237,25 @@ def _in_processes(jobs: Sequence[Callable[[], Any]], count: int) -> list[Any]:
         return [future.result() for future in [*map(pool.submit, jobs)]]
 
 
-def run_part(part: str, count: int, device: torch.device, lock: Path) -> bool:
-    """Returns whether this part meets its targets."""
-    most = 1 if device.type == "cpu" else None
+def run_part(part: str, numbers: list[int], count: int, device: torch.device, lock: Path) -> bool:
+    """Returns whether this part's cases with these numbers, or else all, meet their targets."""
+
+    def chosen(cases: Iterable[Any]) -> list[Any]:
+        return [case for n, case in enumerate(cases, 1) if n in numbers or not numbers]
+
     if part == "learning":
         return all(_in_processes([partial(learns_alike, device, lock)], 1))
     if part == "models":
-        jobs = [partial(tune_model, name, device, lock) for name in MODELS]
-        gains = _in_processes(jobs[:most], count)
-        return all(gain >= least for gain, least in zip(gains, MODELS.values(), strict=False))
-    cases = LAYERS if part == "layers" else grid_cases()
-    jobs = [partial(tune_layer, case, device, lock) for case in cases]
-    gains = _in_processes(jobs[:most], count)
-    print(f"{part}: geometric mean {geometric_mean(gains):.2f}×, least {min(gains):.2f}×")
-    met = all(gain >= case.least_gain for gain, case in zip(gains, cases, strict=False))
-    return met and (part == "layers" or geometric_mean(gains) >= LEAST_GRID_MEAN)
+        names = chosen(MODELS)
+        gains = _in_processes([partial(tune_model, name, device, lock) for name in names], count)
+        return all(gain >= MODELS[name] for gain, name in zip(gains, names, strict=True))
+    if not (cases := chosen(LAYERS if part == "layers" else grid_cases())):
+        return True
+    gains = _in_processes([partial(tune_layer, case, device, lock) for case in cases], count)
+    mean_gain = geometric_mean(gains)
+    print(f"{part}, {len(gains)} cases: geometric mean {mean_gain:.2f}×, least {min(gains):.2f}×")
+    met = all(gain >= case.least_gain for gain, case in zip(gains, cases, strict=True))
+    return met and (len(cases) < GRID_SAMPLE or mean_gain >= LEAST_GRID_MEAN)
 
 
 if __name__ == "__main__":
@@ -259,6 +263,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}")
     parser.add_argument("--jobs", type=int, default=1, help="how many cases to tune at a time")
+    parser.add_argument("--cases", type=int, nargs="+", default=[], help="only these, from 1")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
@@ -266,9 +271,11 @@ if __name__ == "__main__":
     where = torch.device("cpu" if options.rehearse else "cuda:0")
     with tempfile.TemporaryDirectory() as scratch:
         card = Path(scratch, "card.lock")
-        results = [run_part(it, options.jobs, where, card) for it in options.parts or parts]
+        only = [1] if options.rehearse else options.cases
+        results = [run_part(it, only, options.jobs, where, card) for it in options.parts or parts]
     if options.rehearse:
         print("A rehearsal on the CPU. Its figures say nothing about the targets.")
     else:
-        print("Every target is met." if all(results) else "A target is missed.")
+        verdict = "No case that ran misses its own target." if only else "Every target is met."
+        print(verdict if all(results) else "A target is missed.")
         sys.exit(not all(results))
