@@ -26,7 +26,10 @@ def whole_tries(tuned):
     return [each for each in tuned.report.to_dict()["tries"] if each["layer"] is None]
 
 
-def underflowing():
+@pytest.fixture
+def underflowing(monkeypatch):
+    """On a CPU with float16 instructions, oneDNN would leave these layers nothing to gain."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.manual_seed(0)
     net = nn.Sequential(*(nn.Conv2d(8, 8, 31, padding=15, groups=8, bias=False) for _ in range(3)))
     for conv in net:
@@ -36,14 +39,14 @@ def underflowing():
     return net, x
 
 
-def test_an_output_that_underflows_does_not_make_every_plan_wrong():
-    tuned = profiler.tune(*underflowing())
+def test_an_output_that_underflows_does_not_make_every_plan_wrong(underflowing):
+    tuned = profiler.tune(*underflowing)
     assert {each["outcome"] for each in whole_tries(tuned)} <= {"won", "slower"}
     assert tuned.gain
     assert "rescaled weights" in tuned.report.to_dict()["notes"][0]
 
 
-def test_a_wrong_plan_is_caught_although_the_output_underflows(monkeypatch):
+def test_a_wrong_plan_is_caught_although_the_output_underflows(underflowing, monkeypatch):
     def slow_start(*args):
         monkeypatch.setattr(search_log, "monotonic", lambda: time.monotonic() + 13)
         return capture(*args)
@@ -55,7 +58,7 @@ def test_a_wrong_plan_is_caught_although_the_output_underflows(monkeypatch):
         return lambda x: [1.2 * y for y in fn(x)]
 
     monkeypatch.setattr(program, "apply_call_rewrites", spoilt)
-    tuned = profiler.tune(*underflowing())
+    tuned = profiler.tune(*underflowing)
     assert tuned.gain is None
     assert "with rescaled weights, relative error 0.2" in whole_tries(tuned)[0]["reason"]
 
