@@ -238,7 +238,7 @@ def _in_processes(jobs: Sequence[Callable[[], Any]], count: int) -> list[Any]:
 
 
 def run_part(part: str, numbers: list[int], count: int, device: torch.device, lock: Path) -> bool:
-    """Returns whether this part's cases with these numbers, or else all, meet their targets."""
+    """Returns whether the numbered cases meet their targets. With no numbers, all cases run."""
 
     def chosen(cases: Iterable[Any]) -> list[Any]:
         return [case for n, case in enumerate(cases, 1) if n in numbers or not numbers]
@@ -255,7 +255,8 @@ def run_part(part: str, numbers: list[int], count: int, device: torch.device, lo
     mean_gain = geometric_mean(gains)
     print(f"{part}, {len(gains)} cases: geometric mean {mean_gain:.2f}×, least {min(gains):.2f}×")
     met = all(gain >= case.least_gain for gain, case in zip(gains, cases, strict=True))
-    return met and (len(cases) < GRID_SAMPLE or mean_gain >= LEAST_GRID_MEAN)
+    is_whole_grid = part == "grid" and len(cases) == GRID_SAMPLE
+    return met and (not is_whole_grid or mean_gain >= LEAST_GRID_MEAN)
 
 
 if __name__ == "__main__":
@@ -263,7 +264,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}")
     parser.add_argument("--jobs", type=int, default=1, help="how many cases to tune at a time")
-    parser.add_argument("--cases", type=int, nargs="+", default=[], help="only these, from 1")
+    parser.add_argument("--cases", type=int, nargs="+", default=[], help="case numbers, from 1")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):

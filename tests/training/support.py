@@ -15,6 +15,7 @@ from profiler.tuning.runtime.plan import Plan, plan_key
 from profiler.tuning.runtime.rewrite import LayerRewrite, Pass
 from profiler.tuning.training.pass_search import count_passes
 from profiler.tuning.training.steps import TrainingStep
+from profiler.tuning.training_runtime.step import compile_step, graph_step
 from profiler.tuning.training_runtime.trainable import apply_training_plans
 from profiler.workload.scenario import Workload
 
@@ -71,9 +72,14 @@ def twins(*call_rewrites, device="cpu", dtype=torch.float64, **options):
 
 
 def twins_of(net, *call_rewrites, device="cpu"):
-    """Returns a model of two channels in float64, a tuned stand-in for its twin, and an input."""
+    """Returns `net` in float64, a tuned stand-in for its twin, and an input of two channels."""
     net, x = net.to(device, torch.float64), torch.randn(2, 2, 4, 4).to(device, torch.float64)
     return net, apply_training_plans(copy.deepcopy(net), [plan_for(net, x, *call_rewrites)]), x
+
+
+def compiling_rewrites(device):
+    """Returns the call rewrites that compile a step and, on a GPU, capture it in CUDA graphs."""
+    return [compile_step, graph_step] if device == "cuda" else [compile_step]
 
 
 def skip_code_generation(monkeypatch):

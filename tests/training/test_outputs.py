@@ -7,8 +7,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from profiler.tuning.training_runtime.step import compile_step, graph_step
-from tests.training.support import assert_trains_alike, skip_code_generation, twins_of
+from tests.training.support import (
+    assert_trains_alike,
+    compiling_rewrites,
+    skip_code_generation,
+    twins_of,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:.*tuned module")
 
@@ -19,9 +23,7 @@ def tune(request, monkeypatch):
     device = request.param
     if device == "cpu":
         skip_code_generation(monkeypatch)
-
-    rewrites = [compile_step, *[graph_step] * (device == "cuda")]
-    return lambda net: twins_of(net, *rewrites, device=device)
+    return lambda net: twins_of(net, *compiling_rewrites(device), device=device)
 
 
 class Heads(nn.Module):

@@ -271,7 +271,7 @@ DISTRIBUTED = """
 import os, sys, warnings, profiler, pytest, torch
 from torch.nn.parallel import DistributedDataParallel
 from profiler.tuning.training_runtime.step import compile_step, graph_step
-from tests.training.support import skip_code_generation, twins, twins_of
+from tests.training.support import compiling_rewrites, skip_code_generation, twins, twins_of
 from tests.training.test_outputs import Heads, train_each_head
 from tests.training.test_trainable import assert_trains_alike, steps, uses_its_plan
 
@@ -285,7 +285,7 @@ with pytest.raises(profiler.InputError, match="Tune the module first"):
     profiler.tune(DistributedDataParallel(net), x, backward=True)
 if device == "cpu":
     skip_code_generation(pytest.MonkeyPatch())
-for rewrites in [], [compile_step, graph_step][: 1 + (device == "cuda")]:
+for rewrites in [], compiling_rewrites(device):
     *pair, image = twins_of(Heads(), *rewrites, device=device)
     wrapped = (DistributedDataParallel(it, find_unused_parameters=True) for it in pair)
     assert_trains_alike(*wrapped, lambda it: train_each_head(it, image + rank))

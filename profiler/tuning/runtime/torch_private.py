@@ -133,7 +133,7 @@ def dynamo_for_training() -> AbstractContextManager[object]:
 
 
 def is_plain_backward(grad: torch.Tensor) -> bool:
-    """Returns whether this backward pass is for one gradient, with no second derivative."""
+    """Returns whether this backward pass has neither `is_grads_batched` nor `create_graph`."""
     is_batched = torch._C._functorch.is_legacy_batchedtensor(grad)
     return not (is_batched or torch.is_grad_enabled())
 

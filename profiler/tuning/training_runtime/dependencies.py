@@ -13,7 +13,7 @@ from profiler.tuning.runtime.torch_private import base_of, sets_grad_mode, tree_
 
 
 class Dependencies(NamedTuple):
-    """These may name too much, but never too little."""
+    """What each output is computed from. A node may be listed needlessly, but none is missing."""
 
     of_outputs: list[set[Node]]  # Each has the nodes that went into one output, inputs included.
     inputs: list[Node]
@@ -24,21 +24,21 @@ class Dependencies(NamedTuple):
 
 
 def example_of(node: Any) -> Any:
-    """Returns the stand-in that Dynamo traced a node with. An in-place op has its operand's."""
+    """Returns a node's fake value from Dynamo. An in-place op's is the same as its operand's."""
     return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
 def written_by(node: Node) -> list[Tensor]:
     """Returns what a node makes or changes. One with no result, like `x[0] = y`, changes `x`."""
-    return tensors_in(node) or tensors_in(node.args[:1])
+    return example_tensors_of(node) or example_tensors_of(node.args[:1])
 
 
 def bases_changed_by(node: Node) -> set[int]:
-    """Returns the `id` of each base that a node may change. Such an op returns its operand."""
+    """Returns the `id` of each base that a node may change, judged by it returning an operand."""
     is_pure_method = node.op == "call_method" and not str(node.target).endswith("_")
     if is_pure_method or node.target is getitem or not node.op.startswith("call_"):
         return set()
-    operands = {*map(id, tensors_in(node.all_input_nodes))}
+    operands = {*map(id, example_tensors_of(node.all_input_nodes))}
     return {id(base_of(y)) for y in written_by(node) if id(y) in operands}
 
 
@@ -47,18 +47,19 @@ def returned_by(graph: Graph) -> list[Any]:
     return tree_flatten(graph.output_node().args)[0]
 
 
-def tensors_in(nodes: Any) -> list[Tensor]:
-    """Returns the stand-ins for all the tensors that these nodes give."""
+def example_tensors_of(nodes: Any) -> list[Tensor]:
+    """Returns all the fake tensors in these nodes' values."""
     return tensors_of(map_arg(nodes, example_of))
 
 
 def dependencies_in(graph: Graph) -> Dependencies:
-    """Follows each tensor by its base, so that a write through any view of it counts."""
+    """Returns what each output depends on. A write through any view of a tensor counts too."""
     *nodes, _ = graph.nodes
-    upstream, grad_enabled = defaultdict[int, int](int), True  # Each set of nodes is a bit mask.
+    # This maps the `id` of a node or a base to a mask, in which bit n stands for `nodes[n]`.
+    upstream, grad_enabled = defaultdict[int, int](int), True
 
     def read(*operands: Any) -> int:
-        keys = [*operands, *map(base_of, tensors_in(operands))]
+        keys = [*operands, *map(base_of, example_tensors_of(operands))]
         return reduce(or_, (upstream[id(key)] for key in keys), 0)
 
     for position, node in enumerate(nodes):

@@ -16,19 +16,22 @@ from profiler.tuning.training_runtime.dependencies import (
     bases_changed_by,
     dependencies_in,
     example_of,
+    example_tensors_of,
     returned_by,
-    tensors_in,
     written_by,
 )
 
 GraphCompiler = Callable[[GraphModule, list[Tensor]], Callable[..., Any]]
+_Outputs = dict[int, int]  # This maps the `id` of each output's example to the `id` of its base.
 
 
 def compile_in_parts(
     graph: GraphModule, examples: list[Tensor], compiler: GraphCompiler
 ) -> Callable[..., Any]:
-    """Returns a function like the graph. Most graphs are one part."""
-    part_of = _assign_parts(graph.graph)
+    """Returns a function that computes what the graph does. Most graphs need no cut."""
+    reads = _outputs_read_by_nodes(graph.graph)
+    _use_one_node_per_output(reads)
+    part_of = _assign_parts(reads)
     if not any(part_of.values()):
         return compiler(graph, examples)
     if _changes_across_parts(part_of):  # AOTAutograd can fail on that, or lose a view's base.
@@ -41,52 +44,65 @@ def compile_in_parts(
     return whole.forward
 
 
-def _assign_parts(graph: Graph) -> dict[Node, int]:
-    """Numbers each node's part, and makes later parts read the very tensor that is returned."""
-    base_of_output, differentiated = _differentiable_outputs(graph)
-    last_change = {base: node for node in graph.nodes for base in bases_changed_by(node)}
-    part, part_of, handed_on = 0, dict[Node, int](), dict[int, Node]()
-    seen, made_here, changed_here = set[int](), set[int](), set[int]()
-    for node in graph.nodes:
-        # A view that is taken to write through, or an in-place op, does not use the finished value.
-        bases = {id(base_of(y)) for y in written_by(node)} & last_change.keys()
-        unfinished = {base for base in bases if last_change[base] not in part_of}
-        tensors = (x for x in map(example_of, node.all_input_nodes) if isinstance(x, Tensor))
-        operands = {id(it) for x in tensors for it in (x, base_of(x))}
-        used = operands & base_of_output.keys() if node in differentiated else set()
-        used = {it for it in used if base_of_output[it] not in unfinished}
-        if any(it in made_here or base_of_output[it] in changed_here for it in used):
-            part, made_here, changed_here = part + 1, set(), set()
-        for operand in node.all_input_nodes:
-            if (key := id(example_of(operand))) in used or key in handed_on:
-                node.replace_input_with(operand, handed_on.setdefault(key, operand))
-        part_of[node], made = part, {id(example_of(node))} - seen
-        seen |= made
-        if node.op != "placeholder":
-            made_here |= made
-            changed_here |= bases_changed_by(node)
+def _differentiable_outputs(graph: Graph) -> tuple[_Outputs, set[Node]]:
+    """Returns the outputs that can get a gradient, and the nodes that they are computed from."""
+    dependencies, outputs, nodes = dependencies_in(graph), _Outputs(), set[Node]()
+    trainable = {x for x in dependencies.inputs if getattr(example_of(x), "requires_grad", False)}
+    for node, upstream in zip(returned_by(graph), dependencies.of_outputs, strict=True):
+        y = example_of(node)
+        is_float = isinstance(y, Tensor) and (y.is_floating_point() or y.is_complex())
+        if is_float and upstream & trainable:
+            outputs[id(y)] = id(base_of(y))
+            nodes |= upstream
+    return outputs, nodes
+
+
+def _outputs_read_by_nodes(graph: Graph) -> dict[Node, _Outputs]:
+    """Returns, for every node in order, the graph's outputs that it may send a gradient to."""
+    outputs, in_backward_pass = _differentiable_outputs(graph)
+    last_write = {base: i for i, node in enumerate(graph.nodes) for base in bases_changed_by(node)}
+    reads = {node: _Outputs() for node in graph.nodes}
+    for position, node in enumerate(graph.nodes):
+        if node not in in_backward_pass:
+            continue
+        # An in-place op, or a view that a later one writes through, is still computing its base.
+        written = {id(base_of(y)) for y in written_by(node)}
+        unfinished = {base for base in written if last_write.get(base, -1) >= position}
+        operands = (x for x in map(example_of, node.all_input_nodes) if isinstance(x, Tensor))
+        read = {id(it) for x in operands for it in (x, base_of(x))} & outputs.keys()
+        reads[node] = {key: outputs[key] for key in read if outputs[key] not in unfinished}
+    return reads
+
+
+def _assign_parts(reads: dict[Node, _Outputs]) -> dict[Node, int]:
+    """Starts a new part at each node that reads an output which this part has made or changed."""
+    part, part_of = 0, dict[Node, int]()
+    made_in, changed_in = dict[int, int | None](), dict[int, int]()
+    for node, outputs in reads.items():
+        if any(part in (made_in.get(key), changed_in.get(base)) for key, base in outputs.items()):
+            part += 1
+        part_of[node] = part
+        made_in.setdefault(id(example_of(node)), None if node.op == "placeholder" else part)
+        changed_in |= dict.fromkeys(bases_changed_by(node), part)
     return part_of
 
 
-def _differentiable_outputs(graph: Graph) -> tuple[dict[int, int], set[Node]]:
-    """Returns the `id` of each such output with its base's, and the nodes that went into any."""
-    dependencies, bases, nodes = dependencies_in(graph), dict[int, int](), set[Node]()
-    learning = {x for x in dependencies.inputs if getattr(example_of(x), "requires_grad", False)}
-    for node, upstream in zip(returned_by(graph), dependencies.of_outputs, strict=True):
-        y = example_of(node)
-        if (
-            isinstance(y, Tensor)
-            and upstream & learning
-            and (y.is_floating_point() or y.is_complex())
-        ):
-            bases[id(y)] = id(base_of(y))
-            nodes |= upstream
-    return bases, nodes
+def _use_one_node_per_output(reads: dict[Node, _Outputs]) -> None:
+    """Makes later parts read the very tensor that is returned.
+
+    An in-place op or a needless `contiguous` gives one tensor several nodes. If more than one of
+    them left a part, each could become a copy with a gradient of its own.
+    """
+    node_of_output: dict[int, Node] = {}
+    for node, outputs in reads.items():
+        for operand in node.all_input_nodes:
+            if (key := id(example_of(operand))) in outputs or key in node_of_output:
+                node.replace_input_with(operand, node_of_output.setdefault(key, operand))
 
 
 def _changes_across_parts(part_of: dict[Node, int]) -> bool:
     """Returns whether a part may change in place what an earlier part made."""
-    maker = {id(base_of(y)): node for node in reversed(part_of) for y in tensors_in(node)}
+    maker = {id(base_of(y)): node for node in reversed(part_of) for y in example_tensors_of(node)}
     return any(
         maker[base].op != "placeholder" and part_of[maker[base]] < part
         for node, part in part_of.items()
@@ -95,9 +111,9 @@ def _changes_across_parts(part_of: dict[Node, int]) -> bool:
 
 
 def _compiled_on_first_call(part: GraphModule, compiler: GraphCompiler) -> Callable[..., Any]:
-    """A part's real inputs exist only once the earlier parts have run."""
+    """Defers compiling, since a part's real inputs exist only once the earlier parts have run."""
     output, compiled = part.graph.output_node(), None
-    if is_single := isinstance(output.args[0], Node):
+    if is_single := isinstance(output.args[0], Node):  # The compiler needs a tuple of outputs.
         output.args = (output.args,)
         part.recompile()
 
