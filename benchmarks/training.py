@@ -249,8 +249,7 @@ def run_part(part: str, numbers: list[int], count: int, device: torch.device, lo
         names = chosen(MODELS)
         gains = _in_processes([partial(tune_model, name, device, lock) for name in names], count)
         return all(gain >= MODELS[name] for gain, name in zip(gains, names, strict=True))
-    if not (cases := chosen(LAYERS if part == "layers" else grid_cases())):
-        return True
+    cases = chosen(LAYERS if part == "layers" else grid_cases())
     gains = _in_processes([partial(tune_layer, case, device, lock) for case in cases], count)
     mean_gain = geometric_mean(gains)
     print(f"{part}, {len(gains)} cases: geometric mean {mean_gain:.2f}×, least {min(gains):.2f}×")
@@ -260,7 +259,7 @@ def run_part(part: str, numbers: list[int], count: int, device: torch.device, lo
 
 
 if __name__ == "__main__":
-    parts = ["layers", "grid", "models", "learning"]
+    parts = {"layers": len(LAYERS), "grid": GRID_SAMPLE, "models": len(MODELS), "learning": 1}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}")
     parser.add_argument("--jobs", type=int, default=1, help="how many cases to tune at a time")
@@ -269,6 +268,9 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {min(unknown)}")
+    for part in options.parts or parts:
+        if not all(1 <= number <= parts[part] for number in options.cases):
+            parser.error(f"the part {part} has cases 1 to {parts[part]}; choose among those")
     where = torch.device("cpu" if options.rehearse else "cuda:0")
     with tempfile.TemporaryDirectory() as scratch:
         card = Path(scratch, "card.lock")
