@@ -1,4 +1,4 @@
-"""A compiled step with several outputs, whose gradients must flow as they do in eager mode."""
+"""A compiled step's outputs, which must share memory and get gradients as in eager mode."""
 
 import random
 
@@ -101,6 +101,60 @@ class Filled(nn.Module):
 def test_a_view_keeps_its_base_across_a_cut_or_a_graph_break(tune, breaks):
     net, tuned, x = tune(Filled(breaks))
     assert_trains_alike(net, tuned, lambda module: sum(module(x)).square().sum().backward())
+
+
+def _added_through_a_view(y):
+    y.view(len(y), -1).add_(1)
+    return [y * y]
+
+
+def _changed_after_flattening(y):
+    flat = y.flatten(1)
+    y.mul_(2)
+    return [flat * flat]
+
+
+def _changed_in_a_copy(y):
+    return [y.permute(0, 2, 3, 1).contiguous().relu_().sum() + y]
+
+
+def _returned_twice(y):
+    view = y.flatten(1).unflatten(1, y.shape[1:])
+    return [view, view.add_(1)]
+
+
+SHARING = {
+    "a write through a view": _added_through_a_view,
+    "a write under a view": _changed_after_flattening,
+    "a write to a copy": _changed_in_a_copy,
+    "a write to a copy in a checkpoint": lambda y: checkpoint(
+        _changed_in_a_copy, y, use_reentrant=False
+    ),
+    "a write to a reshaped copy": lambda y: [y.movedim(1, 3).reshape(2, -1).relu_().sum() + y],
+    "a write to a converted copy": lambda y: [y.to(memory_format=torch.channels_last).relu_() + y],
+    "explicit strides": lambda y: [y.as_strided((8, 4), (4, 1)) * 2],
+    "one tensor twice": lambda y: [y, y.add_(1)],
+    "one view twice": _returned_twice,
+    "two copies": lambda y: [y.movedim(1, 3).contiguous(), y.movedim(1, 3).contiguous()],
+}
+
+
+@pytest.mark.parametrize("case", SHARING)
+def test_channels_last_does_not_change_which_tensors_share_memory(tune, case):
+    class Sharing(nn.Sequential):
+        def forward(self, x):
+            return SHARING[case](self[0](x))
+
+    net, tuned, x = tune(Sharing(nn.Conv2d(2, 2, 1)))
+
+    def train(module):
+        outputs = module(x)
+        found = torch.autograd.grad(
+            outputs[-1].sin().sum(), [*outputs, *module.parameters()], allow_unused=True
+        )
+        return outputs, found, outputs[0].data_ptr() == outputs[-1].data_ptr()
+
+    assert_trains_alike(net, tuned, train)
 
 
 class _Reversed(torch.autograd.Function):

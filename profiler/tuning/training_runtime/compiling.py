@@ -12,12 +12,13 @@ from torch.fx import GraphModule, Node, map_arg
 from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, to_channels_last
 from profiler.tuning.runtime.flattening import restride
 from profiler.tuning.runtime.torch_private import compile_for_training
+from profiler.tuning.training_runtime.aliasing import keep_aliasing
 from profiler.tuning.training_runtime.convolutions import (
     PlannedConvolution,
     PlannedConvolutions,
     autocast_to,
 )
-from profiler.tuning.training_runtime.dependencies import example_of
+from profiler.tuning.training_runtime.dependencies import example_of, name_of
 from profiler.tuning.training_runtime.sites import (
     CONVOLUTION_FUNCTIONS,
     Operand,
@@ -45,14 +46,11 @@ def compile_step_graph(
     graph: GraphModule, examples: list[Tensor], convolutions: PlannedConvolutions
 ) -> Callable[..., Any]:
     """Returns a function that computes what the graph does, from the same random numbers."""
-    planned = [
-        _rewrite_node(node, convolutions)
-        for part in graph.modules()
-        if isinstance(part, GraphModule)  # A checkpoint's ops are in a graph of their own.
-        for node in [*part.graph.nodes]
-    ]
+    planned = []
     for part in graph.modules():
-        if isinstance(part, GraphModule):
+        if isinstance(part, GraphModule):  # A checkpoint's ops are in a graph of their own.
+            keep_aliasing(part.graph)
+            planned += [_rewrite_node(node, convolutions) for node in [*part.graph.nodes]]
             part.recompile()
     cudnn = torch.backends.cudnn
     return compile_for_training(
@@ -66,7 +64,7 @@ def compile_step_graph(
 
 def _rewrite_node(node: Node, convolutions: PlannedConvolutions) -> bool:
     """Returns whether the node has become a planned convolution."""
-    name = getattr(node.target, "__name__", str(node.target))
+    name = name_of(node)
     with node.graph.inserting_before(node):
         if node.op == "output":
             node.args = map_arg(node.args, _with_traced_strides)
@@ -76,7 +74,7 @@ def _rewrite_node(node: Node, convolutions: PlannedConvolutions) -> bool:
             # In channels last, the same elements may need a copy.
             if not (node.kwargs or isinstance(node.args[-1], torch.dtype)):
                 node.target = "reshape"
-        elif node.op.startswith("call_") and _DRAWS_BY_LAYOUT.fullmatch(name) and node.args:
+        elif _DRAWS_BY_LAYOUT.fullmatch(name) and node.args:
             node.update_arg(0, map_arg(node.args[0], partial(_with_traced_strides, fix=_pin)))
     return False
 

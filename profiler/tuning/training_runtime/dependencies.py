@@ -28,6 +28,12 @@ def example_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
+def name_of(node: Node) -> str:
+    """Returns the name of the function or method that a node calls, or "" if it calls none."""
+    is_call = node.op in ("call_function", "call_method")
+    return getattr(node.target, "__name__", str(node.target)) if is_call else ""
+
+
 def written_by(node: Node) -> list[Tensor]:
     """Returns what a node makes or changes. One with no result, like `x[0] = y`, changes `x`."""
     return example_tensors_of(node) or example_tensors_of(node.args[:1])

@@ -5,6 +5,7 @@ respect to it, would silently miss all that flows back to it from the other outp
 """
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -29,11 +30,9 @@ def compile_in_parts(
     graph: GraphModule, examples: list[Tensor], compiler: GraphCompiler
 ) -> Callable[..., Any]:
     """Returns a function that computes what the graph does. Most graphs need no cut."""
-    reads = _outputs_read_by_nodes(graph.graph)
-    _use_one_node_per_output(reads)
-    part_of = _assign_parts(reads)
+    part_of = _assign_parts(_outputs_read_by_nodes(graph.graph))
     if not any(part_of.values()):
-        return compiler(graph, examples)
+        return _compile_distinct_outputs(graph, examples, compiler)
     if _changes_across_parts(part_of):  # AOTAutograd can fail on that, or lose a view's base.
         return graph.forward
     whole = split_module(graph, graph, part_of.__getitem__, keep_original_order=True)
@@ -87,19 +86,6 @@ def _assign_parts(reads: dict[Node, _Outputs]) -> dict[Node, int]:
     return part_of
 
 
-def _use_one_node_per_output(reads: dict[Node, _Outputs]) -> None:
-    """Makes later parts read the very tensor that is returned.
-
-    An in-place op or a needless `contiguous` gives one tensor several nodes. If more than one of
-    them left a part, each could become a copy with a gradient of its own.
-    """
-    node_of_output: dict[int, Node] = {}
-    for node, outputs in reads.items():
-        for operand in node.all_input_nodes:
-            if (key := id(example_of(operand))) in outputs or key in node_of_output:
-                node.replace_input_with(operand, node_of_output.setdefault(key, operand))
-
-
 def _changes_across_parts(part_of: dict[Node, int]) -> bool:
     """Returns whether a part may change in place what an earlier part made."""
     maker = {id(base_of(y)): node for node in reversed(part_of) for y in example_tensors_of(node)}
@@ -119,7 +105,26 @@ def _compiled_on_first_call(part: GraphModule, compiler: GraphCompiler) -> Calla
 
     def compiled_part(*inputs: Any) -> Any:
         nonlocal compiled
-        compiled = compiled or compiler(part, [*inputs])
+        compiled = compiled or _compile_distinct_outputs(part, [*inputs], compiler)
         return compiled(*inputs)[0] if is_single else compiled(*inputs)
 
     return compiled_part
+
+
+def _compile_distinct_outputs(
+    graph: GraphModule, examples: list[Tensor], compiler: GraphCompiler
+) -> Callable[..., Any]:
+    """Compiles a graph that returns each tensor once, and repeats the tensor afterwards.
+
+    An in-place op or a needless `contiguous` gives one tensor several nodes. Each that left the
+    compiled graph could become a tensor with a gradient of its own.
+    """
+    returned = returned_by(graph.graph)
+    keys = [id(y if isinstance(y := example_of(node), Tensor) else node) for node in returned]
+    distinct = dict(zip(keys, returned, strict=True))
+    if len(distinct) == len(returned):
+        return compiler(graph, examples)
+    graph.graph.output_node().args = (tuple(distinct.values()),)
+    graph.recompile()
+    compiled, repeat = compiler(graph, examples), itemgetter(*map([*distinct].index, keys))
+    return lambda *inputs: repeat(compiled(*inputs))

@@ -1,0 +1,65 @@
+"""Keeps a change of layout from changing which tensors share their memory.
+
+In channels last, `flatten` may copy where it gave a view, and `contiguous` may give a view where it
+copied. A later write in place would then be lost, or would reach a tensor that it must not.
+"""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.fx import Graph
+
+from profiler.tuning.runtime.flattening import restride
+from profiler.tuning.training_runtime.dependencies import (
+    bases_changed_by,
+    example_of,
+    example_tensors_of,
+    name_of,
+    returned_by,
+    written_by,
+)
+
+_COPIES_BY_LAYOUT = re.compile(r"(view|reshape)(_as)?|flatten|ravel|contiguous")
+
+
+def keep_aliasing(graph: Graph) -> None:
+    """Gives a tensor its traced strides as soon as it is made, if its layout could be noticed."""
+    pending = _storages_whose_layout_matters(graph)
+    last_input = graph.find_nodes(op="placeholder")[-1:]
+    for node in [*graph.nodes]:
+        value = example_of(node)
+        if isinstance(value, Tensor) and (storages := _storages([value]) & pending):
+            pending -= storages
+            users = [*node.users]
+            with graph.inserting_after(last_input[0] if node.op == "placeholder" else node):
+                kept = graph.call_function(_as_traced, (node, tuple(value.shape), value.stride()))
+            kept.meta["example_value"] = value
+            for user in users:
+                user.replace_input_with(node, kept)
+
+
+def _storages_whose_layout_matters(graph: Graph) -> set[UntypedStorage]:
+    # Whoever gets an output may write to it, so it counts as written at the end.
+    written_later = _storages(example_tensors_of(returned_by(graph)))
+    found = set(written_later)
+    for node in reversed(graph.nodes):
+        name, operand = name_of(node), _storages(example_tensors_of(node.args[:1]))
+        if _COPIES_BY_LAYOUT.fullmatch(name) or (name == "to" and "memory_format" in node.kwargs):
+            if written_later & (operand | _storages(example_tensors_of(node))):
+                found |= operand
+        elif name.startswith("as_strided"):
+            found |= operand
+        if bases_changed_by(node):
+            written_later |= _storages(written_by(node))
+    return found
+
+
+def _storages(tensors: list[Tensor]) -> set[UntypedStorage]:
+    return {x.untyped_storage() for x in tensors if x.layout == torch.strided}
+
+
+def _as_traced(x: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """The traced shape differs if a later op changes it in place, as `squeeze_` does."""
+    return restride(x, strides) if x.shape == shape else x
