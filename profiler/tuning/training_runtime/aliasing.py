@@ -6,13 +6,14 @@ copied. A later write in place would then be lost, or would reach a tensor that 
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.fx import Graph
 
 from profiler.tuning.runtime.flattening import restride
-from profiler.tuning.training_runtime.dependencies import (
+from profiler.tuning.training_runtime.nodes import (
     bases_changed_by,
     example_of,
     example_tensors_of,
@@ -21,19 +22,20 @@ from profiler.tuning.training_runtime.dependencies import (
     written_by,
 )
 
+# Whether these ops return a view or a copy depends on their operand's strides.
 _COPIES_BY_LAYOUT = re.compile(r"(view|reshape)(_as)?|flatten|ravel|contiguous")
 
 
 def keep_aliasing(graph: Graph) -> None:
-    """Gives a tensor its traced strides as soon as it is made, if its layout could be noticed."""
+    """Restores a tensor's eager strides right after it is made, wherever its layout matters."""
     pending = _storages_whose_layout_matters(graph)
-    last_input = graph.find_nodes(op="placeholder")[-1:]
+    inputs = graph.find_nodes(op="placeholder")
     for node in [*graph.nodes]:
         value = example_of(node)
-        if isinstance(value, Tensor) and (storages := _storages([value]) & pending):
+        if isinstance(value, Tensor) and (storages := _storages_of(node) & pending):
             pending -= storages
             users = [*node.users]
-            with graph.inserting_after(last_input[0] if node.op == "placeholder" else node):
+            with graph.inserting_after(inputs[-1] if node.op == "placeholder" else node):
                 kept = graph.call_function(_as_traced, (node, tuple(value.shape), value.stride()))
             kept.meta["example_value"] = value
             for user in users:
@@ -41,13 +43,18 @@ def keep_aliasing(graph: Graph) -> None:
 
 
 def _storages_whose_layout_matters(graph: Graph) -> set[UntypedStorage]:
-    # Whoever gets an output may write to it, so it counts as written at the end.
-    written_later = _storages(example_tensors_of(returned_by(graph)))
+    """Returns the storages of outputs, and of the operands that another layout would affect.
+
+    Those are the operands of `as_strided`, and of each op that gives a view or a copy when its
+    operand or its result is written later.
+    """
+    # The caller may write to an output, so it counts as written at the end.
+    written_later = _storages_of(returned_by(graph))
     found = set(written_later)
     for node in reversed(graph.nodes):
-        name, operand = name_of(node), _storages(example_tensors_of(node.args[:1]))
+        name, operand = name_of(node), _storages_of(node.args[:1])
         if _COPIES_BY_LAYOUT.fullmatch(name) or (name == "to" and "memory_format" in node.kwargs):
-            if written_later & (operand | _storages(example_tensors_of(node))):
+            if written_later & (operand | _storages_of(node)):
                 found |= operand
         elif name.startswith("as_strided"):
             found |= operand
@@ -56,10 +63,17 @@ def _storages_whose_layout_matters(graph: Graph) -> set[UntypedStorage]:
     return found
 
 
+def _storages_of(nodes: Any) -> set[UntypedStorage]:
+    return _storages(example_tensors_of(nodes))
+
+
 def _storages(tensors: list[Tensor]) -> set[UntypedStorage]:
     return {x.untyped_storage() for x in tensors if x.layout == torch.strided}
 
 
 def _as_traced(x: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """The traced shape differs if a later op changes it in place, as `squeeze_` does."""
+    """Returns `x` with the traced strides, or unchanged if it does not have the traced shape.
+
+    After an op such as `squeeze_`, Dynamo has only the later shape and strides, which do not fit.
+    """
     return restride(x, strides) if x.shape == shape else x

@@ -18,7 +18,7 @@ from profiler.tuning.training_runtime.convolutions import (
     PlannedConvolutions,
     autocast_to,
 )
-from profiler.tuning.training_runtime.dependencies import example_of, name_of
+from profiler.tuning.training_runtime.nodes import example_of, name_of
 from profiler.tuning.training_runtime.sites import (
     CONVOLUTION_FUNCTIONS,
     Operand,

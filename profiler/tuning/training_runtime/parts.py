@@ -13,9 +13,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
 from profiler.tuning.runtime.torch_private import base_of
-from profiler.tuning.training_runtime.dependencies import (
+from profiler.tuning.training_runtime.dependencies import dependencies_in
+from profiler.tuning.training_runtime.nodes import (
     bases_changed_by,
-    dependencies_in,
     example_of,
     example_tensors_of,
     returned_by,
@@ -114,10 +114,10 @@ def _compiled_on_first_call(part: GraphModule, compiler: GraphCompiler) -> Calla
 def _compile_distinct_outputs(
     graph: GraphModule, examples: list[Tensor], compiler: GraphCompiler
 ) -> Callable[..., Any]:
-    """Compiles a graph that returns each tensor once, and repeats the tensor afterwards.
+    """Compiles the graph without its duplicate outputs, and puts them back after each call.
 
-    An in-place op or a needless `contiguous` gives one tensor several nodes. Each that left the
-    compiled graph could become a tensor with a gradient of its own.
+    An in-place op or a needless `contiguous` gives one tensor several nodes. If the compiled graph
+    returned them all, each could become a separate tensor with only its own gradient.
     """
     returned = returned_by(graph.graph)
     keys = [id(y if isinstance(y := example_of(node), Tensor) else node) for node in returned]
@@ -126,5 +126,6 @@ def _compile_distinct_outputs(
         return compiler(graph, examples)
     graph.graph.output_node().args = (tuple(distinct.values()),)
     graph.recompile()
-    compiled, repeat = compiler(graph, examples), itemgetter(*map([*distinct].index, keys))
-    return lambda *inputs: repeat(compiled(*inputs))
+    compiled = compiler(graph, examples)
+    with_repeats = itemgetter(*(list(distinct).index(key) for key in keys))
+    return lambda *inputs: with_repeats(compiled(*inputs))
