@@ -5,6 +5,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import profiler
 from profiler.tuning.generated import SWITCH, is_generated
@@ -14,7 +15,7 @@ from profiler.tuning.rewrites.depth import stack_depth, sum_over_depth
 from profiler.tuning.rewrites.dilation import dilation_to_batch
 from profiler.tuning.rewrites.fft import fft
 from profiler.tuning.rewrites.folding import fold_height, fold_width
-from profiler.tuning.rewrites.gradients import adjoint
+from profiler.tuning.rewrites.gradients import adjoint, flip_weight
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.rewrites.matmul import matmul
 from profiler.tuning.rewrites.overlap_add import overlap_add
@@ -24,6 +25,7 @@ from profiler.tuning.rewrites.subpixel import subpixel
 from profiler.tuning.runtime.rewrite import Pass, is_exact
 from profiler.tuning.training.pass_search import pass_candidates
 from profiler.tuning.training_runtime.convolutions import PlannedConvolution
+from profiler.tuning.training_runtime.host_time import with_less_host_time
 from profiler.tuning.training_runtime.pass_check import PassCheck
 from profiler.tuning.training_runtime.passes import LayerPass
 from tests.training.support import DEVICE, site_of_layer, spoil
@@ -50,7 +52,8 @@ REWRITTEN = [
 def test_every_rewrite_that_can_train_in_float64_is_listed():
     listed = {step[0].name for _, steps in REWRITTEN for step in steps}
     unlisted = {it.name for it in LAYER_REWRITES if not it.generated} - listed
-    assert unlisted == {"adjoint", "cudnn_fused", "fold_batch_norm", "lower_precision"}
+    of_one_gradient = {"adjoint", "flip_weight"}
+    assert unlisted == of_one_gradient | {"cudnn_fused", "fold_batch_norm", "lower_precision"}
 
 
 @pytest.mark.parametrize(("conv", "steps"), REWRITTEN, ids=[it[-1][0].name for _, it in REWRITTEN])
@@ -72,7 +75,8 @@ def test_any_candidate_of_any_pass_is_right(chain, name, choice):
     site = site_of_layer(conv, x)
     layer, y = site.as_layer()
     options = pass_candidates(layer, name)
-    options += [((adjoint,),)] * len(options) if name == Pass.INPUT_GRADIENT else []
+    if name == Pass.INPUT_GRADIENT:
+        options += [((adjoint,),), ((adjoint,), (flip_weight,))] * len(options)
     steps = options[choice % len(options)]
     assume(is_exact(layer, steps))
     planned = PlannedConvolution(site, layer, y, dict.fromkeys(Pass, ()) | {name: steps})
@@ -125,6 +129,42 @@ def test_a_gradients_graph_has_no_forward_pass_and_copies_no_unread_operand():
     for name in (Pass.INPUT_GRADIENT, Pass.WEIGHT_GRADIENT):
         code = LayerPass(site, *site.as_layer(), name, (LAST,))._graph.code
         assert ("convolution.default" in code, code.count("aten.clone")) == (False, 1)
+
+
+def test_gradcheck_holds_the_adjoint_with_a_flipped_weight():
+    conv = nn.Conv2d(4, 6, (3, 2), padding=(1, 0), dilation=(2, 1), groups=2).double()
+    x = torch.randn(2, 4, 6, 5, dtype=torch.float64, requires_grad=True)
+    site, flipped = site_of_layer(conv, x), {Pass.INPUT_GRADIENT: ((adjoint,), (flip_weight,))}
+    planned = PlannedConvolution(site, *site.as_layer(), dict.fromkeys(Pass, ()) | flipped)
+    assert torch.autograd.gradcheck(planned, (x, conv.weight, conv.bias), fast_mode=True)
+
+
+def ops_run_by(layer_pass, operands):
+    with torch.no_grad(), torch.profiler.profile() as recorded:
+        layer_pass(*operands)
+    return [e.name for e in recorded.events() if "::" in e.name and e.cpu_parent is None]
+
+
+def test_a_small_depthwise_layers_output_and_input_gradient_are_one_op_each(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv(SWITCH, "1")
+    conv = nn.Conv2d(2, 2, 3, padding=1, groups=2, bias=False).to(DEVICE)
+    site = site_of_layer(conv, x := torch.randn(1, 2, 4, 4, device=DEVICE))
+    layer, y = site.as_layer()
+    for name in (Pass.OUTPUT, Pass.INPUT_GRADIENT):
+        steps = next(it for it in pass_candidates(layer, name) if "contiguous" in it[-1])
+        ops = ops_run_by(LayerPass(site, layer, y, name, steps), (x, conv.weight))
+        assert ops == ["fuseprof::depthwise_convolution"]
+
+
+def test_a_chain_of_views_becomes_one_whatever_the_offset_and_layout_of_its_base():
+    def views(x):
+        return x.t()[1:].unflatten(1, (2, 2)).permute(2, 0, 1)[1] + x.t().t().sum()
+
+    merged = with_less_host_time(make_fx(views, tracing_mode="fake")(torch.empty(4, 3)))
+    assert sum(node.op == "call_function" for node in merged.graph.nodes) == 3
+    for x in (torch.randn(4, 3), torch.randn(6, 3)[2:], torch.randn(3, 4).t()):
+        torch.testing.assert_close(merged(x), views(x))
 
 
 @pytest.mark.parametrize("name", Pass)

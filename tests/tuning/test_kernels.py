@@ -209,6 +209,33 @@ def test_the_depthwise_kernel_on_transposed_layers(layer, layout, lanes, offset)
     assert_right_and_in_bounds(layer, depthwise_kernel(layer, layout, 6, lanes), offset)
 
 
+@pytest.mark.parametrize(
+    ("size", "taps", "stride", "extra", "rows"),
+    [
+        ((245,), (4,), 1, None, 1),
+        ((14, 23), (3, 2), 1, None, 3),
+        ((9, 12), (3, 3), 2, [1, 0], 4),
+    ],
+    ids=["a row", "an image", "transposed"],
+)
+def test_the_depthwise_kernel_gives_a_large_channel_whole_programs(size, taps, stride, extra, rows):
+    weight, rank = exact_in_tf32((2, 1, *taps)).to(DEVICE) / 4, len(size)
+    more = {"output_padding": extra, "bias": torch.randn(2, device=DEVICE), "has_residual": True}
+    layer = make_layer((2, 2, *size), weight, [stride] * rank, [1] * rank, groups=2, **more)
+    rewritten = depthwise_kernel(layer, "contiguous", rows, 1)
+    assert rewritten.compute.launch.constants["PROGRAMS_IN_PLANE"]
+    assert_right_and_in_bounds(layer, rewritten, 0)
+
+
+@each_kernel
+def test_a_later_launch_may_have_other_pointers_and_another_alignment(rewrite, arguments, groups):
+    layer = small_layer(groups, has_residual=True)
+    rewritten = rewrite(layer, *arguments)
+    for offset in (0, 0, 1, 1):
+        assert_right_and_in_bounds(layer, rewritten, offset)
+    assert len(rewritten.compute.launch.binaries) == (2 if DEVICE == "cuda" else 0)
+
+
 def assert_gradient_is_right_and_in_bounds(layer, rewritten, offset):
     call, like = rewritten.compute, {"dtype": layer.weight.dtype, "device": DEVICE}
     values = [exact_in_tf32(shape).to(**like) for shape in (layer.input_shape, layer.output_shape)]

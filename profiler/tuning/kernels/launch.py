@@ -6,17 +6,18 @@ which fuseprof's tables read the convolution.
 
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cache, cached_property, partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from profiler.tuning.kernels.epilogue import activation_constants, activation_name
 from profiler.tuning.kernels.language import HAS_TRITON
+from profiler.tuning.runtime.custom_ops import custom_op
 from profiler.tuning.runtime.flattening import restride
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.rewrite import require
@@ -34,7 +35,8 @@ GEOMETRY_SCHEMA = (
 _KERNEL_OP_SCHEMA = f"(Tensor x, Tensor packed, Tensor bias, Tensor? residual, {GEOMETRY_SCHEMA}"
 
 
-class Launch(NamedTuple):
+@dataclass(frozen=True)
+class Launch:
     """All that one launch needs beside its tensors. The op takes it as JSON."""
 
     input_shape: Sequence[int]
@@ -43,6 +45,15 @@ class Launch(NamedTuple):
     output_strides: Sequence[int]
     programs: int
     constants: dict[str, Any]  # These are the kernel's constexpr arguments, and Triton's options.
+
+    @cached_property
+    def binaries(self) -> dict[Any, tuple[Callable[..., None], list[Any]]]:
+        """The launchers that Triton has compiled, each with its constexpr arguments in order."""
+        return {}
+
+    def to_json(self) -> str:
+        """Returns the text that `parse_launch` reads."""
+        return json.dumps(astuple(self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,9 +121,10 @@ def with_kernel(
         constants | activation_constants(layer) | {"enable_fp_fusion": True},
     )
     fused = ["add" if layer.has_residual else "", activation_name(layer)]
-    op, arguments = _kernel_op(kernel, fused), (*op_geometry(layer), json.dumps(launch))
+    op, arguments = _kernel_op(kernel, fused), (*op_geometry(layer), launch.to_json())
     call = KernelCall(kernel, launch, layer.has_residual, op, arguments)
-    bias = layer.weight.new_zeros(layer.output_shape[1]) if layer.bias is None else layer.bias
+    like: Any = {"dtype": layer.weight.dtype, "device": layer.weight.device}
+    bias = torch.zeros(layer.output_shape[1], **like) if layer.bias is None else layer.bias
     return replace(layer, weight=packed_weight, bias=bias.contiguous(), compute=call)
 
 
@@ -132,18 +144,30 @@ def launch_into(
     residual: Tensor | None,
 ) -> None:
     """Fills `y`. Operands are copied only if their strides are not the kernel's."""
-    if not HAS_TRITON:
-        raise RuntimeError("Triton is not installed")
     # The kernel has its sizes compiled in, so other ones would take it out of bounds.
     fits = [*x.shape] == launch.input_shape and x.dtype == packed_weight.dtype
     if not fits or (residual is not None and residual.shape != y.shape):
         raise ValueError("a generated kernel was given other operands than it was built for")
     x = restride(x, tuple(launch.input_strides))
     residual = None if residual is None else restride(residual, y.stride())
-    with torch.cuda.device_of(x):
-        kernel[(launch.programs,)](
-            x, packed_weight, bias, residual, y, x.size(0), **launch.constants
-        )
+    start_kernel(kernel, launch, (x, packed_weight, bias, residual, y), launch.input_shape[0])
+
+
+def start_kernel(kernel: Any, launch: Launch, tensors: Sequence[Any], *numbers: int) -> None:
+    """Launches a kernel. Triton's own search for its binary takes longer than the launch does."""
+    device = tensors[0].get_device()
+    # Triton compiles for each pointer's type, and for whether it is aligned.
+    key = device, *[x is None or (x.dtype, x.data_ptr() % 16) for x in tensors]
+    if (found := launch.binaries.get(key)) and device == torch.cuda.current_device():
+        found[0](*tensors, *numbers, *found[1])
+        return
+    if not HAS_TRITON:
+        raise RuntimeError("Triton is not installed")
+    with torch.cuda.device(device):
+        binary = kernel[(launch.programs,)](*tensors, *numbers, **launch.constants)
+    if binary is not None:  # Triton's interpreter compiles nothing.
+        names = kernel.arg_names[len(tensors) + len(numbers) :]
+        launch.binaries[key] = binary[launch.programs, 1, 1], [launch.constants[n] for n in names]
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
@@ -156,15 +180,8 @@ def dense_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
 
 def _kernel_op(kernel: Any, fused: Sequence[str]) -> Any:
     """Returns the op of this kernel and epilogue, such as `rolling_convolution_add_relu`."""
-    # Several emitted files may share a process, and the first defines the op. A kernel whose
-    # arguments or packed weight change therefore needs a new name.
     name = "_".join([kernel.__name__.removeprefix("fuseprof_"), *filter(None, fused)])
-    if not hasattr(torch.ops.fuseprof, name):
-        qualified = f"fuseprof::{name}"
-        torch.library.define(qualified, _KERNEL_OP_SCHEMA, tags=(torch.Tag.needs_exact_strides,))
-        torch.library.impl(qualified, "default", partial(_run_kernel_op, kernel))
-        torch.library.register_fake(qualified, _empty_output)
-    return getattr(torch.ops.fuseprof, name).default
+    return custom_op(name, _KERNEL_OP_SCHEMA, partial(_run_kernel_op, kernel), _empty_output)
 
 
 def _run_kernel_op(kernel: Any, x: Tensor, *arguments: Any) -> Tensor:
@@ -183,4 +200,4 @@ def parse_launch(text: str) -> Launch:
     """Reads an op's last argument."""
     launch = Launch(*json.loads(text))
     constants = launch.constants.items()  # Triton takes tuples, which JSON has turned into lists.
-    return launch._replace(constants={k: tuple(v) if type(v) is list else v for k, v in constants})
+    return replace(launch, constants={k: tuple(v) if type(v) is list else v for k, v in constants})

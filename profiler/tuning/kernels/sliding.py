@@ -25,6 +25,7 @@ from profiler.tuning.runtime.rewrite import require
 
 _SLIDING_WARPS, _THREADS_IN_WARP = 4, 32
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
+_MAX_ROUNDING_UP = 1.2  # Giving each channel whole programs may add this factor of lanes.
 _MAX_UNROLLED_LOADS = 64  # Triton's compile time soars with more loads in a kernel.
 
 
@@ -50,9 +51,11 @@ def fuseprof_depthwise_convolution(
     SPREAD_RIGHT: tl.constexpr,
     ABOVE: tl.constexpr,  # This is the padding.
     LEFT: tl.constexpr,
+    FLIPPED: tl.constexpr,  # The taps are read from the last to the first.
     ROWS: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK: tl.constexpr,
+    PROGRAMS_IN_PLANE: tl.constexpr,  # This is 0 if a program has several channels or images.
     UNROLL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
@@ -60,16 +63,25 @@ def fuseprof_depthwise_convolution(
 ) -> None:
     """Computes BLOCK strips."""
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
+    TAPS: tl.constexpr = KERNEL_HEIGHT * KERNEL_WIDTH
     STRIPS_DOWN: tl.constexpr = (OUT_HEIGHT + ROWS - 1) // ROWS
-    # Lanes count through BLOCK_C channels, and then through the columns, the other channels, the
-    # rows and the images. A program so has neighbouring columns, which share their inputs.
-    lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    y_column = lane // BLOCK_C % OUT_WIDTH
-    channel = lane // (BLOCK_C * OUT_WIDTH) % CHANNEL_BLOCKS * BLOCK_C + lane % BLOCK_C
-    y_top = lane // (BLOCK_C * OUT_WIDTH * CHANNEL_BLOCKS) % STRIPS_DOWN * ROWS
-    image = lane // (BLOCK_C * OUT_WIDTH * CHANNEL_BLOCKS * STRIPS_DOWN)
-    has_channel = channel < CHANNELS
-    wanted = has_channel & (image < batch)
+    if PROGRAMS_IN_PLANE:  # The channel is a scalar, so a thread loads each tap only once.
+        plane = tl.program_id(0) // PROGRAMS_IN_PLANE
+        lane = tl.program_id(0) % PROGRAMS_IN_PLANE * BLOCK + tl.arange(0, BLOCK)
+        y_column = lane % OUT_WIDTH if STRIPS_DOWN > 1 else lane
+        y_top = lane // OUT_WIDTH * ROWS if STRIPS_DOWN > 1 else 0
+        image, channel = plane // CHANNELS, plane % CHANNELS
+        has_channel, wanted = channel < CHANNELS, lane < STRIPS_DOWN * OUT_WIDTH
+    else:
+        # Lanes count through BLOCK_C channels, and then through the columns, the other channels,
+        # the rows and the images. A program so has neighbouring columns, which share their inputs.
+        lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        y_column = lane // BLOCK_C % OUT_WIDTH
+        channel = lane // (BLOCK_C * OUT_WIDTH) % CHANNEL_BLOCKS * BLOCK_C + lane % BLOCK_C
+        y_top = lane // (BLOCK_C * OUT_WIDTH * CHANNEL_BLOCKS) % STRIPS_DOWN * ROWS
+        image = lane // (BLOCK_C * OUT_WIDTH * CHANNEL_BLOCKS * STRIPS_DOWN)
+        has_channel = channel < CHANNELS
+        wanted = has_channel & (image < batch)
 
     # A plane is where the lane's image and channel begin. Its pixels are PIXEL elements apart.
     PIXEL: tl.constexpr = CHANNELS if CHANNELS_LAST else 1
@@ -81,7 +93,8 @@ def fuseprof_depthwise_convolution(
         y_plane = (image * CHANNELS + channel) * (OUT_HEIGHT * OUT_WIDTH)
 
     # Triton has no arrays in registers. Tuples of vectors stand in for them.
-    sums = (tl.load(bias_ptr + channel, has_channel).to(tl.float32),) * ROWS
+    bias = tl.load(bias_ptr + channel, has_channel).to(tl.float32)
+    sums = (tl.broadcast_to(bias, (BLOCK,)),) * ROWS
     top = y_top * STRIDE_DOWN // SPREAD_DOWN
     for kx in tl.range(KERNEL_WIDTH, loop_unroll_factor=UNROLL):
         column = y_column * STRIDE_RIGHT - LEFT + kx
@@ -95,9 +108,10 @@ def fuseprof_depthwise_convolution(
             inside = has_column & (row >= 0) & (row < HEIGHT)
             value = tl.load(corner + i // SPREAD_DOWN * WIDTH * PIXEL, inside, 0.0)
             inputs += (value.to(tl.float32),)
-        for ky in tl.static_range(KERNEL_HEIGHT):  # The weight has its channels last.
-            tap = tl.load(weight_ptr + (ky * KERNEL_WIDTH + kx) * CHANNELS + channel, has_channel)
-            taps += (tap.to(tl.float32),)
+        for ky in tl.static_range(KERNEL_HEIGHT):  # The weight has the same layout as x.
+            tap = TAPS - 1 - ky * KERNEL_WIDTH - kx if FLIPPED else ky * KERNEL_WIDTH + kx
+            offset = tap * CHANNELS + channel if CHANNELS_LAST else channel * TAPS + tap
+            taps += (tl.load(weight_ptr + offset, has_channel).to(tl.float32),)
         for r in tl.static_range(ROWS):
             total = sums[r]
             for ky in tl.static_range(KERNEL_HEIGHT):
@@ -143,17 +157,18 @@ def as_sliding_strips(layer: Layer, channels_last: bool, rows: int, lanes: int) 
     require(rows % down.spread == 0, "strips of whole strides")
     block_c = _channel_block(layer) if channels_last else 1
     block = _SLIDING_WARPS * _THREADS_IN_WARP * lanes
-    strips = batch * blocks_of(down.output_size, rows) * across.output_size
-    weight = (
-        layer.weight.flip([*range(2, layer.weight.dim())]) if layer.transposed else layer.weight
-    )
+    strips = blocks_of(down.output_size, rows) * across.output_size  # One channel has this many.
+    by_plane = not channels_last and round_up(strips, block) <= _MAX_ROUNDING_UP * strips
+    programs_in_plane = blocks_of(strips, block) if by_plane else 0
+    programs = blocks_of(batch * strips * round_up(channels, block_c), block)
+    axis = -1 if channels_last else 0
     loads = ((rows - 1) * down.stride + 2 * down.taps) * across.taps
     return with_kernel(
         layer,
         fuseprof_depthwise_convolution,
-        weight.movedim(0, -1).contiguous().movedim(-1, 0),
+        layer.weight.movedim(0, axis).contiguous().movedim(axis, 0),
         channels_last=channels_last,
-        programs=blocks_of(strips * round_up(channels, block_c), block),
+        programs=batch * channels * programs_in_plane or programs,
         CHANNELS=channels,
         CHANNELS_LAST=channels_last,
         HEIGHT=down.size,
@@ -168,9 +183,11 @@ def as_sliding_strips(layer: Layer, channels_last: bool, rows: int, lanes: int) 
         SPREAD_RIGHT=across.spread,
         ABOVE=down.padding,
         LEFT=across.padding,
+        FLIPPED=layer.transposed,
         ROWS=rows,
         BLOCK_C=block_c,
         BLOCK=block,
+        PROGRAMS_IN_PLANE=programs_in_plane,
         UNROLL=across.taps if loads <= _MAX_UNROLLED_LOADS else 1,
         num_warps=_SLIDING_WARPS,
         num_stages=1,

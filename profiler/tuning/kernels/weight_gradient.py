@@ -4,7 +4,6 @@ Several programs share each channel's positions, and each stores its own sums. T
 so the kernels need no atomics and give the same bits on every run.
 """
 
-import json
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 
 from profiler.tuning.kernels.geometry import height_and_width
-from profiler.tuning.kernels.language import HAS_TRITON
 from profiler.tuning.kernels.launch import (
     GEOMETRY_SCHEMA,
     Launch,
@@ -21,7 +19,9 @@ from profiler.tuning.kernels.launch import (
     op_geometry,
     parse_launch,
     require_plain_convolution,
+    start_kernel,
 )
+from profiler.tuning.runtime.custom_ops import custom_op
 from profiler.tuning.runtime.flattening import restride
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.rewrite import require
@@ -83,7 +83,7 @@ def with_gradient_kernel(
         programs,
         sizes | constants | {"enable_fp_fusion": True},
     )
-    arguments = *op_geometry(layer), json.dumps(launch)
+    arguments = *op_geometry(layer), launch.to_json()
     return replace(layer, compute=GradientCall(kernel, launch, _gradient_op(kernel), arguments))
 
 
@@ -91,25 +91,18 @@ def launch_gradient_into(
     sums: Tensor, kernel: Any, launch: Launch, x: Tensor, grad: Tensor
 ) -> None:
     """Fills `sums`."""
-    if not HAS_TRITON:
-        raise RuntimeError("Triton is not installed")
     outputs = launch.constants["OUT_HEIGHT"] * launch.constants["OUT_WIDTH"]
     fits = [*x.shape] == launch.input_shape and x.dtype == grad.dtype
     if not fits or grad.numel() != x.size(0) * x.size(1) * outputs:
         raise ValueError("a generated kernel was given other operands than it was built for")
     x = restride(x, tuple(launch.input_strides))
-    with torch.cuda.device_of(x):
-        kernel[(launch.programs,)](x, grad.contiguous(), sums, **launch.constants)
+    start_kernel(kernel, launch, (x, grad.contiguous(), sums))
 
 
 def _gradient_op(kernel: Any) -> Any:
     name = kernel.__name__.removeprefix("fuseprof_")
-    if not hasattr(torch.ops.fuseprof, name):
-        qualified, schema = f"fuseprof::{name}", f"(Tensor grad, Tensor x, {GEOMETRY_SCHEMA}"
-        torch.library.define(qualified, schema, tags=(torch.Tag.needs_exact_strides,))
-        torch.library.impl(qualified, "default", partial(_run_gradient_op, kernel))
-        torch.library.register_fake(qualified, _empty_sums)
-    return getattr(torch.ops.fuseprof, name).default
+    schema = f"(Tensor grad, Tensor x, {GEOMETRY_SCHEMA}"
+    return custom_op(name, schema, partial(_run_gradient_op, kernel), _empty_sums)
 
 
 def _run_gradient_op(kernel: Any, grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:

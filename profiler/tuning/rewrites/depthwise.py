@@ -10,6 +10,7 @@ from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.rewrite import Candidate, Priority, generated_rewrite
 
 _MAX_SLIDING_TAPS, _MAX_SLIDING_HEIGHT = 121, 32
+_FEW_TAPS = 9  # With no more, and no stride, a thread has registers for a second strip.
 _STRIP_HEIGHTS = (1, 2, 4, 7, 8, 14, 16)
 _MAX_STRIP_INPUTS = 80  # A thread can hold this many inputs of one column, in up to four lanes.
 
@@ -19,7 +20,7 @@ def _cheapest_height(layer: Layer, is_last: bool, lanes: int) -> int:
     down, _ = strip_axes(layer, is_last)
 
     def inputs(rows: int) -> int:
-        return (rows - 1) * down.stride + down.taps
+        return (rows - 1) * min(down.stride, down.taps) + down.taps
 
     heights = [round_up(rows, down.spread) for rows in _STRIP_HEIGHTS]
     most = _MAX_STRIP_INPUTS // max(lanes, 4)
@@ -34,7 +35,9 @@ def _depthwise_candidates(layer: Layer) -> Iterator[Candidate]:
     if prod(kernel) > _MAX_SLIDING_TAPS or max(kernel) > _MAX_SLIDING_HEIGHT:
         return
     priority = Priority.NEARLY_CERTAIN
-    for is_last, lanes in [(True, 2), (True, 4), (False, 1 if len(kernel) == 2 else 4)]:
+    is_light = prod(kernel) <= _FEW_TAPS and (layer.transposed or max(layer.stride) == 1)
+    contiguous_lanes = 4 if len(kernel) == 1 else 2 if is_light else 1
+    for is_last, lanes in [(True, 2), (True, 4), (False, contiguous_lanes)]:
         layout, rows = (
             channels_last if is_last else contiguous,
             _cheapest_height(layer, is_last, lanes),

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from profiler.tuning.runtime.capture import op_name
+from profiler.tuning.runtime.custom_ops import custom_op
 from profiler.tuning.runtime.flattening import restride
 from profiler.tuning.runtime.origins import Retracing
 from profiler.tuning.runtime.rewrite import FlatFunction, call_rewrite
@@ -44,14 +45,10 @@ def _run_fused_op(
 
 def _fused_op() -> Any:
     """Returns cuDNN's fused ops as a custom op, since the compiler cannot infer their shapes."""
-    # Several emitted files may share a process. An op whose arguments change needs a new name.
-    if not hasattr(torch.ops.fuseprof, "cudnn_fused"):
-        name = "fuseprof::cudnn_fused"
-        schema = torch.library.infer_schema(_run_fused_op, mutates_args=())
-        torch.library.define(name, schema, tags=(torch.Tag.needs_exact_strides,))
-        torch.library.impl(name, "default", _run_fused_op)
-        torch.library.register_fake(name, lambda x, *args: x.new_empty_strided(*args[-2:]))
-    return torch.ops.fuseprof.cudnn_fused.default
+    schema = torch.library.infer_schema(_run_fused_op, mutates_args=())
+    return custom_op(
+        "cudnn_fused", schema, _run_fused_op, lambda x, *args: x.new_empty_strided(*args[-2:])
+    )
 
 
 def _replace_fused_ops(graph: GraphModule) -> None:

@@ -74,7 +74,8 @@ def overlap_add(layer: Layer) -> Layer:
     require_same_precision(layer)
     blocks, rank = _blocks_per_axis(layer), len(layer.stride)
     axes = zip(blocks, layer.stride, layer.weight.shape[2:], strict=True)
-    weight = F.pad(layer.weight, [n for m, s, k in reversed([*axes]) for n in (0, m * s - k)])
+    ends = [n for m, s, k in reversed([*axes]) for n in (0, m * s - k)]
+    weight = F.pad(layer.weight, ends) if any(ends) else layer.weight
     weight = weight.reshape(*weight.shape[:2], *_interleaved(blocks, layer.stride))
     # For each input channel, the columns are ordered by block, by phase and by output channel.
     weight = weight.permute(0, *range(2, 2 + 2 * rank, 2), *range(3, 2 + 2 * rank, 2), 1)

@@ -61,6 +61,8 @@ def convolution_in(key: str) -> str:
 
 def nearest_plan(plans: Sequence[Plan], tensors: Sequence[Tensor]) -> Plan:
     """Returns the plan that was tuned for these shapes, or else for the nearest size."""
+    if len(plans) == 1:  # A training step asks on every call.
+        return plans[0]
     size = sum(x.numel() for x in tensors)
 
     def distance(plan: Plan) -> tuple[bool, float]:

@@ -14,7 +14,7 @@ from profiler.tuning import estimates
 from profiler.tuning.candidates import candidates, step_names
 from profiler.tuning.generated import compile_side_by_side, is_generated
 from profiler.tuning.layer_group import TF32_ERROR
-from profiler.tuning.rewrites.gradients import adjoint
+from profiler.tuning.rewrites.gradients import adjoint, flip_weight
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.plan import plan_key
@@ -53,14 +53,17 @@ def pass_candidates(layer: Layer, name: Pass) -> list[Steps]:
         return forward
     own = candidates(layer, None, name)
     if name == Pass.INPUT_GRADIENT and is_exact(layer, [(adjoint,)]):
-        backward = adjoint(layer)
-        # With a stride, the adjoint is another kind of layer, which has rewrites of its own.
-        differs = backward.transposed != layer.transposed
-        for steps in candidates(backward, None):
-            if is_generated(steps) or (differs and len(steps) > 1):
-                own.append(((adjoint,), *steps))
+        own += [((adjoint,), *steps) for steps in _adjoint_candidates(adjoint(layer))]
     through_autograd = [steps for steps in forward if not is_generated(steps)]
     return [*own[:1], *through_autograd[:1], *own[1:], *through_autograd[1:]]
+
+
+def _adjoint_candidates(backward: Layer) -> list[Steps]:
+    if not is_exact(backward, [(flip_weight,)]):  # This kind of layer has rewrites of its own.
+        return [steps for steps in candidates(backward, None) if len(steps) > 1]
+    kernels = filter(is_generated, candidates(flip_weight(backward), None))
+    # A kernel that takes a transposed layer flips the weight as it reads it, which saves a launch.
+    return [steps if is_exact(backward, steps) else ((flip_weight,), *steps) for steps in kernels]
 
 
 @dataclass(eq=False)

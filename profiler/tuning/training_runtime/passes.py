@@ -5,18 +5,16 @@ a gradient's graph loses the forward ops that it does not need.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
 
 from profiler.tuning.runtime.capture import mutates
-from profiler.tuning.runtime.constants import Constants
 from profiler.tuning.runtime.flattening import restride
 from profiler.tuning.runtime.layer import Layer, call_with_conversions
 from profiler.tuning.runtime.rewrite import Pass, Steps, apply_steps
 from profiler.tuning.runtime.torch_private import autocast_disabled, make_fx
+from profiler.tuning.training_runtime.host_time import with_less_host_time
 from profiler.tuning.training_runtime.sites import Operand, Site
 
 
@@ -36,13 +34,13 @@ class LayerPass:
         self._graph = make_fx(function, tracing_mode="fake")(*map(site.empty, self.operands))
         if name != Pass.OUTPUT:
             self._drop_forward_ops([*map(site.empty, self.operands)])
-        self._with_stored_indices = _store_indices(self._graph)
+        self._uncompiled = with_less_host_time(self._graph)
 
     def __call__(self, *operands: Tensor) -> Tensor:
         """Returns the result, with the strides that torch's own convolution would give it."""
         # A compiler traces this with stand-ins, which cannot meet a stored tensor.
         is_real = type(operands[0]) in (Tensor, torch.nn.Parameter)
-        graph = self._with_stored_indices if is_real else self._graph
+        graph = self._uncompiled if is_real else self._graph
         with autocast_disabled():  # The operands have been cast already.
             result: Tensor = graph.forward(*self.laid_out(operands))
         return restride(result, self._strides) if self._strides else result
@@ -97,19 +95,3 @@ def _pass_function(site: Site, layer: Layer, name: Pass, steps: Steps) -> Callab
     if name == Pass.OUTPUT:  # Tracing counts a function's arguments.
         return (lambda x, w, b: output(x, w, b)) if site.has_bias else lambda x, w: output(x, w)
     return input_gradient if name == Pass.INPUT_GRADIENT else weight_gradient
-
-
-def _store_indices(source: GraphModule) -> GraphModule:
-    """Returns a copy in which the indices that gather a banded weight are computed beforehand."""
-    constants, graph = Constants(source), torch.fx.Graph()
-    stored: dict[str, Any] = {}
-    copies: dict[Node, Node] = {}
-    for node in source.graph.nodes:
-        value = node.meta.get("val")
-        is_index = isinstance(value, Tensor) and value.dtype == torch.int64
-        if node.op == "get_attr" or (is_index and node in constants.nodes):
-            stored[node.name], copies[node] = constants.value(node), graph.get_attr(node.name)
-        else:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.eliminate_dead_code()
-    return GraphModule(stored, graph)
