@@ -4,7 +4,7 @@ import fcntl
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
 from pathlib import Path
 from time import monotonic
@@ -28,6 +28,16 @@ def _move_threads(cores: list[int]) -> None:
     for thread in Path("/proc/self/task").iterdir():
         with suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cores)
+
+
+def count_as_busy(lock_file: Path) -> Callable[[], None]:
+    """Returns a function that waits until every other such process has called its own, or ended.
+
+    The caller then has the machine to itself, for as long as it keeps that function.
+    """
+    lock = lock_file.open("w")
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    return partial(fcntl.flock, lock, fcntl.LOCK_EX)
 
 
 def take_turns(lock_file: Path) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -1,8 +1,9 @@
 """What does tuning gain in training, and does the model still learn the same? Needs a GPU.
 
-Run it as `python -m benchmarks.training [PART…] [--jobs N] [--cases N…]`. Each case has a process
-of its own. They compile side by side and take turns to time, but their checks still disturb each
-other, so short steps need --jobs 1. It exits with 1 if a target is missed.
+Run it as `python -m benchmarks.training [PART…] [--jobs N] [--cases N…]`. Each model has a process
+of its own, and --jobs of them compile side by side and take turns to time. A layer's step is so
+short that any other process would disturb it, so the layers run one by one.
+It exits with 1 if a target is missed.
 --rehearse runs tiny cases on the CPU, to try the script itself.
 """
 
@@ -26,7 +27,7 @@ from torch import Tensor, nn
 
 import profiler
 from benchmarks.large_kernel_net import large_kernel_net
-from benchmarks.sharing import own_clock, take_turns
+from benchmarks.sharing import count_as_busy, own_clock, take_turns
 from benchmarks.unet import UNet
 from profiler.tuning.timing import quick_seconds, race
 
@@ -116,9 +117,8 @@ def _describe(report: dict[str, Any]) -> str:
     )
 
 
-def tune_layer(case: LayerCase, device: torch.device, lock: Path) -> float:
+def tune_layer(case: LayerCase, device: torch.device) -> float:
     """Prints and returns a layer's gain over eager, in the forward pass and both gradients."""
-    exclusive = take_turns(lock)
     torch.backends.cudnn.benchmark = case.autotune
     layer, shape = eval(case.text, vars(nn)).to(device, case.dtype), case.shape
     if device.type == "cpu":
@@ -128,11 +128,13 @@ def tune_layer(case: LayerCase, device: torch.device, lock: Path) -> float:
     steps = [_step(module, x) for module in (layer, tuned)]
     for step in steps:
         step()
-    eager_us, tuned_us = exclusive(_race_us)(steps, device)
+    eager_us, tuned_us = _race_us(steps, device)
     report = tuned.report.to_dict()
+    passes_us = [sum(row[key] for row in report["layers"]) for key in ("original_us", "tuned_us")]
     print(
         f"{case.text} on {'x'.join(map(str, shape))}: {eager_us:.0f} → {tuned_us:.0f} µs, "
-        f"{eager_us / tuned_us:.2f}×, in {report['seconds']:.0f} s; {_describe(report)}",
+        f"{eager_us / tuned_us:.2f}×, in {report['seconds']:.0f} s; the passes alone "
+        f"{passes_us[0]:.0f} → {passes_us[1]:.0f} µs; {_describe(report)}",
         flush=True,
     )
     # Where the original was kept, both ran the same code, and any gap is noise.
@@ -152,7 +154,8 @@ def _model(name: str, device: torch.device) -> tuple[Any, Tensor]:
 
 def tune_model(name: str, device: torch.device, lock: Path) -> float:
     """Prints and returns a model's gain over the recipe, in a step under bfloat16 autocast."""
-    exclusive = take_turns(lock)
+    take_turns(lock)
+    wait_for_the_others = count_as_busy(lock.with_suffix(".busy"))
     model, x = _model(name, device)
     with torch.autocast(device.type, torch.bfloat16):
         tuned = profiler.tune(model, x, backward=True)
@@ -172,7 +175,8 @@ def tune_model(name: str, device: torch.device, lock: Path) -> float:
     for step in steps * 3:
         step()
     compile_s = own_clock() - start_s
-    eager_us, recipe_us, tuned_us = exclusive(_race_us)(steps, device)
+    wait_for_the_others()
+    eager_us, recipe_us, tuned_us = _race_us(steps, device)
     print(
         f"{name}: eager {eager_us:.0f} µs, recipe {recipe_us:.0f}, tuned {tuned_us:.0f} "
         f"({recipe_us / tuned_us:.2f}×). The recipe and the first steps took {compile_s:.0f} s.",
@@ -250,7 +254,7 @@ def run_part(part: str, numbers: list[int], count: int, device: torch.device, lo
         gains = _in_processes([partial(tune_model, name, device, lock) for name in names], count)
         return all(gain >= MODELS[name] for gain, name in zip(gains, names, strict=True))
     cases = chosen(LAYERS if part == "layers" else grid_cases())
-    gains = _in_processes([partial(tune_layer, case, device, lock) for case in cases], count)
+    gains = [tune_layer(case, device) for case in cases]
     mean_gain = geometric_mean(gains)
     print(f"{part}, {len(gains)} cases: geometric mean {mean_gain:.2f}×, least {min(gains):.2f}×")
     met = all(gain >= case.least_gain for gain, case in zip(gains, cases, strict=True))
@@ -262,7 +266,7 @@ if __name__ == "__main__":
     parts = {"layers": len(LAYERS), "grid": GRID_SAMPLE, "models": len(MODELS), "learning": 1}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}")
-    parser.add_argument("--jobs", type=int, default=1, help="how many cases to tune at a time")
+    parser.add_argument("--jobs", type=int, default=1, help="how many models to tune at a time")
     parser.add_argument("--cases", type=int, nargs="+", default=[], help="case numbers, from 1")
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
