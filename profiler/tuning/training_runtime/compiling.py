@@ -99,12 +99,19 @@ def _rewrite_convolution(node: Node, convolutions: PlannedConvolutions) -> bool:
         return False
     site = site_of(function, example_of(x), example_of(weight), None, settings, named)
     site = site_in_compiled_step(site._replace(dtype=example_of(node).dtype))
+    if example_of(weight).is_contiguous():
+        weight = node.graph.call_function(_with_contiguous_gradient, (weight,))
     if planned := convolutions.find(site):
         node.target, node.args, node.kwargs = _as_function(planned, site), (x, weight, bias), {}
     elif example_of(x).dim() in CHANNELS_LAST_FORMATS:
         x, weight = (node.graph.call_function(to_channels_last, (it,)) for it in (x, weight))
         node.args, node.kwargs = (x, weight, bias, *settings), dict(named)
     return planned is not None
+
+
+def _with_contiguous_gradient(weight: Tensor) -> Tensor:
+    """Inductor fuses this change of layout with the gradient's cast. Autograd would add a copy."""
+    return weight.reshape(-1).view(weight.shape)
 
 
 def _as_function(planned: PlannedConvolution, site: Site) -> Callable[..., Tensor]:

@@ -81,12 +81,15 @@ class _Graphs:
         """Returns whether the parameters and buffers are still where they were."""
         return all(inputs[i].data_ptr() == address for i, address in self._addresses.items())
 
-    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Returns outputs with the function's own strides, which later replays do not overwrite."""
+    def start_forward(self, inputs: Sequence[Tensor]) -> None:
+        """Launches the forward pass."""
         for i, copy in self._copies.items():
-            copy.copy_(inputs[i])
+            copy.copy_(inputs[i].detach())
         self._forward.replay()
         self.replays += 1
+
+    def outputs(self) -> list[Tensor]:
+        """Returns outputs with the function's own strides, which later replays do not overwrite."""
         return [restride(y.clone(), y.stride()) for y in self._outputs]
 
     def backward(self, grads: Sequence[Tensor]) -> list[Tensor | None]:
@@ -125,7 +128,7 @@ class _Replay(torch.autograd.Function):
         ctx.graphs, ctx.turn = graphs, _Turn()
         graphs.turn = weakref.ref(ctx.turn)
         ctx.save_for_backward(*(x for x in inputs if isinstance(x, torch.nn.Parameter)))
-        outputs = graphs.forward(inputs)
+        outputs = graphs.outputs()
         pairs = zip(outputs, graphs.differentiable, strict=True)
         ctx.mark_non_differentiable(*(y for y, differentiable in pairs if not differentiable))
         return tuple(outputs)
@@ -163,7 +166,10 @@ class Graphed:
             self.release()
         if not self.graphs and self._captures_left:
             self._capture(inputs)
-        return _Replay.apply(self.graphs, *inputs) if self.graphs else self._fn(*inputs)
+        if not self.graphs:
+            return self._fn(*inputs)
+        self.graphs.start_forward(inputs)  # The GPU works while autograd records every parameter.
+        return _Replay.apply(self.graphs, *inputs)
 
     def release(self, for_good_reason: bool = False) -> None:
         """Frees the graphs' memory. If that keeps happening too soon, it captures no more."""
