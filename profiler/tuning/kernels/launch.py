@@ -21,6 +21,7 @@ from profiler.tuning.runtime.custom_ops import custom_op
 from profiler.tuning.runtime.flattening import restride
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.rewrite import require
+from profiler.tuning.runtime.torch_private import stream_if_current
 
 # The kernels index in 32 bits, and count up to twice as many lanes as the output has elements.
 _MAX_KERNEL_ELEMENTS = 2**30 - 2**20
@@ -158,8 +159,8 @@ def start_kernel(kernel: Any, launch: Launch, tensors: Sequence[Any], *numbers: 
     device = tensors[0].get_device()
     # Triton compiles for each pointer's type, and for whether it is aligned.
     key = device, *[x is None or (x.dtype, x.data_ptr() % 16) for x in tensors]
-    if (found := launch.binaries.get(key)) and device == torch.cuda.current_device():
-        found[0](*tensors, *numbers, *found[1])
+    if (found := launch.binaries.get(key)) and (stream := stream_if_current(device)) is not None:
+        found[0](*tensors, *numbers, *found[1], stream=stream)
         return
     if not HAS_TRITON:
         raise RuntimeError("Triton is not installed")

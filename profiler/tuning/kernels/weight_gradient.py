@@ -39,8 +39,8 @@ class GradientCall:
     def __call__(self, layer: Layer, x: Tensor, grad: Tensor | None) -> Tensor:
         """Returns the weight's gradient."""
         assert grad is not None
-        shares: Tensor = self.op(grad.contiguous(), x.contiguous(), *self.op_arguments)
-        return (shares.sum(0) if len(shares) > 1 else shares[0]).to(x.dtype)
+        result: Tensor = self.op(grad.contiguous(), x.contiguous(), *self.op_arguments)
+        return result
 
     def compile(self, dtype: torch.dtype, device: torch.device) -> None:
         """Compiles the kernel for a card."""
@@ -102,14 +102,15 @@ def launch_gradient_into(
 def _gradient_op(kernel: Any) -> Any:
     name = kernel.__name__.removeprefix("fuseprof_")
     schema = f"(Tensor grad, Tensor x, {GEOMETRY_SCHEMA}"
-    return custom_op(name, schema, partial(_run_gradient_op, kernel), _empty_sums)
+    return custom_op(name, schema, partial(_run_gradient_op, kernel), _empty_gradient)
 
 
 def _run_gradient_op(kernel: Any, grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
-    sums = _empty_sums(grad, *arguments)
-    launch_gradient_into(sums, kernel, parse_launch(arguments[-1]), x, grad)
-    return sums
+    launch = parse_launch(arguments[-1])
+    sums = grad.new_empty(launch.output_shape, dtype=torch.float32)
+    launch_gradient_into(sums, kernel, launch, x, grad)
+    return (sums.sum(0) if launch.output_shape[0] > 1 else sums[0]).to(x.dtype)
 
 
-def _empty_sums(grad: Tensor, *arguments: Any) -> Tensor:
-    return grad.new_empty(parse_launch(arguments[-1]).output_shape, dtype=torch.float32)
+def _empty_gradient(grad: Tensor, x: Tensor, weight_sizes: list[int], *arguments: Any) -> Tensor:
+    return grad.new_empty(weight_sizes)

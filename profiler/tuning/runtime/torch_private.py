@@ -170,6 +170,12 @@ def own_cublas_workspace() -> Iterator[None]:
         torch._C._cuda_clearCublasWorkspaces()
 
 
+def stream_if_current(device: int) -> int | None:
+    """Returns the handle of this card's current stream, or None if another card is current."""
+    is_current = device == torch._C._cuda_getDevice()
+    return torch._C._cuda_getCurrentRawStream(device) if is_current else None
+
+
 def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     """Copies many tensors with a few kernels."""
     return torch._foreach_mul(tensors, 1) if tensors else []
