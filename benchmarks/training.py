@@ -106,14 +106,17 @@ def _race_us(steps: Sequence[Callable[[], None]], device: torch.device) -> list[
 
 
 def _describe(report: dict[str, Any]) -> str:
+    wrong = sum(each["outcome"] in ("wrong", "failed") for each in report["tries"])
+    tries = f"{wrong} of {len(report['tries'])} tries wrong or failed"
+    if report["kept_original"]:
+        return f"the original is kept; {tries}"
     changed = [row["rewrites"] for row in report["layers"] if row["rewrites"]]
     names = dict.fromkeys(steps[-1].split()[0] for steps in changed)
     memory = [(report[f"{it}_memory_bytes"] or 0) / 1e6 for it in ("original", "tuned")]
-    wrong = sum(each["outcome"] in ("wrong", "failed") for each in report["tries"])
     return (
         f"{len(changed)} passes by {', '.join([*names, *report['rewrites']]) or 'nothing'}; memory "
-        f"{memory[0]:.0f} → {memory[1]:.0f} MB; error {report['relative_error'] or 0:.1g} against "
-        f"{report['reference']}; {wrong} of {len(report['tries'])} tries wrong or failed"
+        f"{memory[0]:.0f} → {memory[1]:.0f} MB; error {report['relative_error']:.1g} against "
+        f"{report['reference']}; {tries}"
     )
 
 
@@ -131,13 +134,13 @@ def tune_layer(case: LayerCase, device: torch.device) -> float:
     eager_us, tuned_us = _race_us(steps, device)
     report = tuned.report.to_dict()
     passes_us = [sum(row[key] for row in report["layers"]) for key in ("original_us", "tuned_us")]
+    alone = "the passes alone {:.0f} → {:.0f} µs; ".format(*passes_us) if report["layers"] else ""
     print(
         f"{case.text} on {'x'.join(map(str, shape))}: {eager_us:.0f} → {tuned_us:.0f} µs, "
-        f"{eager_us / tuned_us:.2f}×, in {report['seconds']:.0f} s; the passes alone "
-        f"{passes_us[0]:.0f} → {passes_us[1]:.0f} µs; {_describe(report)}",
+        f"{eager_us / tuned_us:.2f}×, in {report['seconds']:.0f} s; {alone}{_describe(report)}",
         flush=True,
     )
-    # Where the original was kept, both ran the same code, and any gap is noise.
+    # Where the original was kept, both ran the same kernels. Any gap is noise or the wrapper.
     return eager_us / tuned_us if tuned.gain else 1
 
 
