@@ -5,6 +5,7 @@ import json
 import runpy
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +15,13 @@ from torch import nn
 
 import profiler
 from profiler.errors import InputError
+from profiler.tuning.rewrites.fft import fft
 from profiler.tuning.runtime.rewrite import Pass
 from profiler.tuning.search_log import WrongResult
 from profiler.tuning.training import pass_search
 from profiler.tuning.training.step_check import StepCheck
 from profiler.tuning.training.steps import TrainingStep
+from profiler.tuning.training_runtime.convolutions import PlannedConvolution
 from profiler.workload.scenario import Workload
 from tests.support import TINY, cli, cli_json, refused, save
 from tests.training.support import Net, assert_trains_alike, spoil, state_of
@@ -55,6 +58,18 @@ def test_tune_returns_a_stand_in_for_the_live_model_and_leaves_that_as_it_was():
         "weight gradient",  # The input needs no gradient.
     }
     assert_trains_alike(twin, tuned, partial(steps, x, count=2), rtol=1e-3, atol=1e-3)
+
+
+def test_a_saving_that_the_host_takes_back_is_told(monkeypatch):
+    def on_a_slow_host(*operands, call=PlannedConvolution.__call__):
+        time.sleep(0.3)
+        return call(*operands)
+
+    monkeypatch.setattr(PlannedConvolution, "__call__", on_a_slow_host)
+    monkeypatch.setattr(pass_search, "pass_candidates", lambda *_: [((fft,),)])
+    tuned = profiler.tune(slow_net()[0], torch.randn(2, 16, 32, 32), backward=True, budget=35)
+    assert tuned.report.to_dict()["kept_original"]
+    assert "more host time" in " ".join(repr(tuned.report).split())
 
 
 def test_the_command_reports_both_passes_and_writes_a_file_that_needs_only_torch():

@@ -24,6 +24,7 @@ from profiler.tuning.training.step_race import HOPELESS, Entry, StepRace, StepWi
 from profiler.tuning.training.steps import TrainingStep
 from profiler.tuning.training_runtime.compiling import site_in_compiled_step
 from profiler.tuning.training_runtime.step import StepProgram, compile_step, graph_step
+from profiler.views import units
 from profiler.workload.building import resident_tensors, tensors_in
 from profiler.workload.passes import autograd_nodes
 from profiler.workload.scenario import Skip, Workload
@@ -32,6 +33,7 @@ _BASE_S, _PER_PASS_S, _MAX_PASSES_S, _STEPS = 14, 1, 100, 40  # These make the d
 _TRY_LIMIT_S, _TRY_LIMIT_STEPS = 60, 30
 _FLOAT64_SLOWDOWN = 30
 _FEW_SITES = 3
+_NOTABLE_SAVING = 0.25  # This is a share of the original step.
 _MIN_SAVING_TO_COMPILE = 0.02  # A second compile must promise this share of the recipe's step.
 
 
@@ -124,7 +126,21 @@ class _StepSearch:
             if not few:
                 self._try_uncompiled(share=0.8)
         log.announce("racing the best against the original")
-        return self._race.run(self._entries, self._step_s, self._check)
+        if not (winner := self._race.run(self._entries, self._step_s, self._check)):
+            self._note_lost_saving()
+        return winner
+
+    def _note_lost_saving(self) -> None:
+        """Says so if the passes save much, and the uncompiled step keeps under half of that."""
+        for entry in self._entries:
+            if entry.passes and not entry.plan.call_rewrites:
+                saved_us, step_us = 1e6 * entry.passes.saved_s, 1e6 * self._step_s
+                if saved_us > max(_NOTABLE_SAVING * step_us, 2 * (step_us - entry.cost)):
+                    self._record.notes.append(
+                        f"Timed alone, the rewritten passes save {units.duration(saved_us)}, but "
+                        "the whole step does not: a rewritten layer needs more host time. Tune "
+                        "the model around these layers, or a larger batch."
+                    )
 
     def _try_passes_for_compiler(self, recipe_s: float) -> None:
         log, counts = self._log, Counter[Any]()
