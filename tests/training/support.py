@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from profiler.tuning.rewrites.adjoint import adjoint
 from profiler.tuning.rewrites.fft import fft
-from profiler.tuning.rewrites.gradients import adjoint
 from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.runtime.layer import convolve
 from profiler.tuning.runtime.plan import Plan, plan_key

@@ -10,12 +10,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import profiler
 from profiler.tuning.generated import SWITCH, is_generated
 from profiler.tuning.rewrites import LAYER_REWRITES
+from profiler.tuning.rewrites.adjoint import adjoint, flip_weight
 from profiler.tuning.rewrites.bias import bias_as_channel
 from profiler.tuning.rewrites.depth import stack_depth, sum_over_depth
 from profiler.tuning.rewrites.dilation import dilation_to_batch
 from profiler.tuning.rewrites.fft import fft
 from profiler.tuning.rewrites.folding import fold_height, fold_width
-from profiler.tuning.rewrites.gradients import adjoint, flip_weight
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.rewrites.matmul import matmul
 from profiler.tuning.rewrites.overlap_add import overlap_add

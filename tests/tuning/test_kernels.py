@@ -11,8 +11,11 @@ from profiler.tuning.kernels.launch import launch_into
 from profiler.tuning.kernels.weight_gradient import launch_gradient_into
 from profiler.tuning.rewrites.banded import rolling_kernel, tiled_kernel
 from profiler.tuning.rewrites.depthwise import depthwise_kernel
-from profiler.tuning.rewrites.gradients import diagonal_gradient_kernel, sliding_gradient_kernel
 from profiler.tuning.rewrites.pointwise import pointwise_kernel
+from profiler.tuning.rewrites.weight_gradient import (
+    diagonal_gradient_kernel,
+    sliding_gradient_kernel,
+)
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.matching import ACTIVATIONS
 from profiler.tuning.runtime.rewrite import NotExact, is_exact

@@ -14,7 +14,7 @@ from profiler.tuning import estimates
 from profiler.tuning.candidates import candidates, step_names
 from profiler.tuning.generated import compile_side_by_side, is_generated
 from profiler.tuning.layer_group import TF32_ERROR
-from profiler.tuning.rewrites.gradients import adjoint, flip_weight
+from profiler.tuning.rewrites.adjoint import adjoint, flip_weight
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.plan import plan_key
