@@ -1,6 +1,7 @@
 """Tuning as a backend, so that the winner of a search is measured like any other variant."""
 
 import dataclasses
+import linecache
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -102,7 +103,10 @@ def emitted_backend(source: str | None) -> Backend:
         if source is None:
             return Prepared(call_of(workload.fn, workload))
         names: dict[str, Any] = {"__name__": __name__}
-        exec(source, names)
+        # Triton reads each kernel's source, which it finds in this cache as it would in a file.
+        file_name = f"<emitted file {hash(source)}>"
+        linecache.cache[file_name] = len(source), None, source.splitlines(keepends=True), file_name
+        exec(compile(source, file_name, "exec"), names)
         with autocast_context(workload):
             tuned = names["apply"](workload.fn, *workload.inputs)
         return Prepared(call_of(tuned, workload))

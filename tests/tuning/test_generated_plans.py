@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 import profiler
+from profiler.backends.interface import Target
 from profiler.measure.accuracy import tolerance_of
 from profiler.runs.records import Run
 from profiler.runs.tuning import Try, Tuning
+from profiler.tuning.backend import emitted_backend
 from profiler.tuning.candidates import candidates, step_names
 from profiler.tuning.emitting import emit
 from profiler.tuning.generated import SWITCH, is_generated
@@ -29,6 +31,7 @@ from profiler.tuning.runtime.capture import capture
 from profiler.tuning.runtime.drop_in import apply_plans
 from profiler.tuning.runtime.matching import find_layers
 from profiler.tuning.runtime.plan import Plan
+from profiler.workload.scenario import Workload
 from tests.support import SAMPLE, cli_json, environment, explained
 
 pytest.importorskip("triton")
@@ -195,6 +198,18 @@ def test_the_emitted_file_runs_its_own_kernels():
     torch.testing.assert_close(tuned(x), net(x), **TOLERANCE)
     assert ops_run_by(tuned, x) == OPS
     assert "BLOCK_M: tl.constexpr" in Path("tuned.py").read_text()
+
+
+def test_a_further_timing_process_can_apply_the_text_of_a_file_with_kernels(monkeypatch):
+    net, x = example()
+    write_emitted_file(plan := first_choices(net, x))
+    apply_plans(net, [x], {}, [plan])  # This defines the ops, with kernels that can run here.
+    backend = emitted_backend(Path("tuned.py").read_text())
+    Path("tuned.py").unlink()
+    monkeypatch.setenv("TRITON_INTERPRET", "0")  # Only the compiler insists on a kernel's source.
+    call = backend.prepare(Workload(net, (x,)), Target(x.device)).call
+    torch.testing.assert_close(call(), net(x), **TOLERANCE)
+    assert ops_run_by(lambda _: call(), x) == OPS
 
 
 @pytest.mark.parametrize(
