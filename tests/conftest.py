@@ -6,6 +6,9 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Tests run side by side on few cores.
+# Otherwise each process that compiles would first build and load a test program for each of the
+# CPU's instruction sets. The generated code is the same.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 if not shutil.which("nvidia-smi"):  # Triton reads this once, when it is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 

@@ -108,8 +108,7 @@ def test_values_multiply_and_flags_are_recorded():
 
 
 def test_compile_on_request(monkeypatch):
-    # Most of Inductor's time would go on compiling test programs and headers.
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    # Most of Inductor's time would go on compiling headers.
     monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
     options = [*TINY, "--device=cpu", "--variants=compile"]
     run = cli_json("scenario", "conv_add_relu", *options, apart=True)
