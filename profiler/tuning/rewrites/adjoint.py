@@ -19,9 +19,7 @@ def adjoint(layer: Layer) -> Layer:
         extras = zip(layer.output_padding, layer.stride, strict=True)
         require(all(extra < step for extra, step in extras), "less output padding than stride")
         return replace(swapped, transposed=False, output_padding=[0] * len(layer.stride))
-    axes = zip(
-        layer.input_shape[2:], layer.padding, _kernel_spans(layer), layer.stride, strict=True
-    )
+    axes = zip(layer.input_shape[2:], layer.padding, layer.kernel_spans, layer.stride, strict=True)
     unread = [(size + 2 * pad - span) % step for size, pad, span, step in axes]
     return replace(swapped, transposed=True, output_padding=unread)
 
@@ -30,14 +28,8 @@ def adjoint(layer: Layer) -> Layer:
 def flip_weight(layer: Layer) -> Layer:
     """Turns a transposed layer with no stride into an ordinary one, which more kernels take."""
     require(layer.transposed and max(layer.stride) == 1, "a transposed layer with no stride")
-    padding = [
-        span - 1 - pad for span, pad in zip(_kernel_spans(layer), layer.padding, strict=True)
-    ]
+    padding = [span - 1 - pad for span, pad in zip(layer.kernel_spans, layer.padding, strict=True)]
     require(min(padding) >= 0 and not any(layer.output_padding), "padding within the kernel")
     weight = layer.weight.unflatten(0, (layer.groups, -1)).transpose(1, 2).flatten(0, 1)
     flipped = weight.flip([*range(2, weight.dim())])
     return replace(layer, weight=flipped, padding=padding, transposed=False)
-
-
-def _kernel_spans(layer: Layer) -> list[int]:
-    return [(k - 1) * d + 1 for k, d in zip(layer.weight.shape[2:], layer.dilation, strict=True)]

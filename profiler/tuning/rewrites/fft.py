@@ -57,9 +57,10 @@ def fft(layer: Layer) -> Layer:
     """Multiplies the input's spectrum by the kernel's, which is computed once."""
     require(not layer.transposed, "a convolution that is not transposed")
     weight, sizes, tap_positions = layer.weight, [], [slice(None), slice(None)]
-    axes = zip(layer.input_shape[2:], weight.shape[2:], layer.padding, layer.dilation, strict=True)
-    for size, taps, padding, dilation in axes:
-        span = dilation * (taps - 1) + 1
+    axes = zip(
+        layer.input_shape[2:], layer.kernel_spans, layer.padding, layer.dilation, strict=True
+    )
+    for size, span, padding, dilation in axes:
         min_size = max(size + padding, size + 2 * padding - span + 1, span)
         # An FFT is quickest for lengths whose only prime factors are 2, 3 and 5.
         sizes.append(next(n for n in count(min_size) if 30**32 % n == 0))

@@ -30,12 +30,9 @@ def _space_to_depth_candidates(layer: Layer) -> Iterator[Candidate]:
 def space_to_depth(layer: Layer) -> Layer:
     """Gives each block of the input that one stride covers to one pixel, as its channels."""
     require(max(layer.stride) > 1 and not layer.transposed, "a strided convolution")
-    axes = layer.output_shape[2:], layer.weight.shape[2:], layer.stride, layer.dilation
+    axes = zip(layer.output_shape[2:], layer.kernel_spans, layer.stride, strict=True)
     # With the padding in the input, each window starts at a block and covers the fewest blocks.
-    sizes = [
-        stride * (outputs - 1 + ceil((dilation * (taps - 1) + 1) / stride))
-        for outputs, taps, stride, dilation in zip(*axes, strict=True)
-    ]
+    sizes = [stride * (outputs - 1 + ceil(span / stride)) for outputs, span, stride in axes]
     layer = with_padded_input(layer, sizes)
     for axis in range(-1, -len(sizes) - 1, -1):
         if layer.stride[axis] > 1:

@@ -89,6 +89,12 @@ class Layer:
         return 1 < self.groups == self.input_shape[1] == self.output_shape[1]
 
     @property
+    def kernel_spans(self) -> list[int]:
+        """For each axis, the number of pixels from the dilated kernel's first tap to its last."""
+        axes = zip(self.weight.shape[2:], self.dilation, strict=True)
+        return [(taps - 1) * dilation + 1 for taps, dilation in axes]
+
+    @property
     def form(self) -> str:
         """Describes the layer whatever its input is, such as "8x3x3x3 pad 1x1 +bias +relu"."""
         return " ".join([_sizes(self.weight.shape), *self._details("transposed")])
