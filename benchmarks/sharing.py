@@ -31,9 +31,9 @@ def _move_threads(cores: list[int]) -> None:
 
 
 def count_as_busy(lock_file: Path) -> Callable[[], None]:
-    """Returns a function that waits until every other such process has called its own, or ended.
+    """Marks this process as busy, and returns a function that waits until no other one is.
 
-    The caller then has the machine to itself, for as long as it keeps that function.
+    That function holds the lock, so keep it for as long as the machine must stay quiet.
     """
     lock = lock_file.open("w")
     fcntl.flock(lock, fcntl.LOCK_SH)

@@ -124,8 +124,9 @@ def with_kernel(
     fused = ["add" if layer.has_residual else "", activation_name(layer)]
     op, arguments = _kernel_op(kernel, fused), (*op_geometry(layer), launch.to_json())
     call = KernelCall(kernel, launch, layer.has_residual, op, arguments)
-    like: Any = {"dtype": layer.weight.dtype, "device": layer.weight.device}
-    bias = torch.zeros(layer.output_shape[1], **like) if layer.bias is None else layer.bias
+    weight, bias = layer.weight, layer.bias
+    if bias is None:  # Unlike `weight.new_zeros`, this is traced as a constant, and so made once.
+        bias = torch.zeros(layer.output_shape[1], dtype=weight.dtype, device=weight.device)
     return replace(layer, weight=packed_weight, bias=bias.contiguous(), compute=call)
 
 
@@ -155,12 +156,13 @@ def launch_into(
 
 
 def start_kernel(kernel: Any, launch: Launch, tensors: Sequence[Any], *numbers: int) -> None:
-    """Launches a kernel. Triton's own search for its binary takes longer than the launch does."""
+    """Launches a kernel. Later launches reuse its binary, since Triton's own lookup is slow."""
     device = tensors[0].get_device()
     # Triton compiles for each pointer's type, and for whether it is aligned.
     key = device, *[x is None or (x.dtype, x.data_ptr() % 16) for x in tensors]
     if (found := launch.binaries.get(key)) and (stream := stream_if_current(device)) is not None:
-        found[0](*tensors, *numbers, *found[1], stream=stream)
+        launcher, constexprs = found
+        launcher(*tensors, *numbers, *constexprs, stream=stream)
         return
     if not HAS_TRITON:
         raise RuntimeError("Triton is not installed")

@@ -25,7 +25,7 @@ from profiler.tuning.runtime.rewrite import require
 
 _SLIDING_WARPS, _THREADS_IN_WARP = 4, 32
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
-_MAX_ROUNDING_UP = 1.2  # Giving each channel whole programs may add this factor of lanes.
+_MAX_ROUNDING_UP = 1.2  # Giving each channel its own programs may need this many times the lanes.
 _MAX_UNROLLED_LOADS = 64  # Triton's compile time soars with more loads in a kernel.
 
 
@@ -158,17 +158,20 @@ def as_sliding_strips(layer: Layer, channels_last: bool, rows: int, lanes: int) 
     block_c = _channel_block(layer) if channels_last else 1
     block = _SLIDING_WARPS * _THREADS_IN_WARP * lanes
     strips = blocks_of(down.output_size, rows) * across.output_size  # One channel has this many.
-    by_plane = not channels_last and round_up(strips, block) <= _MAX_ROUNDING_UP * strips
-    programs_in_plane = blocks_of(strips, block) if by_plane else 0
-    programs = blocks_of(batch * strips * round_up(channels, block_c), block)
-    axis = -1 if channels_last else 0
+    if not channels_last and round_up(strips, block) <= _MAX_ROUNDING_UP * strips:
+        programs_in_plane = blocks_of(strips, block)
+        programs = batch * channels * programs_in_plane
+    else:
+        programs_in_plane = 0
+        programs = blocks_of(batch * strips * round_up(channels, block_c), block)
+    channel_axis = -1 if channels_last else 0
     loads = ((rows - 1) * down.stride + 2 * down.taps) * across.taps
     return with_kernel(
         layer,
         fuseprof_depthwise_convolution,
-        layer.weight.movedim(0, axis).contiguous().movedim(axis, 0),
+        layer.weight.movedim(0, channel_axis).contiguous().movedim(channel_axis, 0),
         channels_last=channels_last,
-        programs=batch * channels * programs_in_plane or programs,
+        programs=programs,
         CHANNELS=channels,
         CHANNELS_LAST=channels_last,
         HEIGHT=down.size,

@@ -10,7 +10,7 @@ from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.rewrite import Candidate, Priority, generated_rewrite
 
 _MAX_SLIDING_TAPS, _MAX_SLIDING_HEIGHT = 121, 32
-_FEW_TAPS = 9  # With no more, and no stride, a thread has registers for a second strip.
+_MAX_TAPS_FOR_TWO_STRIPS = 9
 _STRIP_HEIGHTS = (1, 2, 4, 7, 8, 14, 16)
 _MAX_STRIP_INPUTS = 80  # A thread can hold this many inputs of one column, in up to four lanes.
 
@@ -28,6 +28,15 @@ def _cheapest_height(layer: Layer, is_last: bool, lanes: int) -> int:
     return min(fitting, key=lambda n: blocks_of(down.output_size, n) * (n + inputs(n) + down.taps))
 
 
+def _contiguous_lanes(layer: Layer) -> int:
+    """Returns how many strips a thread takes in the contiguous layout."""
+    kernel = layer.weight.shape[2:]
+    if len(kernel) == 1:
+        return 4
+    has_strided_loads = not layer.transposed and max(layer.stride) > 1
+    return 1 if has_strided_loads or prod(kernel) > _MAX_TAPS_FOR_TWO_STRIPS else 2
+
+
 def _depthwise_candidates(layer: Layer) -> Iterator[Candidate]:
     kernel = layer.weight.shape[2:]
     if not layer.is_depthwise or len(kernel) > 2:
@@ -35,9 +44,7 @@ def _depthwise_candidates(layer: Layer) -> Iterator[Candidate]:
     if prod(kernel) > _MAX_SLIDING_TAPS or max(kernel) > _MAX_SLIDING_HEIGHT:
         return
     priority = Priority.NEARLY_CERTAIN
-    is_light = prod(kernel) <= _FEW_TAPS and (layer.transposed or max(layer.stride) == 1)
-    contiguous_lanes = 4 if len(kernel) == 1 else 2 if is_light else 1
-    for is_last, lanes in [(True, 2), (True, 4), (False, contiguous_lanes)]:
+    for is_last, lanes in [(True, 2), (True, 4), (False, _contiguous_lanes(layer))]:
         layout, rows = (
             channels_last if is_last else contiguous,
             _cheapest_height(layer, is_last, lanes),

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Calling an op's function spares the host torch's dispatcher, but leaves the op out of a trace.
+# Calling an op's function directly skips torch's dispatcher, so a trace does not show the op.
 FUNCTION_OF_OP: dict[Any, Callable[..., Tensor]] = {}
 
 
 def custom_op(
     name: str, schema: str, function: Callable[..., Tensor], fake: Callable[..., Tensor]
 ) -> Any:
-    """Returns `torch.ops.fuseprof.NAME`. `fake` returns an empty tensor like the function's."""
+    """Returns `torch.ops.fuseprof.NAME`. `fake` returns an empty tensor like its result."""
     # Several emitted files may share a process, and the first defines the op. An op whose
     # arguments change, or a kernel whose packed weight does, therefore needs a new name.
     if not hasattr(torch.ops.fuseprof, name):

@@ -59,7 +59,9 @@ def pass_candidates(layer: Layer, name: Pass) -> list[Steps]:
 
 
 def _adjoint_candidates(backward: Layer) -> list[Steps]:
-    if not is_exact(backward, [(flip_weight,)]):  # This kind of layer has rewrites of its own.
+    """Returns the ways to compute an adjoint that autograd's own gradient does not cover."""
+    if not is_exact(backward, [(flip_weight,)]):
+        # It is another kind of layer, with rewrites of its own. A lone step only sets the layout.
         return [steps for steps in candidates(backward, None) if len(steps) > 1]
     kernels = filter(is_generated, candidates(flip_weight(backward), None))
     # A kernel that takes a transposed layer flips the weight as it reads it, which saves a launch.

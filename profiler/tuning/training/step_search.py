@@ -131,11 +131,12 @@ class _StepSearch:
         return winner
 
     def _note_lost_saving(self) -> None:
-        """Says so if the passes save much, and the uncompiled step keeps under half of that."""
+        """Adds a note if the uncompiled step saves less than half of what its passes save alone."""
         for entry in self._entries:
             if entry.passes and not entry.plan.call_rewrites:
                 saved_us, step_us = 1e6 * entry.passes.saved_s, 1e6 * self._step_s
-                if saved_us > max(_NOTABLE_SAVING * step_us, 2 * (step_us - entry.cost)):
+                step_saved_us = step_us - entry.cost
+                if saved_us > _NOTABLE_SAVING * step_us and saved_us > 2 * step_saved_us:
                     self._record.notes.append(
                         f"Timed alone, the rewritten passes save {units.duration(saved_us)}, but "
                         "the whole step does not: a rewritten layer needs more host time. Tune "

@@ -110,7 +110,10 @@ def _rewrite_convolution(node: Node, convolutions: PlannedConvolutions) -> bool:
 
 
 def _with_contiguous_gradient(weight: Tensor) -> Tensor:
-    """Inductor fuses this change of layout with the gradient's cast. Autograd would add a copy."""
+    """Returns a view of the weight, whose backward pass makes the gradient contiguous.
+
+    Inductor fuses that with the gradient's cast. Otherwise autograd would copy the gradient later.
+    """
     return weight.reshape(-1).view(weight.shape)
 
 

@@ -26,7 +26,7 @@ def with_less_host_time(source: GraphModule) -> GraphModule:
     for node in source.graph.nodes:
         if node.op == "get_attr" or (node in constants.nodes and _is_worth_storing(node)):
             stored[node.name], copies[node] = constants.value(node), graph.get_attr(node.name)
-        elif may_merge_views and (base := _viewed_by(node)) is not node:
+        elif may_merge_views and (base := _base_of_views(node)) is not node:
             copies[node] = _one_view(graph, copies[base], base.meta["val"], node.meta["val"])
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -37,13 +37,13 @@ def with_less_host_time(source: GraphModule) -> GraphModule:
 
 
 def _is_worth_storing(constant: Node) -> bool:
-    """These are the indices that gather a banded weight, and a kernel's bias of zeros."""
+    """Returns whether this is a kernel's bias of zeros, or indices that gather a banded weight."""
     if constant.target is torch.ops.aten.zeros.default:
         return all(user.target in FUNCTION_OF_OP for user in constant.users)
     return getattr(constant.meta.get("val"), "dtype", None) == torch.int64
 
 
-def _viewed_by(node: Node) -> Node:
+def _base_of_views(node: Node) -> Node:
     """Returns the start of the chain of views that ends in this node."""
     if not getattr(node.target, "is_view", False):
         return node
@@ -51,7 +51,7 @@ def _viewed_by(node: Node) -> Node:
     # Strides do not describe a conjugate, or the real view of a complex tensor.
     values = node.meta.get("val"), base.meta.get("val")
     is_plain = all(isinstance(x, Tensor) and not (x.is_complex() or x.is_neg()) for x in values)
-    return _viewed_by(base) if is_plain else node
+    return _base_of_views(base) if is_plain else node
 
 
 def _one_view(graph: Graph, base: Node, traced_base: Tensor, view: Tensor) -> Node:
