@@ -33,7 +33,7 @@ def measure(runs: Path, loop: str, to_end: bool) -> tuple[dict[str, Any], dict[s
     kind, *flags = loop.split()
     out = runs / f"{loop.replace(' ', '')}-{to_end}"
     clock = Path(f"{out}.clock")
-    ours = ["run", "--format=json", f"--out={out}", *(["--to-end"] if to_end else [])]
+    ours = ["run", "--format=json", f"--out={out}", "--to-end" if to_end else "--stop"]
     flags += [f"--steps={STEPS[kind]}"] if to_end else []
     command = [sys.executable, "-m", "profiler", *ours, str(LOOPS), kind, str(clock), *flags]
     run = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
@@ -83,14 +83,14 @@ def check_compiled(runs: Path) -> bool:
 
 
 def check_results(runs: Path) -> bool:
-    """With --to-end, the trained weights must be those of a plain run."""
+    """Under `run`, the trained weights must be those of a plain run."""
     clock, loop = runs / "plain.clock", "train --deterministic --workers=2"
     kind, *flags = loop.split()
     plain = [sys.executable, str(LOOPS), kind, str(clock), *flags, f"--steps={STEPS[kind]}"]
     with subprocess.Popen(plain):
         ours = measure(runs, loop, True)[1]["weights"]
     same = bool(ours == json.loads(clock.read_text())["weights"])
-    print(f"The weights after --to-end are {'the same as' if same else 'unlike'} a plain run's.")
+    print(f"The weights after `run` are {'the same as' if same else 'unlike'} a plain run's.")
     return same
 
 

@@ -4,6 +4,7 @@ When a new torch breaks fuseprof, look here first. The code that goes into an em
 import this module, so it has its own in `tuning/runtime/torch_private.py`.
 """
 
+import gc
 import io
 import re
 import sys
@@ -11,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import IO, TYPE_CHECKING, Any
 
 import torch
@@ -174,20 +175,68 @@ def is_profiling() -> bool:
     return bool(torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
 
 
+def profiler_starts() -> list[tuple[type, str]]:
+    """Lists the methods through which every kind of torch profiler begins.
+
+    Each one ends through its class's `__exit__`.
+    """
+    kinds = torch.autograd.profiler
+    legacy = torch.autograd.profiler_legacy.profile
+    entered = [(kind, "__enter__") for kind in (kinds.emit_nvtx, kinds.emit_itt, legacy)]
+    return [(kinds.profile, "_prepare_trace"), *entered]
+
+
+def end_open_ranges() -> None:
+    """Ends each `record_function` that is open. Leaving its block later does nothing.
+
+    A range that begins in one recording and ends in another writes to memory that torch has freed.
+    """
+    kind = torch.profiler.record_function
+    for each in gc.get_referrers(kind):
+        if type(each) is kind and (record := vars(each).get("record")) is not None:
+            torch.ops.profiler._record_function_exit._RecordFunction(record)
+
+
+def stop_recording_ops() -> None:
+    """Keeps this thread's ops from a profiler that cannot be stopped, as after a fork."""
+    torch._C._autograd._enable_record_function(False)
+
+
+def in_backward_pass() -> bool:
+    """Returns whether autograd's engine has called the caller, as it calls a gradient's hook."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_entry() -> tuple[ModuleType, str]:
+    """Returns where to find the function that every backward pass goes through."""
+    return torch.autograd, "_engine_run_backward"
+
+
+def is_module_call(frame: FrameType) -> bool:
+    """Returns whether this frame is torch's own, around a module's `forward`."""
+    return frame.f_code is torch.nn.Module._wrapped_call_impl.__code__
+
+
+def checkpoint_writer() -> type:
+    """Returns the class through which `torch.save` opens a path, unseen by Python's `open`."""
+    return torch.serialization._open_zipfile_writer_file
+
+
 def data_loader_iterator() -> Any:
     """Returns the class whose `__next__` every DataLoader's batches come from."""
     return torch.utils.data.dataloader._BaseDataLoaderIter
 
 
-def workers_of(iterator: Any) -> tuple[int, int]:
-    """Returns a DataLoader iterator's workers, and how many batches they load ahead."""
+def loader_settings(iterator: Any) -> tuple[int, int, bool]:
+    """Returns a DataLoader iterator's workers, the batches that they load ahead, and if it pins."""
     workers = iterator._num_workers
-    return workers, workers * getattr(iterator, "_prefetch_factor", 0)
+    return workers, workers * getattr(iterator, "_prefetch_factor", 0), bool(iterator._pin_memory)
 
 
 def never_compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Returns a function that torch.compile calls as it is, without tracing it."""
-    return torch._disable_dynamo(lambda *args: fn(*args))  # It cannot take a method.
+    # Torch's decorator cannot take a method.
+    return torch._disable_dynamo(lambda *args, **keywords: fn(*args, **keywords))
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -206,21 +255,30 @@ def compile_like(copy: torch.nn.Module, original: torch.nn.Module) -> None:
             copy._compiled_call_impl = context(copy._call_impl)
 
 
-def after_each_call(module: torch.nn.Module, then: Callable[[], None]) -> Callable[[], None]:
-    """Calls `then` after each call of a module, and returns a function that undoes this.
+def around_each_call(
+    module: torch.nn.Module, before: Callable[[], None], after: Callable[[], None]
+) -> Callable[[], None]:
+    """Calls `before` and `after` around each call of a module. Returns a function that undoes this.
 
-    Unlike a hook, it runs outside any compiled code, and so makes nothing compile again.
+    Unlike hooks, they run outside any compiled code, and so make nothing compile again.
     """
     name = "_compiled_call_impl"
-    before = vars(module).get(name)
+    compiled = vars(module).get(name)
 
     def call(*args: Any, **keywords: Any) -> Any:
-        result = (before or module._call_impl)(*args, **keywords)
-        then()
+        if torch.compiler.is_dynamo_compiling():
+            return (compiled or module._call_impl)(*args, **keywords)
+        before()
+        result = (compiled or module._call_impl)(*args, **keywords)
+        after()
         return result
 
+    def undo() -> None:
+        if vars(module).get(name) is call:  # The module may have been compiled since.
+            vars(module)[name] = compiled
+
     vars(module)[name] = call
-    return lambda: vars(module).update({name: before})
+    return undo
 
 
 def compiled_frames() -> int:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.support import DATA, cli, cli_json, environment, explained, holds
 
@@ -12,10 +13,20 @@ RELEASED = DATA / "released"
 RUNS = sorted(file.parent for file in RELEASED.glob("*/run.json"))
 
 
-def test_the_released_program_and_its_emitted_file():
-    command = [sys.executable, "-B", RELEASED / "program.py"]
+@pytest.mark.parametrize("program", ["program.py", "program_2.py"])
+def test_a_released_program_and_its_emitted_file(program):
+    command = [sys.executable, "-B", RELEASED / program]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "ok\n"), done.stderr
+
+
+@pytest.mark.parametrize("kind", ["inference", "training"])
+def test_a_saved_module_opens_with_its_weights(kind):
+    saved = RELEASED / "saved_modules"
+    outputs = torch.load(saved / "saved_outputs.pt")
+    module = torch.load(saved / f"saved_{kind}.pt", weights_only=False).eval()
+    with torch.no_grad():
+        torch.testing.assert_close(module(outputs["x"]), outputs[kind], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("folder", RUNS, ids=lambda folder: folder.name)

@@ -49,6 +49,8 @@ def profile(
             )
         return RunResult(measure_step(call, model.name, reachable, max_time, folder), folder)
     values = {"pass": ["forward_backward" if backward else "forward"]}
+    if not autocast and torch.is_autocast_enabled(device.type):
+        autocast = torch.get_autocast_dtype(device.type)
     if autocast:
         values["autocast"] = [dtype_name(str(autocast))]
     job = Job(
@@ -58,4 +60,5 @@ def profile(
         variants=variants,
         settings=Settings(cold=cold, graph=graph, max_time=max_time),
     )
-    return RunResult(measure_in_process(job, model, device, folder), folder)
+    with torch.autocast(device.type, enabled=False):  # Each variant enters it where it may.
+        return RunResult(measure_in_process(job, model, device, folder), folder)

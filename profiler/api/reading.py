@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast, get_args
 from profiler.api.results import CompareResult, RunResult, TraceResult
 from profiler.errors import InputError, unknown
 from profiler.explain.explanation import By, Query
-from profiler.explain.files import Unreadable, explain_files
+from profiler.explain.files import Unreadable, explain_for_api
 from profiler.runs import folder
 from profiler.runs.compare.inputs import Results, read_results, run_results, trace_results
 from profiler.runs.compare.matching import compare_results
@@ -36,10 +36,10 @@ def read_trace(path: "Source | profile", *, by: By | None = None) -> TraceResult
     if not isinstance(path, str | PathLike):
         scratch = _exported(path)
         path = Path(scratch.name, _EXPORTED_NAME)
-    [explained] = explain_files([Path(path)], Query(by=by), in_process=True)
+    explained = explain_for_api(Path(path), Query(by=by))
     if isinstance(explained, Unreadable):
         raise InputError(f"{explained.path}: {explained.message}")
-    return TraceResult(explained, scratch)
+    return TraceResult(*explained, scratch)
 
 
 def _exported(profiler: Any) -> "TemporaryDirectory[str]":

@@ -11,7 +11,6 @@ from profiler.errors import InputError
 from profiler.jobs.loops.assembling import assemble_run
 from profiler.jobs.loops.block import BlockRecorder
 from profiler.runs.folder import create_folder, tidy_folder
-from profiler.torch_compat import is_profiling
 
 
 class Recording:
@@ -29,8 +28,6 @@ class Recording:
         return self._result
 
     def __enter__(self) -> Self:
-        if is_profiling():
-            raise InputError("A profiler is already recording. Stop it first.")
         with ExitStack() as stack:
             self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             if out := self._out:
@@ -46,8 +43,10 @@ class Recording:
     def __exit__(self, *_: object) -> None:
         with self._stack:
             self._recorder.finish()
-            if run := assemble_run(self._scratch, "recording", [], self._out):
-                self._result = RunResult(run, self._out)
+            if assembled := assemble_run(self._scratch, "recording", []):
+                self._result = RunResult(assembled.run, self._out)
+                if self._out:
+                    assembled.store(self._out)
 
 
 def record(out: str | PathLike[str] | None = None) -> Recording:

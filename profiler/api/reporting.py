@@ -8,8 +8,9 @@ from profiler.errors import InputError
 from profiler.explain.explanation import Query
 from profiler.explain.files import Unreadable, overview_of
 from profiler.explain.timeline import MAX_SPANS, Timeline, step_timeline
+from profiler.files import shown_path
 from profiler.runs.compare.inputs import identify
-from profiler.runs.folder import is_being_measured, load_run
+from profiler.runs.folder import RUN_FILE, is_being_measured, load_run
 from profiler.runs.records import Case
 from profiler.runs.selection import pick_cases
 from profiler.trace.reader import read_trace
@@ -54,7 +55,13 @@ def report_of(path: Path, wanted: Wanted, served_from: Path | None = None) -> Re
     share = _SPANS_IN_A_PAGE // (sum(bool(case.trace) for case in run.cases) or 1)
     most = min(max(share, _MIN_SPANS), MAX_SPANS)
     timelines = [_timeline(case, file.parent, most, served_from) for case in run.cases]
-    return run_report(run, timelines, wanted.top, is_being_measured(file.parent))
+    return run_report(run, timelines, wanted.top, is_being_measured(file.parent), _pasteable(file))
+
+
+def _pasteable(file: Path) -> str | None:
+    """Names a run as seen from the working folder. A page shows no folder above that."""
+    path = (file.parent if file.name == RUN_FILE else file).resolve()
+    return shown_path(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else None
 
 
 def _timeline(case: Case, folder: Path, most: int, inside: Path | None) -> Timeline | str:

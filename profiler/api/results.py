@@ -13,6 +13,7 @@ from rich.console import Console
 from profiler.explain.explanation import AnyRow, Explanation
 from profiler.explain.findings import Finding
 from profiler.explain.steps.breakdown import StepBreakdown
+from profiler.files import shown_path
 from profiler.runs.compare.records import Comparison, Pair
 from profiler.runs.records import Case, Environment, Run
 from profiler.runs.tuning import Tuning
@@ -92,7 +93,8 @@ class RunResult(_Result):
 
     def _page(self) -> list[Block]:
         warnings = [Line(f"Warning: {text}", "plain") for text in case_warnings(self._record)]
-        return [*run_page(self._record, "case", Detail(6)), *warnings]
+        detail = Detail(6, folder=shown_path(self.folder) if self.folder else None)
+        return [*run_page(self._record, "case", detail), *warnings]
 
 
 class TraceResult(_Result):
@@ -100,8 +102,8 @@ class TraceResult(_Result):
 
     _record: Explanation
 
-    def __init__(self, explained: Explanation, scratch: object = None) -> None:
-        self._record = explained
+    def __init__(self, whole: Explanation, for_page: Explanation, scratch: object = None) -> None:
+        self._record, self._for_page = whole, for_page
         self._scratch = scratch  # A temporary trace must outlive this, since `compare` reads it.
 
     @property
@@ -129,7 +131,7 @@ class TraceResult(_Result):
         return _frame(traces_grid([self._record]))
 
     def _page(self) -> list[Block]:
-        return trace_page(self._record, Detail(15))
+        return trace_page(self._for_page, Detail(15))
 
 
 class CompareResult(_Result):

@@ -33,6 +33,8 @@ class Prepared:
     module_copy: Any = None
     # Anything that the user should know about how the workload was prepared.
     notes: list[str] = field(default_factory=list)
+    # If its outputs have other dtypes than eager's, it is skipped for this reason.
+    why_other_dtypes: str | None = None
 
     # This context is entered while the call is traced, to mark which module each op belongs to.
     mark_modules: Callable[[], AbstractContextManager[object]] = nullcontext

@@ -23,25 +23,39 @@ function putInAddress(path, how) {
   parent.history[how](parent.history.state, "", address);
 }
 
+const casePicker = (frame) => frame.contentDocument?.getElementById("case");
+
+// A case is found by its name, since a run that grows can give it another number.
+function pickCase(frame, name) {
+  const option = [...(casePicker(frame)?.options ?? [])].find(({ text }) => text === name);
+  if (!option) return;
+  option.selected = true;
+  casePicker(frame).dispatchEvent(new Event("change"));
+}
+
 export async function render() {
   const picker = make("select", { ariaLabel: "Run or trace" });
   const refresh = make("button", { textContent: "Refresh" });
   const save = make("a", { textContent: "Save this page", download: "report.html" });
   const status = make("span", { role: "status" });
+  const faults = make("span");
   let frame = make("iframe", { hidden: true });
   const header = make("header");
-  header.append(picker, refresh, save, status);
+  header.append(picker, refresh, save, status, faults);
   document.head.append(make("style", { textContent: STYLE }));
   document.body.append(header, frame);
 
   // Each report gets a new frame. Navigating the old one would add to the browser's history.
-  function show(path) {
+  function show(path, pickedCase) {
     picker.value = path;
     const next = make("iframe", { title: "Report", hidden: !picker.value });
     save.hidden = !picker.value;
     if (picker.value) {
       status.textContent = "Reading…";
-      next.onload = () => (status.textContent = "");
+      next.onload = () => {
+        status.textContent = "";
+        pickCase(next, pickedCase);
+      };
       next.src = save.href = `report?${new URLSearchParams({ path })}`;
     } else status.textContent = path ? `The log folder has no ${path}.` : "The log folder has no run or trace.";
     frame.replaceWith(next);
@@ -58,8 +72,14 @@ export async function render() {
       status.textContent = `Cannot list the runs (${error.message}). Check that TensorBoard is still running.`;
       return;
     }
-    const runs = entries.filter(({ kind }) => kind === "run").sort((a, b) => b.modified - a.modified);
-    const groups = { "Runs, latest first": runs, Traces: entries.filter(({ kind }) => kind === "trace") };
+    const all = (wanted) => entries.filter(({ kind }) => kind === wanted);
+    const groups = {
+      "Runs, latest first": all("run").sort((a, b) => b.modified - a.modified),
+      Traces: all("trace"),
+      "Unreadable: pick one to see why": all("unreadable"),
+    };
+    const count = all("unreadable").length;
+    faults.textContent = count ? `${count} unreadable ${count > 1 ? "files are" : "file is"} at the end of the list.` : "";
     const chosen = picker.value;
     picker.replaceChildren();
     for (const [label, members] of Object.entries(groups)) {
@@ -69,7 +89,7 @@ export async function render() {
     }
     const path = pathInAddress() ?? (chosen || picker.value);
     if (path) putInAddress(path, "replaceState");
-    show(path);
+    show(path, path === chosen ? casePicker(frame)?.selectedOptions[0]?.text : undefined);
   }
 
   // TensorBoard's own switch marks its body. A frame takes its colour scheme from its element.

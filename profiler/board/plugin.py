@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from importlib.resources import files
 from pathlib import Path
@@ -18,7 +19,7 @@ from profiler.runs.folder import is_being_measured
 from profiler.views.html.rendering import Page, render
 from profiler.views.units import printable
 
-NAME = "fuseprof"
+NAME, TORCH_PLUGIN = "fuseprof", "pytorch_profiler"
 
 
 class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
@@ -31,6 +32,11 @@ class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         self._folder = Path(context.logdir).expanduser().resolve() if context.logdir else None
         # Pages are made one at a time, since a large trace takes much memory.
         self._rendering = threading.Lock()
+        # TensorBoard opens its first active tab. That must not be the deprecated one, which
+        # shows nothing without a network. It can still be picked from the inactive ones.
+        if earlier := (context.plugin_name_to_instance or {}).get(TORCH_PLUGIN):
+            was_active = earlier.is_active
+            earlier.is_active = lambda: not self.is_active() and was_active()
 
     def is_active(self) -> bool:
         """Tells TensorBoard to show the tab if there is anything to show."""
@@ -57,7 +63,7 @@ class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
 
     def _listing(self, request: Request) -> Response:
         entries = [
-            {"path": name, "kind": kind, "modified": file.stat().st_mtime}
+            {"path": name, "kind": kind, "modified": _state(file)[0]}
             for name, (kind, file) in self._entries().items()
         ]
         return _respond(msgspec.json.encode(entries), "application/json")
@@ -68,14 +74,23 @@ class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
             return _respond("There is no such run or trace in the log folder.", status=404)
         try:
             with self._rendering:
-                file = entry[1]
-                version = file.stat().st_mtime_ns, is_being_measured(file.parent)
+                kind, file = entry
+                read = sorted(file.parent.iterdir()) if kind == "run" else [file]
+                version = *map(_state, read), is_being_measured(file.parent)
                 page = _page(file, self._folder, version)
         except InputError as error:
             return _respond(printable(str(error)), status=422)
         response = _respond(page.html, "text/html")
         response.headers["Content-Security-Policy"] = page.policy
         return response
+
+
+def _state(file: Path) -> tuple[float, float, int]:
+    """This changes with the file, even where a copy keeps the time of its original."""
+    with suppress(OSError):  # It may have been deleted since it was listed.
+        facts = file.stat()
+        return facts.st_mtime, facts.st_ctime, facts.st_size
+    return 0, 0, 0
 
 
 @lru_cache(maxsize=8)

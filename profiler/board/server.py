@@ -7,12 +7,10 @@ from pathlib import Path
 from tensorboard import default, program
 
 from profiler.board.listing import find_entries
-from profiler.board.plugin import NAME, FuseprofPlugin
+from profiler.board.plugin import NAME, TORCH_PLUGIN, FuseprofPlugin
 from profiler.errors import InputError
 from profiler.runs.folder import MAX_PLUGIN_TRACES
 from profiler.trace.files import find_json
-
-_TORCH_PLUGIN = "pytorch_profiler"
 
 
 def start(folder: Path, port: int | None, warn: Callable[[str], None]) -> str:
@@ -26,13 +24,13 @@ def start(folder: Path, port: int | None, warn: Callable[[str], None]) -> str:
     left_out = {NAME}
     opened = sum(".pt.trace.json" in file.name for file in find_json(folder))
     if opened > MAX_PLUGIN_TRACES:
-        left_out.add(_TORCH_PLUGIN)
+        left_out.add(TORCH_PLUGIN)
         warn(
             f"torch-tb-profiler's tab is left out: it would open all {opened} traces at once, each "
             "in a process. To have it, give the folder of one run."
         )
     others = [it for it in default.get_plugins() if getattr(it, "plugin_name", "") not in left_out]
-    board = program.TensorBoard([*others, FuseprofPlugin])
+    board = program.TensorBoard([FuseprofPlugin, *others])  # The bare address opens the first.
     # Otherwise that plugin logs a warning for each synchronisation.
     os.environ.setdefault("TORCH_PROFILER_LOG_LEVEL", "ERROR")
     board.configure(logdir=str(folder.resolve()), host="127.0.0.1", port=port, load_fast="false")

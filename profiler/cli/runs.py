@@ -54,9 +54,7 @@ def print_run(run: Run, folder: Path | None, showing: Showing) -> None:
         detail = detail_for(format, showing.top, ROWS, showing.full_names)
         is_model = run.job is not None and run.job.kind == "model"
         brief = is_model and by == "case" and format == "table" and showing.top is None
-        detail = replace(
-            detail, brief=brief, folder=shown_path(folder) if folder else detail.folder
-        )
+        detail = replace(detail, brief=brief, folder=shown_path(folder) if folder else None)
         graphs = graph_blocks(run) if showing.graph else []
         print_blocks([*run_page(run, by, detail), *graphs], format)
     if format == "table":

@@ -1,7 +1,8 @@
 """The `run` command."""
 
 import os
-import shlex
+import shutil
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,17 +11,19 @@ from typing import Annotated
 import typer
 
 from profiler.cli.options import Showing
-from profiler.cli.output import Format, complain, remark
+from profiler.cli.output import Format, FormatName, complain, remark
 from profiler.cli.runs import print_run
 from profiler.errors import InputError
-from profiler.jobs.loops.assembling import assemble_run
-from profiler.jobs.loops.script import run_script
+from profiler.jobs.loops.assembling import Assembled, assemble_run
+from profiler.jobs.loops.script import Script
+from profiler.runs.command_line import shareable_command
 from profiler.runs.folder import create_folder, lock_folder, tidy_folder
 from profiler.views.units import printable
 
 # Whatever follows the script's name is the script's.
 RUN_SETTINGS = {"allow_interspersed_args": False}
 
+_FILES_NAMED = 20
 _NO_STEPS = (
     "No steps were seen. A step ends with an optimiser's update or, with no optimiser, a call of "
     "the outermost module, and at least three are needed. In any other loop, call profiler.step()."
@@ -29,16 +32,25 @@ _NO_STEPS = (
 
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="SCRIPT.py [ARGS…]", help="As you would give to python.")
+        list[str],
+        typer.Argument(
+            metavar="SCRIPT.py [ARGS…]",
+            help="As you would give to python. Or a launcher, such as torchrun.",
+        ),
     ],
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     steps: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, max=1000, help="Steps to record. [default: about 5]"),
     ] = None,
-    to_end: Annotated[
-        bool, typer.Option("--to-end", help="Let the script finish, instead of ending it.")
-    ] = False,
+    stop: Annotated[
+        bool | None,
+        typer.Option(
+            "--stop/--to-end",
+            help="End the script once it has been measured, or let it finish. [default: --to-end]",
+            show_default=False,
+        ),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder. [default: under traces/]")
     ] = None,
@@ -47,39 +59,86 @@ def run(
     """Run your own script, and say where each step's time goes."""
     if os.name != "posix":
         raise InputError("Measuring needs Linux or macOS. On Windows, run it under WSL.")
-    if not module and not os.access(command[0], os.R_OK):
-        raise InputError(f"Cannot read {command[0][:200]}. Give a script's path, or -m MODULE.")
+    if stop and sys.platform != "linux":
+        raise InputError("--stop needs Linux, to see which files are open. Leave it out.")
+    program = _program(command, module)
     name = _as_text(command[0] if module else Path(command[0]).name)
-    arguments = ["-m", *command] if module else command
+    words = ["python", *program[1:]] if program[0] == sys.executable else program
+    notes = [shareable_command([*map(_as_text, words)])]
     # Under torchrun, rank 0 collects the other ranks' recordings, and reports for all.
     reports = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
-    result = None
+    folder, stored, status = None, False, 0
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        if reports:
-            existed, folder = bool(out and out.is_dir()), create_folder(out, Path(name).stem)
-            stack.callback(lambda: tidy_folder(folder, keep_run=bool(result), keep_folder=existed))
-            stack.enter_context(lock_folder(folder))
-        ending = run_script(arguments, scratch, steps, to_end, quiet=format != "table")
-        if ending.fault:
-            complain("warning", f"Recording failed: {ending.fault}.")
-        if not reports:
-            raise typer.Exit(ending.status)
-        notes = [_as_text(shlex.join(["python", *arguments]))]
-        if ending.status:
-            notes.append(f"The script ended with status {ending.status}.")
-        result = assemble_run(scratch, name, notes, folder)
-    if result is None:
-        if not ending.fault:
-            complain("warning" if to_end or ending.status else "error", _NO_STEPS)
-        raise typer.Exit(ending.status or (0 if to_end else 2))
-    if ending.stopped:
-        remark("The script was ended once it had been measured. --to-end lets it finish.")
+        scratch = tempfile.TemporaryDirectory(prefix="fuseprof-", ignore_cleanup_errors=True)
+        scratch_path = Path(stack.enter_context(scratch)).resolve()
+        with ExitStack() as claim:
+            if reports:
+                existed, folder = bool(out and out.is_dir()), create_folder(out, Path(name).stem)
+                claim.callback(lambda: tidy_folder(folder, keep_run=stored, keep_folder=existed))
+                claim.enter_context(lock_folder(folder))
+            script = Script(program, scratch_path, steps, bool(stop), quiet=format != "table")
+            stack.enter_context(script)
+            script.wait_until_measured()
+            for fault in (faults := script.faults()):
+                complain("warning", f"Recording failed: {fault}.")
+            if script.status:
+                notes.append(f"The script ended with status {script.status}.")
+            if folder and (assembled := assemble_run(scratch_path, name, notes)):
+                stored = _answer(assembled, folder, format)
+                status = 0 if stored else 2
+            elif folder:
+                # Whoever asks for --to-end by name wants the script's own status.
+                status = 0 if stop is False else 2
+                if not faults:
+                    complain("error" if status and not script.status else "warning", _NO_STEPS)
+        if stop and script.status is None:
+            _stop(script, folder)
+        elif folder and script.status is None:
+            remark("The script runs on, no longer measured. --stop would end it here.")
+    raise typer.Exit(script.status or status)
+
+
+def _program(command: list[str], module: bool) -> list[str]:
+    """Returns the command that starts the script, which may be a launcher on the path."""
+    first = command[0]
+    if module or (os.access(first, os.R_OK) and not first.endswith(".sh")):
+        return [sys.executable, *["-m"] * module, *command]
+    beside_python = Path(sys.executable).parent
+    if found := shutil.which(first) or shutil.which(first, path=beside_python):
+        return [found, *command[1:]]
+    raise InputError(
+        f"Cannot read {first[:200]}. Give a script's path, a launcher's name, or -m MODULE."
+    )
+
+
+def _answer(assembled: Assembled, folder: Path, format: FormatName) -> bool:
+    """Prints the run even if it cannot be saved, and returns whether it was."""
+    failure = None
     try:
-        print_run(result, folder, Showing(format=format))
-    finally:
+        assembled.store(folder)
+    except InputError as error:
+        failure = str(error)
+    try:
+        print_run(assembled.run, None if failure else folder, Showing(format=format))
+    except OSError as error:
+        complain("error", f"Cannot print the answer: {error.strerror}. `fuseprof show` has it.")
+    if failure:
+        complain("error", failure)
+    else:
         remark(f"Saved in {folder}")
-    raise typer.Exit(ending.status)
+    return not failure
+
+
+def _stop(script: Script, folder: Path | None) -> None:
+    if obstacle := script.stop():
+        if script.status is None:
+            complain("warning", f"The script runs on. It was not safe to stop it: {obstacle}.")
+        return
+    remark("The script was stopped. No `finally` and no exit handler has run.")
+    if files := script.written_files(folder):
+        more = f" and {len(files) - _FILES_NAMED} more" if files[_FILES_NAMED:] else ""
+        listed = ", ".join(files[:_FILES_NAMED])
+        complain("warning", f"These files are from its first steps alone: {listed}{more}.")
 
 
 def _as_text(argument: str) -> str:

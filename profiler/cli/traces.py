@@ -54,8 +54,10 @@ def trace(
 ) -> None:
     """Explain traces from torch.profiler. Needs no GPU."""
     by = by or ("module" if depth else None)
-    table = by if format in ("table", "markdown") else by or "kernel"
+    is_page = format in ("table", "markdown")
+    table = by if is_page else by or "kernel"
     query = replace(reading.query(), by=table, name_filter=name_filter, depth=depth)
+    query = replace(query, per_step=is_page)
     results = explain_files(find_traces(paths), query)
     traces = [result for result in results if isinstance(result, Explanation)]
     errors = [result for result in results if isinstance(result, Unreadable)]
@@ -74,7 +76,7 @@ def trace(
     # A CSV has no place for findings, so the serious ones become warnings.
     for explained in traces if format == "csv" else []:
         for finding in explained.findings:
-            if finding.code in ("trace_truncated", "kernels_lost"):
+            if finding.code in ("trace_truncated", "kernels_lost", "events_unread"):
                 complain("warning", f"{explained.path}: {finding.message}")
     for error in errors:
         complain("error", f"{error.path}: {error.message}")

@@ -1,7 +1,7 @@
 """A trace, and the tables that are worked out from it on first use."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from profiler.explain.attribution.conv_calls import ConvCall, conv_calls
@@ -19,6 +19,7 @@ from profiler.explain.steps.loop import Loop
 from profiler.explain.tables import KernelRow, kernel_rows
 from profiler.trace.activity import Activity, device_activity
 from profiler.trace.events import Op, Trace
+from profiler.trace.steps import select_steps
 
 
 @dataclass
@@ -40,6 +41,22 @@ class Evidence:
     given: Convolution | None = None
     counters: dict[Work, Counters] = field(default_factory=dict)
     is_loop: bool = False  # The trace is of a user's program, and not of one measured call.
+    program: Trace | None = None  # `trace` holds only the steady steps of this one.
+
+    def of_one_step(self) -> "Evidence":
+        """Returns the evidence for the mean of the steps that the trace marks, if it marks any."""
+        if not self.trace.steps or self.trace.truncated:
+            return self
+        numbers = [window.number or 0 for window in self.loop.steady]
+        steady = select_steps(self.trace, [range(number, number + 1) for number in numbers])
+        if not (steady.events if self.trace.events else steady.ops):
+            return self
+        return replace(self, trace=steady, repeats=len(numbers), program=self.trace)
+
+    @property
+    def steps_in_a_call(self) -> float:
+        """How many of a loop's steps the figures in microseconds cover."""
+        return 1 if self.program else len(self.loop.windows) / self.repeats
 
     def micros(self, nanoseconds: int) -> float:
         """Converts nanoseconds of the whole trace to microseconds of one call."""
@@ -82,7 +99,7 @@ class Evidence:
     @cached_property
     def loop(self) -> Loop:
         """The steps, and what the host and the GPU did in them."""
-        return Loop(self.trace)
+        return Loop(self.program or self.trace)
 
     @cached_property
     def breakdown(self) -> list[StepBreakdown]:

@@ -16,7 +16,7 @@ from profiler.explain.ops.conv_table import ConvRow, saves_arithmetic
 from profiler.explain.ops.matmul_table import MatmulRow
 from profiler.explain.ops.peaks import Peaks
 from profiler.explain.ops.roofline_table import RooflineRow
-from profiler.explain.steps.breakdown import StepBreakdown
+from profiler.explain.steps.breakdown import StepBreakdown, mean_parts
 from profiler.explain.tables import KernelRow, Row, category_rows, op_rows
 from profiler.explain.timeline import Timeline, step_timeline
 from profiler.trace.events import MATMUL_OP
@@ -24,19 +24,19 @@ from profiler.trace.events import MATMUL_OP
 By = Literal["kernel", "op", "conv", "matmul", "module", "class", "roofline", "category"]
 AnyRow = Row | ConvRow | MatmulRow | ModuleRow | RooflineRow
 
-_MIN_CONV_SHARE = 0.25
+_MIN_CONV_SHARE, _NEARLY_ALL = 0.25, 0.99
 _NO_PEAKS = (
     "No peaks are known for this card or dtype. For a share of the roofline, give "
     "--peak-tflops and --peak-gbps."
 )
 _TABLES: dict[By, Callable[[Evidence], Sequence[AnyRow]]] = {
     "kernel": lambda evidence: evidence.kernels,
-    "op": lambda evidence: op_rows(evidence.trace),
+    "op": lambda evidence: op_rows(evidence.trace, evidence.repeats),
     "conv": lambda evidence: evidence.convs,
     "matmul": lambda evidence: evidence.matmuls,
     "module": module_rows,
     "roofline": lambda evidence: evidence.roofline,
-    "category": lambda evidence: category_rows(evidence.trace),
+    "category": lambda evidence: category_rows(evidence.trace, evidence.repeats),
 }
 
 
@@ -50,6 +50,7 @@ class Query:
     steps: Sequence[range] = ()
     peaks: Peaks = field(default_factory=Peaks)
     max_bytes: int | None = None
+    per_step: bool = False  # If the trace marks steps, give a `StepExplanation`.
 
 
 class DeviceUse(msgspec.Struct):
@@ -71,6 +72,7 @@ class Explanation(msgspec.Struct, kw_only=True):
     clock: Literal["gpu", "cpu"]  # The rows' times were measured on this.
     rank: int | None
     steps: list[int]
+    total_us: float  # This is how long it lasts, under the profiler.
     device_time_us: float
     devices: list[DeviceUse]
     fused: list[Fused] | None
@@ -83,6 +85,10 @@ class Explanation(msgspec.Struct, kw_only=True):
     command: str | None  # This measures the costliest convolution alone, if that is costly.
 
 
+class StepExplanation(Explanation):
+    """The same for a page: each figure is that of the mean step, and no warm-up counts."""
+
+
 class Overview(NamedTuple):
     """All that a trace has to show, from one reading."""
 
@@ -93,21 +99,30 @@ class Overview(NamedTuple):
 
 def overview(evidence: Evidence, shown: str, query: Query) -> Overview:
     """Works out every table and the timeline, for a report."""
+    timeline, evidence = step_timeline(evidence.trace), evidence.of_one_step()
     tables = {by: rows(evidence) for by, rows in _TABLES.items()}
-    return Overview(explain(evidence, shown, query), tables, step_timeline(evidence.trace))
+    return Overview(explain(evidence, shown, query), tables, timeline)
+
+
+def explain_both(evidence: Evidence, shown: str, query: Query) -> tuple[Explanation, Explanation]:
+    """Returns the figures of the whole trace, and those that its page shows."""
+    whole, step = explain(evidence, shown, query), evidence.of_one_step()
+    return whole, whole if step is evidence else explain(step, shown, query)
 
 
 def explain(evidence: Evidence, shown: str, query: Query) -> Explanation:
     """Works out the table that the query asks for. `shown` is the path to display."""
-    trace = evidence.trace
+    evidence = evidence.of_one_step() if query.per_step else evidence
+    trace, total_us = evidence.trace, _total_us(evidence)
     by = query.by or ("kernel" if trace.uses_device else "op")
     wanted = query.name_filter.casefold()
-    return Explanation(
+    return (StepExplanation if evidence.program else Explanation)(
         path=shown,
         by=by,
         clock="gpu" if trace.uses_device else "cpu",
         rank=trace.rank,
         steps=[step.number for step in trace.steps],
+        total_us=total_us,
         device_time_us=evidence.device_time_us,
         devices=[
             DeviceUse(
@@ -115,8 +130,8 @@ def explain(evidence: Evidence, shown: str, query: Query) -> Explanation:
                 card.name if (card := trace.cards.get(use.device)) else None,
                 use.events,
                 use.streams,
-                use.busy / 1e3,
-                use.idle / 1e3,
+                evidence.micros(use.busy),
+                max(total_us - evidence.micros(use.busy), 0),
             )
             for use in evidence.activity
         ],
@@ -126,14 +141,34 @@ def explain(evidence: Evidence, shown: str, query: Query) -> Explanation:
             row for row in _rows(evidence, by, query.depth) if wanted in _searchable(row).casefold()
         ],
         findings=find_causes(evidence),
-        notes=_NOTES[by](evidence) if by in _NOTES else [],
+        notes=[*(_NOTES[by](evidence) if by in _NOTES else []), *_left_out(evidence)],
         breakdown=evidence.breakdown,
         mean_step_us=trace.live.mean_step_us if trace.live else None,
         roofline=evidence.roofline,
-        command=costliest_layer_command(
-            evidence.convs, sum(it.total_us for it in evidence.breakdown)
-        ),
+        command=costliest_layer_command(evidence.convs, total_us),
     )
+
+
+def _total_us(evidence: Evidence) -> float:
+    """Returns the time of the steps that are marked, or else from the first event to the last."""
+    if evidence.program:
+        return sum(mean_parts(evidence.breakdown).values())
+    if evidence.trace.steps:
+        return sum(step.total_us for step in evidence.breakdown)
+    return sum(window.end - window.start for window in evidence.loop.extent) / 1e3
+
+
+def _left_out(evidence: Evidence) -> list[str]:
+    whole = evidence.program
+    if not (whole and whole.events) or len(whole.events) == len(evidence.trace.events):
+        return []
+    kept, every = (sum(event.duration for event in it.events) for it in (evidence.trace, whole))
+    if kept >= _NEARLY_ALL * every:
+        return []
+    return [
+        f"{1 - kept / every:.0%} of the trace's GPU time lies outside these steps, as a warm-up "
+        "does, and is left out. --format json and csv count all of it."
+    ]
 
 
 def costliest_layer_command(convs: Sequence[ConvRow], total_us: float) -> str | None:

@@ -12,7 +12,14 @@ import msgspec
 
 from profiler.errors import InputError
 from profiler.explain.evidence import Evidence
-from profiler.explain.explanation import Explanation, Overview, Query, explain, overview
+from profiler.explain.explanation import (
+    Explanation,
+    Overview,
+    Query,
+    explain,
+    explain_both,
+    overview,
+)
 from profiler.files import shown_path
 from profiler.trace.process_pool import process_pool
 from profiler.trace.reader import read_trace
@@ -30,11 +37,9 @@ class Unreadable(msgspec.Struct):
     message: str
 
 
-def explain_files(
-    paths: Sequence[Path], query: Query, in_process: bool = False
-) -> list[Explanation | Unreadable]:
+def explain_files(paths: Sequence[Path], query: Query) -> list[Explanation | Unreadable]:
     """Returns a result for each file, in the order given, even if some are unreadable."""
-    cores = _cores(in_process)
+    cores = _cores(in_process=False)
     large = sum(_size(path) > _WORTH_A_PROCESS for path in paths)
     if min(large, cores) < 2:
         return [_try_file(explain, path, query, cores) for path in paths]
@@ -46,6 +51,11 @@ def explain_files(
             raise InputError(
                 "A reading process was killed, probably for want of memory. Give fewer files."
             ) from None
+
+
+def explain_for_api(path: Path, query: Query) -> tuple[Explanation, Explanation] | Unreadable:
+    """Reads one file in this process, and returns its whole figures and those for its page."""
+    return _try_file(explain_both, path, query)
 
 
 def overview_of(path: Path, query: Query, in_process: bool = False) -> Overview | Unreadable:

@@ -64,12 +64,12 @@ def kernel_rows(trace: Trace, repeats: int = 1) -> list[KernelRow]:
     ]
 
 
-def category_rows(trace: Trace) -> list[Row]:
+def category_rows(trace: Trace, repeats: int = 1) -> list[Row]:
     """Sums the device events by their kernels' roles."""
     durations = defaultdict(list)
     for event in trace.events:
         durations[str(decode_kernel(event.name).role or UNKNOWN)].append(event.duration)
-    return [Row(**row) for row in _sums(durations, repeats=1)]
+    return [Row(**row) for row in _sums(durations, repeats)]
 
 
 def op_rows(trace: Trace, repeats: int = 1) -> list[OpRow]:

@@ -11,14 +11,17 @@ from profiler.explain.attribution.conv_calls import conv_calls
 from profiler.explain.kernels.names import decode_kernel
 from profiler.explain.kernels.rules import MATHS_ROLES, Role
 from profiler.trace.events import DeviceEvent, Op, Step, Trace
+from profiler.trace.spans import SpanKind, span_kind
 from profiler.trace.steps import select_steps
 
-Kind = Literal["op", "maths", "moves data", "other kernel"]
+Kind = Literal["annotation", "op", "maths", "moves data", "other kernel"]
 
 _T = TypeVar("_T")
 
 MAX_SPANS = 40_000
 _DEEPEST, _MAX_THREADS, _MAX_STREAMS = 5, 3, 6
+_RANGE_ROWS, _OPS_FOR_EACH_RANGE = 4, 10
+_SHOWN_AS_OPS = (SpanKind.SYNC, SpanKind.COMPILED_REGION)
 _MOVING = {Role.LAYOUT_CHANGE, Role.PADDING, Role.SETUP, Role.COPY, Role.FILL}
 
 
@@ -55,9 +58,9 @@ def step_timeline(trace: Trace, most: int = MAX_SPANS) -> Timeline:
         trace = select_steps(trace, [range(step.number, step.number + 1)])
     trace, cut = _beginning(trace, most)
     calls, names = conv_calls(trace), dict[Name, int]()
-    origin = min(
-        [op.start for op in trace.ops[:1]] + [e.start for e in trace.events[:1]], default=0
-    )
+    ranges = _ranges(trace, cut, most // _OPS_FOR_EACH_RANGE)
+    firsts = [op.start for op in trace.ops[:1] + ranges[:1]] + [e.start for e in trace.events[:1]]
+    origin = min([*firsts, step.start] if step else firsts, default=0)
 
     def span(name: Name, start: int, end: int) -> tuple[int, int, int]:
         return start - origin, end - start, names.setdefault(name, len(names))
@@ -66,6 +69,9 @@ def step_timeline(trace: Trace, most: int = MAX_SPANS) -> Timeline:
         return Name(op.name, (calls[op].conv.shapes or "") if op in calls else "", "op")
 
     tracks, shown = [], 0
+    for index, row in enumerate(_stacked(ranges)):
+        spans = [span(Name(it.name, "", "annotation"), it.start, it.end) for it in row]
+        tracks.append(Track("annotations" if index == 0 else "", spans))
     for number, ops in enumerate(_busiest(((op.thread, op) for op in trace.ops), _MAX_THREADS), 1):
         levels = defaultdict(list)
         for op in ops:
@@ -83,10 +89,31 @@ def step_timeline(trace: Trace, most: int = MAX_SPANS) -> Timeline:
         tracks.append(Track(f"GPU {events[0].device}, stream {events[0].stream}", kernels))
         shown += len(kernels)
     end = max((start + length for track in tracks for start, length, _ in track.spans), default=0)
+    if step:
+        end = max(end, step.end - origin)
     if cut is not None:  # An op that was running at the cut must not stretch the axis.
         end = max([cut, *map(_end, trace.events)]) - origin
     left_out = len(trace.ops) + len(trace.events) - shown
     return Timeline(tracks, [*names], step.number if step else None, end, cut is not None, left_out)
+
+
+def _ranges(trace: Trace, cut: int | None, most: int) -> list[Op]:
+    """Returns the longest named ranges, such as a wait for the DataLoader, in order."""
+    spans = [span for span in trace.spans if span_kind(span.name) not in _SHOWN_AS_OPS]
+    ranges = [it for it in [*spans, *trace.annotations] if cut is None or it.start <= cut]
+    longest = sorted(ranges, key=lambda it: it.start - it.end)[:most]
+    return sorted(longest, key=lambda it: (it.start, -it.end))
+
+
+def _stacked(ranges: list[Op]) -> list[list[Op]]:
+    """Puts each range in the first row that is free, and leaves out those for which none is."""
+    rows: list[list[Op]] = []
+    for each in ranges:
+        if row := next((row for row in rows if row[-1].end <= each.start), None):
+            row.append(each)
+        elif len(rows) < _RANGE_ROWS:
+            rows.append([each])
+    return rows
 
 
 def _typical_step(trace: Trace) -> Step | None:

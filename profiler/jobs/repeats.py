@@ -2,6 +2,8 @@
 
 from statistics import median
 
+from msgspec.structs import replace
+
 from profiler.explain.findings import costliest_first
 from profiler.explain.findings.host import host_bound_at
 from profiler.runs.records import Case, Run
@@ -57,6 +59,14 @@ def add_repeat(case: Case, repeat: Case) -> None:
             f"{_DISAGREEMENT}: their medians go from {units.duration(min(medians))} to "
             f"{units.duration(max(medians))}. Raise --processes, or use a quieter machine."
         )
+    if case.median_us < before_us:  # No cost may stay above the time that it is part of.
+        scale = case.median_us / before_us
+        case.findings = [
+            it
+            if it.code == "host_bound"
+            else replace(it, cost_us=it.cost_us and it.cost_us * scale)
+            for it in case.findings
+        ]
     _update_host_bound(case, before_us)
 
 

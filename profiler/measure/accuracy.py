@@ -28,6 +28,7 @@ class CheckResult:
     relative_error: float | None = None
     tolerance: float | None = None
     warning: str | None = None
+    only_dtypes_differ: bool = False
 
 
 def tolerance_of(dtype: torch.dtype, tf32: bool) -> float:
@@ -81,7 +82,8 @@ def compare_outputs(
     same_dtypes = reference_in_float64 or [t.dtype for t in outputs] == [t.dtype for t in reference]
     if not (same_dtypes and _same_shapes(outputs, reference)):
         return CheckResult(
-            f"it returns {_describe(outputs)}, where eager returns {_describe(reference)}"
+            f"it returns {_describe(outputs)}, where eager returns {_describe(reference)}",
+            only_dtypes_differ=_same_shapes(outputs, reference),
         )
     if not all(bool(torch.isfinite(tensor).all()) for tensor in outputs):
         return CheckResult("its output is not finite; scale the inputs or weights down")

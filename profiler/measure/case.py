@@ -66,6 +66,8 @@ def measure_case(
             check = CheckResult(*prepared.own_check())
         else:
             check = check_outputs(outputs, spec, prepared.tuning.allow if prepared.tuning else None)
+        if check.only_dtypes_differ and prepared.why_other_dtypes:
+            return case.without_figures("skipped", prepared.why_other_dtypes), {}
         failure = check.failure or check_required_kernels(case, workload.must_run)
 
         by_default = loaded.is_user_model and not spec.backend.slow_to_recompile

@@ -84,7 +84,8 @@ def _counters(
     torch.cuda.empty_cache()
     try:
         major, _ = torch.cuda.get_device_capability(spec.device)
-        return collect_counters(program, job, launches, major, timeout_s)
+        card_name = torch.cuda.get_device_name(spec.device)
+        return collect_counters(program, job, launches, major, timeout_s, card_name)
     except NoCounters as error:
         case.warnings.append(f"No counters: {error}")
         return {}

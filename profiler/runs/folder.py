@@ -13,6 +13,7 @@ import msgspec
 
 from profiler.errors import InputError
 from profiler.files import decode_text
+from profiler.runs.command_line import shareable_note
 from profiler.runs.records import Run
 from profiler.version import FORMAT_VERSION
 
@@ -22,6 +23,7 @@ LOG_FILE = "worker.log"
 MAX_PLUGIN_TRACES = 32  # torch-tb-profiler needs about 100 MB for each trace that it opens.
 CASE_TRACE = re.compile(r"\d{3,}-[\w-]*(\.pt)?\.trace\.json\.gz")  # `trace_name` gives these.
 _PARTIAL = "writing.partial"
+_RESUME = "Free some space, then use --resume."
 
 
 def create_folder(out: Path | None, scenario: str) -> Path:
@@ -113,9 +115,10 @@ def trace_name(index: int, variant: str, cases: int) -> str:
     return f"{index + 1:03}-{_file_safe(variant)}{listed}.trace.json.gz"
 
 
-def save_run(folder: Path, run: Run) -> None:
+def save_run(folder: Path, run: Run, way_out: str = _RESUME) -> None:
     """Replaces run.json in one step."""
-    save_file(folder, RUN_FILE, msgspec.json.format(msgspec.json.encode(run), indent=1) + b"\n")
+    content = msgspec.json.format(msgspec.json.encode(run), indent=1) + b"\n"
+    save_file(folder, RUN_FILE, content, way_out)
 
 
 def write_whole(file: Path, content: bytes, partial: Path) -> None:
@@ -127,14 +130,14 @@ def write_whole(file: Path, content: bytes, partial: Path) -> None:
     partial.replace(file)
 
 
-def save_file(folder: Path, name: str, content: bytes) -> None:
+def save_file(folder: Path, name: str, content: bytes, way_out: str = _RESUME) -> None:
     """Writes one file of a run, or raises InputError."""
     try:
         write_whole(folder / name, content, folder / _PARTIAL)
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Free some space, then use --resume."
-        ) from None
+        with suppress(OSError):
+            (folder / _PARTIAL).unlink()
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. {way_out}") from None
 
 
 def find_run(path: Path | None) -> Path:
@@ -166,7 +169,10 @@ def load_run(file: Path) -> Run:
                 f"{file} has format version {version}, and this fuseprof reads up to "
                 f"{FORMAT_VERSION}. Upgrade fuseprof."
             )
-        return msgspec.json.decode(text, type=Run)
+        run = msgspec.json.decode(text, type=Run)
+        if run.is_loop:
+            run.notes[:1] = map(shareable_note, run.notes[:1])
+        return run
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}. Name a run folder.") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

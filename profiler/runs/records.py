@@ -29,7 +29,8 @@ Value = bool | int | float | str
 Params = dict[str, Value]
 Key = tuple[frozenset[tuple[str, Value]], str]
 
-EAGER, TUNED, STEP = "eager", "tuned", "step"
+EAGER, TUNED, STEP, COSTLY_STEP = "eager", "tuned", "step", "costly_step"
+ONE_TOKEN = "A step is one token: a call of the model inside generate()."
 BUSY_WAIT_SHARE = 0.1  # Threads that wait this share of the time for a core have a busy neighbour.
 _HOST_MATTERS = 0.3
 _QUOTED = "file://"
@@ -172,6 +173,7 @@ class Case(msgspec.Struct, kw_only=True):
     mean_us: float | None = None
     breakdown: list[StepBreakdown] = []
     communication_us: float | None = None
+    period: int | None = None  # A costly step comes once in this many.
     matmuls: list[MatmulRow] = []
     roofline: list[RooflineRow] = []
 

@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from operator import attrgetter
@@ -28,13 +28,18 @@ from profiler.trace.memory_ops import memory_op
 from profiler.trace.spans import LINE_CATEGORY, is_users_frame, span_kind
 
 _IGNORED, _OP, _OP_WITH_INPUTS, _ANNOTATION, _STEP, _LAUNCH, _DEVICE, _SCOPE = range(8)
-_SPAN, _OP_AND_SPAN, _LINE = range(8, 11)
+_SPAN, _OP_AND_SPAN, _LINE, _UNREAD = range(8, 12)
 _CATEGORIES = {
     **dict.fromkeys(["cpu_op", "operator"], _OP),
     "user_annotation": _ANNOTATION,
     **dict.fromkeys(["python_function", LINE_CATEGORY], _LINE),
     **dict.fromkeys(["cuda_runtime", "cuda_driver", "runtime"], _LAUNCH),
     **dict.fromkeys(["kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"], _DEVICE),
+    # These repeat what other events say, or are about the profiler itself.
+    **dict.fromkeys(
+        ["trace", "overhead", "cuda_sync", "cuda_event", "cuda_profiler_range"], _IGNORED
+    ),
+    **dict.fromkeys(["gpu_user_annotation", "gpu_annotation", "cpu_instant_event"], _IGNORED),
 }
 _STARTS_WORK = re.compile("Launch(?!Host)|Memcpy|Memset|(Begin|End)Capture")
 _MAX_STRANGERS = 10_000  # A large file of other JSON is refused after this many items.
@@ -52,7 +57,9 @@ class Collector:
         self.scopes: list[Op] = []
         self.spans: list[Op] = []
         self.lines: list[Op] = []
-        self.annotations = self.damaged = 0
+        self.annotations: list[Op] = []
+        self.unread = Counter[str]()
+        self.damaged = 0
         self.head = self.tail = b""  # These hold the text before and after the events.
         self.truncated = False
         self._kinds: dict[int | str | None, dict[str, tuple[int, str]]] = defaultdict(dict)
@@ -79,12 +86,12 @@ class Collector:
             [list(map(attrgetter(field), records)) for field in kind.__struct_fields__]
             for kind, records in self._tables()
         ]
-        return pickle.dumps((tables, self.annotations, self.damaged, self.tail, self.truncated))
+        return pickle.dumps((tables, self.unread, self.damaged, self.tail, self.truncated))
 
     def extend(self, packed: bytes) -> None:
         """Adds the next part of the same file."""
-        tables, annotations, damaged, self.tail, self.truncated = pickle.loads(packed)
-        self.annotations += annotations
+        tables, unread, damaged, self.tail, self.truncated = pickle.loads(packed)
+        self.unread += unread
         self.damaged += damaged
         for (kind, records), columns in zip(self._tables(), tables, strict=True):
             records.extend(map(kind, *columns))
@@ -98,6 +105,7 @@ class Collector:
             (Op, self.scopes),
             (Op, self.spans),
             (Op, self.lines),
+            (Op, self.annotations),
         ]
 
     def _add(self, batch: list[RawEvent]) -> None:
@@ -112,6 +120,9 @@ class Collector:
             except KeyError:
                 kind, name = names[raw.name] = _kind(raw), raw.name
             if kind == _IGNORED:
+                continue
+            if kind == _UNREAD:
+                self.unread[raw.cat or "no category"] += 1
                 continue
             ts, dur = raw.ts, raw.dur
             if ts is None or ts != ts or not (-(10**19) < ts < 10**19 and 0 <= dur < 1e15):
@@ -163,11 +174,10 @@ class Collector:
                 self.lines.append(Op(name, thread, start, end, 0, None))
             elif kind in (_SPAN, _OP_AND_SPAN):
                 self.spans.append(Op(name, thread, start, end, external_id, None))
-                self.annotations += not name.startswith(("cu", "hip"))
                 if kind == _OP_AND_SPAN:
                     add_op(Op(name, thread, start, end, external_id, None, args.sequence))
             else:
-                self.annotations += 1
+                self.annotations.append(Op(name, thread, start, end, external_id, None))
 
     def _shared_inputs(self, args: RawArgs) -> Inputs:
         dims = args.old_dims if args.dims is _NO_ARGS.dims else args.dims
@@ -182,7 +192,7 @@ def _kind(raw: RawEvent) -> int:
             "Record again with torch.profiler."
         )
     category = "cpu_op" if raw.pid == "CPU functions" else (raw.cat or "").lower()
-    kind = _CATEGORIES.get(category, _IGNORED)
+    kind = _CATEGORIES.get(category, _UNREAD)
     if kind == _LINE and STACK_SCOPE.fullmatch(raw.name):
         return _SCOPE
     if kind == _LINE:

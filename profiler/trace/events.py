@@ -136,6 +136,8 @@ class LiveFacts(msgspec.Struct, frozen=True):
     mean_step_us: float | None = None
     data_wait_us: float | None = None  # This is the mean wait for a DataLoader in one step.
     workers: int | None = None
+    pins_memory: bool | None = None  # This is the DataLoader's setting.
+    cores: int | None = None  # The process may use this many, beside its machine's other ranks.
     recompiles: int = 0  # This many steps compiled something, after the first two.
     compiling_us: float = 0  # This is the mean time in one step for compiling again.
     recompile_reason: str | None = None
@@ -160,6 +162,9 @@ class Trace(msgspec.Struct, dict=True):
     spans: list[Op] = []  # These are the host's activities that `spans.py` knows.
     lines: list[Op] = []  # These are frames of the user's own Python code, or samples of them.
     live: LiveFacts | None = None
+    annotations: list[Op] = []  # These are the program's other named ranges.
+    unread: dict[str, int] = {}  # This counts the events of each category that is not known.
+    whole: Trace | None = None  # This trace is some of that one's steps.
 
     @cached_property
     def redispatching_ops(self) -> set[Op]:

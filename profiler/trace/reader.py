@@ -19,7 +19,7 @@ from profiler.trace.linking import link
 from profiler.trace.ranks import separate_devices
 from profiler.trace.shards import read_shards
 from profiler.trace.source import read_chunks
-from profiler.trace.spans import LIVE_KEY
+from profiler.trace.spans import LIVE_KEY, SpanKind, span_kind
 
 
 def read_trace(path: Path, max_bytes: int | None = None, processes: int = 1) -> Trace:
@@ -34,7 +34,8 @@ def parse_trace(chunks: Iterable[bytes]) -> Trace:
 
 
 def _assemble(found: Collector) -> Trace:
-    if not (found.events or found.launches or found.ops or found.steps or found.annotations):
+    ranges = found.annotations or any(span_kind(it.name) != SpanKind.SYNC for it in found.spans)
+    if not (found.events or found.launches or found.ops or found.steps or ranges):
         if found.truncated:
             raise InputError("it ends before its first whole event. Export the trace again.")
         raise InputError(f"it holds no PyTorch ops or kernels. {NOT_A_TRACE}")
@@ -61,6 +62,8 @@ def _assemble(found: Collector) -> Trace:
         spans=sorted(found.spans, key=by_start),
         lines=sorted(found.lines, key=by_start),
         live=_live_facts(_value(metadata, LIVE_KEY)),
+        annotations=sorted(found.annotations, key=by_start),
+        unread=dict(found.unread.most_common()),
     )
     separate_devices(trace)
     link(trace)

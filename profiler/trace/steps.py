@@ -33,9 +33,11 @@ def select_steps(trace: Trace, wanted: Sequence[range]) -> Trace:
 
     return msgspec.structs.replace(
         trace,
+        whole=trace.whole or trace,
         steps=steps,
         ops=[op for op in trace.ops if inside(op.start)],
         spans=[span for span in trace.spans if inside(span.start)],
+        annotations=[it for it in trace.annotations if inside(it.start)],
         launches=[launch for launch in trace.launches if inside(launch.start)],
         events=[e for e in trace.events if inside((e.launch or e.op or e).start)],
     )

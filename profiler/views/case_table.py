@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from profiler.runs.records import Case, Run, case_key
+from profiler.runs.relations import unequal
 from profiler.views import units
 from profiler.views.blocks import Column, Table
 
@@ -56,12 +57,33 @@ def summary_table(run: Run, varying: list[str]) -> Table:
 
 
 def fastest_variants(cases: list[Case]) -> list[Case]:
-    """Returns the fastest case of each set of parameters that was measured in several ways."""
+    """Returns the fastest case of each set of parameters, if it leads by more than the noise."""
     groups = defaultdict(list)
     for case in cases:
-        if case.median_us and not (case.tuning and case.tuning.kept_original):
-            groups[frozenset(case.params.items())].append(case)
-    return [min(group, key=lambda c: c.median_us or 0) for group in groups.values() if group[1:]]
+        groups[frozenset(case.params.items())].append(case)
+    ranked = (rivals(group) for group in groups.values())
+    return [group[0] for group in ranked if group[1:] and leads(group[0], group[1])]
+
+
+def rivals(cases: list[Case]) -> list[Case]:
+    """Returns the cases whose times compare, the fastest first. Each does the same work."""
+    cases = [it for it in cases if it.median_us and not (it.tuning and it.tuning.kept_original)]
+    # A finding about the work of other parameters is one that all these share.
+    equal = [it for it in cases if all(found.code != "unequal_work" for found in it.findings)]
+    most = max((case.flops or 0 for case in cases if not case.tuning), default=0)
+    equal += [it for it in cases if it not in equal and it.flops and not unequal(it.flops, most)]
+    return sorted(equal, key=lambda case: case.median_us or 0)
+
+
+def noise_us(case: Case) -> float:
+    """Returns how far a case's times are spread, within a process or between processes."""
+    medians = case.process_medians_us or [0]
+    return max(case.iqr_us or 0, max(medians) - min(medians))
+
+
+def leads(fast: Case, slow: Case) -> bool:
+    """Returns whether one case is faster than another by more than their noise."""
+    return (slow.median_us or 0) - (fast.median_us or 0) > noise_us(fast) + noise_us(slow)
 
 
 def costs_table(cases: list[Case]) -> Table:

@@ -3,6 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from math import log
+from pathlib import PurePath
+
+from msgspec.structs import replace
 
 from profiler.explain.kernels.names import decode_kernel
 from profiler.runs.compare.records import Comparison, Pair, Unmatched
@@ -21,6 +24,8 @@ _MAX_NAMED, _MAX_DOUBTED = 3, 50
 
 def compare_page(result: Comparison, detail: Detail, with_warnings: bool = True) -> list[Block]:
     """Returns the blocks of the page. The command line prints the warnings apart."""
+    if any(PurePath(side.path).is_absolute() for side in (result.a, result.b)):
+        result = without_folders(result)
     rows, traces = result.rows, result.a.kind == "trace"
     counts = Counter(map(shown_verdict, rows))
     verdicts = ", ".join(f"{counts[v]} {v}" for v in _ORDER if counts[v] or v != CANNOT_TELL)
@@ -47,6 +52,17 @@ def compare_page(result: Comparison, detail: Detail, with_warnings: bool = True)
         message = f"In {count} of {len(rows)} cases, A's and B's convolutions differ in arithmetic."
         blocks.append(Alert("unequal_work", message, "Check whether the scenario itself changed."))
     return blocks + [Line(text) for text in comparison_warnings(result) if with_warnings]
+
+
+def without_folders(result: Comparison) -> Comparison:
+    """Names each side by as little of its path as tells them apart, since pages are passed on."""
+    paths = [PurePath(side.path) for side in (result.a, result.b)]
+    parts = [[it for it in path.parts if it not in (path.anchor, "..")] or ["."] for path in paths]
+    pairs = enumerate(zip(*map(reversed, parts), strict=False), 1)
+    kept = next((count for count, (ours, theirs) in pairs if ours != theirs), 1)
+    # Where they differ only far up, what lies between is left out too.
+    a, b = ("/".join(it[-kept:] if kept < 3 else [it[-kept], "…", it[-1]]) for it in parts)
+    return replace(result, a=replace(result.a, path=a), b=replace(result.b, path=b))
 
 
 def comparison_warnings(result: Comparison) -> list[str]:
@@ -77,13 +93,12 @@ def comparison_warnings(result: Comparison) -> list[str]:
 
 def moved_kernels(result: Comparison, detail: Detail) -> list[Block]:
     """Lists the kernels of the cases whose time changed, the largest change first."""
-    axes = varying([*map(_point, result.rows)])
+    axes, traces = varying([*map(_point, result.rows)]), result.a.kind == "trace"
     moved = [(row, it) for row in result.rows if row.verdict != "same" for it in row.kernels]
     shown = sorted(moved, key=lambda pair: -abs(pair[1].b_us - pair[1].a_us))[: detail.top]
-    cases = [
-        units.assignments({axis: _point(row).get(axis, "") for axis in axes}) for row, _ in shown
-    ]
-    columns = [Column("case", cases, "text")] if axes else []
+    cases = [_name(row, axes, detail) for row, _ in shown]
+    title = "one call of" if traces else "case"
+    columns = [Column(title, cases, "text")] if axes or traces else []
     columns += [
         Column("kernel", [f"{it.label}\n{it.name}" for _, it in shown], "text"),
         Column("A", [units.duration(it.a_us) for _, it in shown]),
@@ -158,6 +173,11 @@ def _unmatched(cases: Sequence[Unmatched], axes: list[str], detail: Detail) -> l
         text = f"Only in {side.upper()} ({len(names)}): {'; '.join(named)}{more}.{why}"
         lines.append(Line(text, "bad" if fails else "plain"))
     return lines
+
+
+def row_name(row: Pair) -> str:
+    """Names a row by all of its parameters or, if it is from a trace, by its work."""
+    return f"{row.variant} {units.assignments(row.params)}" if row.variant else _work(row, Detail())
 
 
 def _name(row: Pair | Unmatched, axes: list[str], detail: Detail) -> str:

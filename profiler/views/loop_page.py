@@ -1,9 +1,9 @@
 """The page for the steps of a user's loop: the time, where it goes, why, and what to do next."""
 
 from profiler.explain.ops.conv_table import ConvRow
-from profiler.runs.records import Case, Run
+from profiler.runs.records import COSTLY_STEP, ONE_TOKEN, Case, Run
 from profiler.views import units
-from profiler.views.blocks import Block, Code, Column, Line, Table
+from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
 from profiler.views.steps_page import breakdown_blocks
 from profiler.views.tables import Detail, alert
 
@@ -15,15 +15,29 @@ _MIN_LAYER_SHARE = 0.01
 def loop_summary(run: Run, detail: Detail) -> list[Block]:
     """Returns the summary. Of several ranks, it explains the slowest."""
     case = slowest_case(run)
-    blocks: list[Block] = [*rank_blocks(run), *breakdown_blocks(case.breakdown, case.mean_us)]
-    shown = case.findings[: _FINDINGS_SHOWN if detail.top else None]
-    blocks += map(alert, shown)
-    if rest := case.findings[len(shown) :]:
-        blocks.append(Line(f"Also: {', '.join(it.code for it in rest)}. show --top 0 has them."))
-    blocks += layer_blocks(case)
+    blocks = rank_blocks(run)
+    for title, each, mean_us in kinds_of_step(run):
+        blocks += [*title, *breakdown_blocks(each.breakdown, mean_us)]
+        shown = each.findings[: _FINDINGS_SHOWN if detail.top else None]
+        blocks += map(alert, shown)
+        if rest := ", ".join(finding.code for finding in each.findings[len(shown) :]):
+            blocks.append(Line(f"Also: {rest}. show --top 0 has them."))
+        blocks += layer_blocks(each)
     if case.kernels:
         blocks.append(Line("`fuseprof show --by kernel` and `--by conv` have the whole tables."))
     return blocks
+
+
+def kinds_of_step(run: Run) -> list[tuple[list[Block], Case, float | None]]:
+    """Returns the slowest rank's usual and costly step, each with its title and its own mean."""
+    case = slowest_case(run)
+    if not ((costly := costly_case(run, case)) and costly.period and case.mean_us):
+        return [([], case, case.mean_us)]
+    usual_us = (case.mean_us * costly.period - (costly.median_us or 0)) / (costly.period - 1)
+    return [
+        ([Heading("The usual step")], case, usual_us),
+        ([Heading("The costly step", f"one in {costly.period}")], costly, costly.mean_us),
+    ]
 
 
 def slowest_case(run: Run) -> Case:
@@ -32,15 +46,30 @@ def slowest_case(run: Run) -> Case:
     return next(ranked, run.cases[0])
 
 
+def costly_case(run: Run, usual: Case) -> Case | None:
+    """Returns the costly step that comes round between a rank's usual ones, if there is one."""
+    same_rank = (case for case in run.cases if case.params == usual.params and case is not usual)
+    return next((case for case in same_rank if case.variant == COSTLY_STEP), None)
+
+
+def _ranks(run: Run) -> list[Case]:
+    return [case for case in run.cases if case.status == "ok" and case.variant != COSTLY_STEP]
+
+
 def step_time_text(run: Run) -> str:
     """Says how long a step takes and, among several ranks, which is the slowest."""
-    case, cases = slowest_case(run), [case for case in run.cases if case.status == "ok"]
+    case, cases = slowest_case(run), _ranks(run)
     how = "with no profiler" if case.mean_us else "under the profiler"
+    step = "A step is one token, and" if any(ONE_TOKEN in it for it in run.notes) else "A step"
+    step = "The costly step" if case.period else step
     text = (
-        f"A step takes {units.duration(case.median_us)}: the median of "
+        f"{step} takes {units.duration(case.median_us)}: the median of "
         f"{units.plural(case.samples or 0, 'step')} {how}."
     )
-    if case.mean_us and case.mean_us > _UNEVEN * (case.median_us or 0):
+    if costly := costly_case(run, case):
+        times = map(units.duration, (costly.median_us, case.mean_us))
+        text += " One in {} takes {}, so the mean is {}.".format(costly.period, *times)
+    elif case.mean_us and case.mean_us > _UNEVEN * (case.median_us or 0):
         text += f" Some take much longer, so the mean is {units.duration(case.mean_us)}."
     if len(cases) < 2:
         return text
@@ -51,7 +80,7 @@ def step_time_text(run: Run) -> str:
 
 def rank_blocks(run: Run) -> list[Block]:
     """Returns a table of the ranks, if there are several."""
-    if len(cases := [case for case in run.cases if case.status == "ok"]) < 2:
+    if len(cases := _ranks(run)) < 2:
         return []
     table = Table(
         [

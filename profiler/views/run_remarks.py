@@ -183,17 +183,27 @@ def unmeasured(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
     return shown
 
 
-def findings_by_cause(cases: list[Case], name: Namer, in_full: int = 0) -> list[Block]:
-    """Returns one entry for each cause, worded for the first case that has it.
-
-    If at most `in_full` other cases have it, each gets its own words too.
-    """
+def causes_by_cost(cases: list[Case]) -> list[list[tuple[Case, Finding]]]:
+    """Groups the findings by cause. The costliest comes first, within a group and among them."""
     found: dict[str, list[tuple[Case, Finding]]] = defaultdict(list)
-    for case in cases:
-        for finding in case.findings:
-            found[finding.code].append((case, finding))
+    every = [(case, finding) for case in cases for finding in case.findings]
+    for case, finding in sorted(every, key=lambda pair: -(pair[1].cost_us or inf)):
+        found[finding.code].append((case, finding))
+    return [*found.values()]
+
+
+def findings_by_cause(cases: list[Case], name: Namer, in_full: int = 0) -> list[Block]:
+    """Returns one entry for each cause, worded for the case that the verdict is about.
+
+    In a grid that is the costliest case, and otherwise the first. If at most `in_full` other cases
+    have the cause, each gets its own words too.
+    """
+    groups = causes_by_cost(cases)
+    if not varying([case.params for case in cases]):
+        groups = [sorted(group, key=lambda pair: cases.index(pair[0])) for group in groups]
+        groups.sort(key=lambda group: (cases.index(group[0][0]), -(group[0][1].cost_us or inf)))
     blocks: list[Block] = []
-    for (case, finding), *rest in sorted(found.values(), key=lambda g: -(g[0][1].cost_us or 1e18)):
+    for (case, finding), *rest in groups:
         others = ", ".join(name(other) for other, _ in rest)
         also = f"{len(rest)} more cases" if len(rest) > 6 or len(others) > 120 else others
         if len(rest) > in_full:

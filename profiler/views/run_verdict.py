@@ -4,13 +4,19 @@ import shlex
 from math import inf
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from profiler.explain.explanation import costliest_layer_command
+from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.steps.breakdown import mean_parts
 from profiler.runs.records import TUNED, Case, Job, Run
+from profiler.runs.relations import unequal
 from profiler.runs.selection import varying
 from profiler.views import units
 from profiler.views.blocks import Verdict
-from profiler.views.loop_page import slowest_case, step_time_text
+from profiler.views.case_table import leads, noise_us, rivals
+from profiler.views.loop_page import costly_case, slowest_case, step_time_text
+from profiler.views.run_remarks import causes_by_cost
 from profiler.views.tables import op_label
 from profiler.views.verdict import (
     Action,
@@ -21,23 +27,25 @@ from profiler.views.verdict import (
     share_lines,
 )
 
-_MIN_GAIN = 0.03
+_MIN_GAIN, _MAX_DRIFT, _DRIFT_IN_SPREADS = 0.03, 0.5, 3
 _TUNE_STEP = "fast = profiler.tune(module, *inputs, backward=True)"
 # Tuning is advised if convolutions that are this far from the roofline take this much of a step.
 _MAX_ROOFLINE_SHARE, _MIN_STEP_SHARE = 0.2, 0.4
 
 
-def run_verdict(run: Run, folder: str) -> list[Verdict]:
+def run_verdict(run: Run, folder: str | None) -> list[Verdict]:
     """Returns the verdict, or nothing if no case was measured."""
     cases = [case for case in run.cases if case.median_us]
     if not cases:
         return []
-    show = shlex.join(["fuseprof", "show", folder])
+    show = folder and shlex.join(
+        ["fuseprof", "show", f"./{folder}" if folder[0] == "-" else folder]
+    )
     if run.is_loop:
         return [_loop_verdict(run, show)]
+    base = case_in_verdict(run)
     if varying([case.params for case in cases]):
-        return [_grid_verdict(run, cases, show)]
-    base = next((case for case in cases if case.variant == run.baseline), cases[0])
+        return [_grid_verdict(cases, base, show)]
     time = f"{units.duration(base.median_us)} under {base.variant}"
     if run.device_of(base) == "cpu":
         time += ", on a CPU"
@@ -49,42 +57,61 @@ def run_verdict(run: Run, folder: str) -> list[Verdict]:
     return [Verdict(lines, _next_command(run, base, show))]
 
 
-def _loop_verdict(run: Run, show: str) -> Verdict:
+def case_in_verdict(run: Run) -> Case:
+    """Returns the case that the verdict names: the slowest rank or case, or else the baseline."""
+    cases = [case for case in run.cases if case.median_us] or run.cases
+    if run.is_loop:
+        return slowest_case(run)
+    if varying([case.params for case in cases]):
+        return max(cases, key=lambda case: case.median_us or 0)
+    return next((case for case in cases if case.variant == run.baseline), cases[0])
+
+
+def _loop_verdict(run: Run, show: str | None) -> Verdict:
     case = slowest_case(run)
-    lines = [("Time", step_time_text(run)), *share_lines("Where", mean_parts(case.breakdown))]
-    lines += gpu_lines("GPU", case.roofline)
-    step_us = case.mean_us or case.median_us or 0
-    tuning = _tuning_action(case, step_us)
+    step_us, parts = case.mean_us or case.median_us or 0, mean_parts(case.breakdown)
+    convs, roofline = case.convs, case.roofline
+    if (costly := costly_case(run, case)) and costly.period:  # The verdict is about the mean step.
+        share, own = 1 / costly.period, mean_parts(costly.breakdown)
+        parts = {it: (1 - share) * parts.get(it, 0) + share * own.get(it, 0) for it in parts | own}
+        convs = [*_weighted(convs, 1 - share), *_weighted(costly.convs, share)]
+        roofline = []
+    lines = [("Time", step_time_text(run)), *share_lines("Where", parts)]
+    lines += gpu_lines("GPU", roofline)
+    tuning = _tuning_action(convs, step_us)
     actions = sorted(
         [*tuning, *map(finding_action, case.findings)], key=lambda it: -(it.worth_us or inf)
     )
     lines += action_lines(actions) if case.breakdown else []
-    if tuning and any(row.pass_ == "backward" for row in case.convs):
+    if tuning and any(row.pass_ == "backward" for row in convs):
         return Verdict(lines, _TUNE_STEP)
-    command = costliest_layer_command(case.convs, step_us)
-    return Verdict(lines, command or (f"{show} --by kernel" if case.kernels else ""))
+    command = costliest_layer_command(convs, step_us)
+    return Verdict(lines, command or (f"{show} --by kernel" if show and case.kernels else ""))
 
 
-def _tuning_action(case: Case, step_us: float) -> list[Action]:
+def _weighted(convs: list[ConvRow], share: float) -> list[ConvRow]:
+    return [replace(row, total_us=row.total_us * share) for row in convs]
+
+
+def _tuning_action(convs: list[ConvRow], step_us: float) -> list[Action]:
     """Advises tuning if a step's time goes to convolutions that are far from the roofline."""
-    slow = [row for row in case.convs if 0 < (row.roofline_share or 0) < _MAX_ROOFLINE_SHARE]
+    slow = [row for row in convs if 0 < (row.roofline_share or 0) < _MAX_ROOFLINE_SHARE]
     if not slow or sum(row.total_us for row in slow) < _MIN_STEP_SHARE * step_us:
         return []
     worth_us = sum(row.total_us * (1 - (row.roofline_share or 0)) for row in slow)
+    worth_us *= min(step_us / sum(row.total_us for row in convs), 1)  # Streams can overlap.
     return [Action(f"Tune the slow convolutions: up to {units.duration(worth_us)}", worth_us)]
 
 
-def _grid_verdict(run: Run, cases: list[Case], show: str) -> Verdict:
-    ordered = sorted(cases, key=lambda case: case.median_us or 0)
-    slowest = ordered[-1]
-    span = " to ".join(units.duration(case.median_us) for case in (ordered[0], slowest))
-    lines = [("Time", f"{span}, in {len(cases):,} cases. The command below shows the slowest.")]
-    found = sorted((it for case in cases for it in case.findings), key=lambda it: it.cost_us or 0)
-    costliest = {finding.code: finding for finding in found}.values()
-    actions = map(finding_action, sorted(costliest, key=lambda it: -(it.cost_us or inf)))
+def _grid_verdict(cases: list[Case], slowest: Case, show: str | None) -> Verdict:
     axes = varying([case.params for case in cases])
-    picks = [word for axis in axes for word in ("--set", f"{axis}={slowest.params.get(axis)}")]
-    return Verdict(lines + action_lines(actions), f"{show} {shlex.join(picks)}")
+    least_us = min(case.median_us or 0 for case in cases)
+    span = " to ".join(map(units.duration, (least_us, slowest.median_us)))
+    values = {axis: slowest.params.get(axis, "") for axis in axes}
+    time = f"{span}, in {len(cases):,} cases. The slowest has {units.assignments(values)}."
+    actions = [finding_action(group[0][1]) for group in causes_by_cost(cases)]
+    picks = shlex.join(word for axis in axes for word in ("--set", f"{axis}={values[axis]}"))
+    return Verdict([("Time", time), *action_lines(actions)], f"{show} {picks}" if show else "")
 
 
 def _where(case: Case) -> Lines:
@@ -101,25 +128,22 @@ def _where(case: Case) -> Lines:
 
 def _faster_variant(base: Case, cases: list[Case]) -> list[Action]:
     """Names the fastest variant that does the same work, if it gains more than the noise."""
-    rivals = [
-        case
-        for case in cases
-        if not (case.tuning and case.tuning.kept_original)
-        and (case is base or all(finding.code != "unequal_work" for finding in case.findings))
-    ]
-    best = min(rivals or [base], key=lambda case: case.median_us or inf)
+    best = next(
+        (it for it in rivals(cases) if not unequal(it.flops, base.flops) or it.tuning), base
+    )
     before, after = base.median_us or inf, best.median_us or inf
-    if before - after <= max(_MIN_GAIN * before, (base.iqr_us or 0) + (best.iqr_us or 0)):
+    if before - after <= _MIN_GAIN * before or not leads(best, base):
         return []
-    # A median that never settled can drift by more than its IQR, so the gain may not be real.
-    if base.steady is False or best.steady is False:
+    # A median that never settled can drift by more than its spread, but not by a large factor.
+    drift_us = max(_MAX_DRIFT * after, _DRIFT_IN_SPREADS * (noise_us(base) + noise_us(best)))
+    if False in (base.steady, best.steady) and before - after < min(drift_us, after):
         doubt = f"{units.duration(before - after)} faster, but the timing was noisy"
         return [Action(f"Measure {best.variant} again: {doubt}", before - after)]
     gain = f"saves {units.duration(before - after)} ({before / after:.2f}×), as measured"
     return [Action(f"Use {best.variant}: {gain}", before - after)]
 
 
-def _next_command(run: Run, base: Case, show: str) -> str:
+def _next_command(run: Run, base: Case, show: str | None) -> str:
     tuned = [case for case in run.cases if case.variant.startswith(TUNED)]
     for case in tuned:
         if case.tuning and case.tuning.file:
@@ -129,7 +153,8 @@ def _next_command(run: Run, base: Case, show: str) -> str:
     if not run.job and "model" in base.params:  # The API measured it.
         is_step = base.params.get("pass", "forward") != "forward"
         return _TUNE_STEP if is_step else "fast = profiler.tune(module, *inputs)"
-    return f"{show} --by {'tuning' if tuned else 'module' if base.modules else 'kernel'}"
+    table = "tuning" if tuned else "module" if base.modules else "kernel"
+    return f"{show} --by {table}" if show else ""
 
 
 def _command_of(job: Job, case: Case) -> list[str]:

@@ -25,7 +25,7 @@ class Detail:
     top: int | None = None
     full_names: bool = False
     brief: bool = False  # A model's summary keeps to one screen.
-    folder: str = "RUN"  # Suggested commands name the run by this.
+    folder: str | None = None  # Suggested commands name the run by this.
     in_browser: bool = False  # There, rows can be sorted and a full name fits under its label.
 
 

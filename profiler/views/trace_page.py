@@ -1,8 +1,11 @@
 """The page for one explained trace."""
 
+from msgspec.structs import replace
+
 from profiler.explain.attribution.modules import ModuleRow
-from profiler.explain.explanation import DeviceUse, Explanation
-from profiler.explain.steps.breakdown import mean_parts
+from profiler.explain.explanation import DeviceUse, Explanation, StepExplanation
+from profiler.explain.findings import Finding
+from profiler.explain.steps.breakdown import idle_us, mean_parts, steady_steps
 from profiler.views import units
 from profiler.views.blocks import Block, Heading, Line, Verdict
 from profiler.views.module_table import module_list, module_tree
@@ -14,31 +17,56 @@ _FINDINGS_SHOWN = 3
 
 
 def trace_heading(explained: Explanation) -> list[Block]:
-    """Returns the trace's path, its totals, the verdict, and a line for each device."""
+    """Returns the trace's path, the page's unit, the verdict, and a line for each device."""
+    per_step = isinstance(explained, StepExplanation)
+    unread = any(finding.code == "events_unread" for finding in explained.findings)
+    on_host = "these are the host's times" if unread else "CPU only: these are CPU times"
     facts = [
         f"rank {explained.rank}" if explained.rank is not None else "",
         _steps(explained.steps),
+        "every figure is for one step" if per_step else "every figure is for the whole trace",
         f"GPU time {units.duration(explained.device_time_us)}" if explained.devices else "",
-        "CPU only: these are CPU times" if explained.clock == "cpu" else "",
+        on_host if explained.clock == "cpu" else "",
         f"fused: {_some(list(map(str, explained.fused)))}" if explained.fused else "",
     ]
-    blocks: list[Block] = [Heading(explained.path)]
-    blocks += [Line(text, "plain") for text in [" · ".join(filter(None, facts))] if text]
-    return [*blocks, _verdict(explained), *(Line(_device(it)) for it in explained.devices)]
+    return [
+        Heading(explained.path),
+        Line(" · ".join(filter(None, facts)), "plain"),
+        _verdict(explained),
+        *(Line(_device(use, explained)) for use in explained.devices),
+    ]
+
+
+def page_findings(explained: Explanation) -> list[Finding]:
+    """Returns the findings with their costs in the page's unit."""
+    if isinstance(explained, StepExplanation):
+        return explained.findings
+    steps = len(steady_steps(explained.breakdown))
+    return [
+        replace(it, cost_us=it.cost_us and it.cost_us * steps, per_step=False)
+        if it.per_step
+        else it
+        for it in explained.findings
+    ]
 
 
 def _verdict(explained: Explanation) -> Verdict:
-    parts = mean_parts(explained.breakdown)
-    time = units.duration(sum(parts.values()) if parts else None)
-    stepped = any(step.step is not None for step in explained.breakdown)
-    lines = [("Time", f"{time} {'a step' if stepped else 'in all'}, under the profiler")]
-    lines = lines + share_lines("Where", parts) if parts else []
+    parts, per_step = mean_parts(explained.breakdown), isinstance(explained, StepExplanation)
+    time = f"{units.duration(explained.total_us)} {'a step' if per_step else 'in all'}"
+    time += ", under the profiler"
+    if _has_steps(explained) and not per_step:
+        time += f"; the mean step is {units.duration(sum(parts.values()))} of it"
+    lines = [("Time", time), *share_lines("Where", parts)] if parts else []
     lines += gpu_lines("GPU", explained.roofline)
-    lines += action_lines(finding_action(it, " in all") for it in explained.findings)
+    lines += action_lines(finding_action(it, " in all") for it in page_findings(explained))
     table = "roofline" if explained.clock == "gpu" and explained.by != "roofline" else "module"
     if not explained.command and table != explained.by:
         lines.append(("Next", f"`fuseprof trace` on this file, with --by {table}"))
     return Verdict(lines, explained.command or "")
+
+
+def _has_steps(explained: Explanation) -> bool:
+    return any(step.step is not None for step in explained.breakdown)
 
 
 def trace_page(explained: Explanation, detail: Detail) -> list[Block]:
@@ -59,9 +87,10 @@ def trace_page(explained: Explanation, detail: Detail) -> list[Block]:
         blocks.append(Line(f"No {explained.by} rows to show.{hint}", "plain"))
     blocks += map(Line, explained.notes)
 
-    costed = [finding for finding in explained.findings if finding.cost_us is not None]
+    findings = page_findings(explained)
+    costed = [finding for finding in findings if finding.cost_us is not None]
     lesser = costed[_FINDINGS_SHOWN:] if detail.top else []
-    blocks += [alert(finding) for finding in explained.findings if finding not in lesser]
+    blocks += [alert(finding) for finding in findings if finding not in lesser]
     if lesser:
         blocks.append(Line(f"Also: {', '.join(f.code for f in lesser)}. --top 0 shows them."))
     return blocks
@@ -78,10 +107,13 @@ def _some(items: list[str], most: int = 4) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
-def _device(use: DeviceUse) -> str:
-    busy = units.percent(use.busy_us / (use.busy_us + use.idle_us) if use.busy_us else None)
-    return (
-        f"GPU {use.device}, {use.name or 'unknown card'}: busy {units.duration(use.busy_us)} "
-        f"({busy}), idle {units.duration(use.idle_us)}, "
-        f"{units.plural(use.streams, 'stream')}"
-    )
+def _device(use: DeviceUse, explained: Explanation) -> str:
+    card = f"GPU {use.device}, {use.name or 'unknown card'}: busy {units.duration(use.busy_us)}"
+    streams = units.plural(use.streams, "stream")
+    parts = mean_parts(explained.breakdown)
+    # Steps that were found by their updates do not cover the trace, and the page is about them.
+    if len(explained.devices) == 1 and parts and _has_steps(explained) and not explained.steps:
+        busy = 1 - idle_us(parts) / sum(parts.values())
+        return f"{card} ({units.percent(busy)} of each step), {streams}"
+    share = units.percent(use.busy_us / (use.busy_us + use.idle_us) if use.busy_us else None)
+    return f"{card} ({share}), idle {units.duration(use.idle_us)}, {streams}"

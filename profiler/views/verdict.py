@@ -21,6 +21,7 @@ _MIN_SHARE = 0.03
 _ACTIONS = {
     "trace_truncated": "Export the trace again",
     "kernels_lost": "Record the missing kernels",
+    "events_unread": "Look at the device in another tool",
     "unequal_work": "Compare equal amounts of work",
     "layout_transposes": "Avoid the layout changes",
     "channel_padding": "Pad the channels once",
@@ -35,6 +36,8 @@ _ACTIONS = {
     "host_syncs": "Wait for the GPU less often",
     "recompiles": "Stop recompiles and graph breaks",
     "cudnn_replanning": "Keep to a few shapes",
+    "slow_python": "Speed up your own function",
+    "costly_step": "Lighten the step that comes round",
 }
 
 

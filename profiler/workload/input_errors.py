@@ -38,8 +38,9 @@ def find_eager_failure(workload: Workload, file: Path | None) -> EagerFailure | 
             with_inputs(workload.fn, workload.inputs)()
         except Exception as error:
             name, module, shapes = stack[-1]
-            sizes = " and ".join("x".join(map(str, shape)) for shape in shapes)
+            sizes = " and ".join("x".join(map(str, shape)) or "a scalar" for shape in shapes)
             cause = _convolution_shape_error(module, shapes) or summarise(error, file)
+            sizes = sizes or "its arguments"
             message = f"{name} cannot take {sizes}: {cause}. Check the input's shape and dtype"
             return EagerFailure(error, message)
     return None

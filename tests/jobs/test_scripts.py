@@ -1,51 +1,17 @@
 """`fuseprof run`, on unchanged scripts."""
 
-import json
-import os
 import signal
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from resource import RLIMIT_FSIZE, setrlimit
 
 import pytest
 
 import profiler
+from tests.jobs.support import FUSEPROF, HEAD, conv_calls, is_alive, run, script, shares
 from tests.support import ROOT, cli, cli_json, environment, refused, wait_until
-
-# With -P, a `profiler.py` in the current folder does not hide fuseprof's own command.
-FUSEPROF = [sys.executable, "-P", "-m", "profiler"]
-HEAD = """\
-import os, sys, time, torch
-from torch import nn
-torch.manual_seed(0)
-class Data(torch.utils.data.Dataset):
-    def __init__(self, seconds=0.0):
-        self.seconds = seconds
-    def __len__(self):
-        return 10**6
-    def __getitem__(self, index):
-        time.sleep(self.seconds)
-        return torch.randn(3, 8, 8)
-net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Dropout(), nn.ReLU())
-"""
-
-
-def script(body, name="train.py"):
-    Path(name).write_text(HEAD + textwrap.dedent(body))
-    return name
-
-
-def run(*args, status=0, **options):
-    command = [*FUSEPROF, "run", "--format=json", *args]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True, **options)
-    assert done.returncode == status, done.stderr
-    return json.loads(done.stdout or "null"), done.stderr
-
-
-def is_alive(pid):
-    status = Path(f"/proc/{pid}/stat")
-    return status.exists() and status.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +38,7 @@ def stopped(tmp_path_factory):
         folder / "train.py",
     )
     (folder / "checkpoint").write_text("good")
-    return *run("--steps=3", "--out=o", "train.py", cwd=folder), folder
+    return *run("--stop", "--steps=3", "--out=o", "train.py", cwd=folder), folder
 
 
 def test_a_step_runs_from_one_update_to_the_next(stopped):
@@ -133,7 +99,7 @@ def test_to_the_end_it_behaves_as_under_python():
     arguments = ["-m", "package", "--steps", "-h", "a b", "--"]
     options = {"input": "typed", "env": environment(), "capture_output": True, "text": True}
     plain = subprocess.run([sys.executable, *arguments], **options)
-    ours = subprocess.run([*FUSEPROF, "run", "--to-end", *arguments], **options)
+    ours = subprocess.run([*FUSEPROF, "run", *arguments], **options)
     assert (plain.returncode, ours.returncode) == (3, 3), ours.stderr
     assert ours.stdout.startswith(plain.stdout)
     assert "a call of the outermost module" in ours.stdout
@@ -207,7 +173,7 @@ def test_ranks_record_the_same_steps_and_the_slowest_is_named(inside):
             optimiser.step()
         """)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    ours = ["-m", "profiler", "run", "--out=o"]
+    ours = ["-m", "profiler", "run", "--stop", "--out=o"]
     command = [*ours, *torchrun, name] if inside else [*torchrun, *ours, name]
     done = subprocess.run(
         [sys.executable, *command], env=environment(), capture_output=True, text=True, timeout=200
@@ -227,7 +193,122 @@ def test_a_script_that_cannot_be_measured_says_why():
     assert (result, "hello" in output, "profiler.step()" in output) == (None, True, True)
     assert not Path("o").exists()
     assert "already in use" in refused("run", f"--out={ROOT}", "plain.py")
-    assert os.listdir() == ["plain.py"]  # noqa: PTH208
+    assert run("--to-end", "plain.py")[0] is None
+    assert [*Path().rglob("*.*")] == [Path("plain.py")]
+
+
+def test_the_answer_comes_at_once_and_the_script_goes_on_with_nothing_of_ours_in_it():
+    name = script("""
+        import threading
+        from pathlib import Path
+        from profiler import step
+        optimiser = torch.optim.SGD(net.parameters(), 0.1)
+        for x in torch.utils.data.DataLoader(Data()):
+            net(x).sum().backward()
+            optimiser.step()
+            if Path("o/run.json").exists():
+                break
+        called = set()
+        sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_filename))
+        net(next(iter(torch.utils.data.DataLoader(Data())))).sum().backward()
+        with torch.profiler.profile():
+            step()
+        sys.setprofile(None)
+        print("ours:", [Path(it).name for it in called if "jobs/loops" in it])
+        print("threads:", threading.active_count())
+        sys.exit(7)
+        """)
+    result, output = run("--out=o", name, status=7)
+    assert result["breakdown"]
+    assert "ours: ['listeners.py']\nthreads: 1" in output
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        "sgd.step(closure)",
+        "lbfgs.step(closure)",
+        # Each parameter has its own optimiser, which steps within the backward pass.
+        "net(x).square().mean().backward()",
+    ],
+)
+def test_both_passes_count_as_passes_wherever_the_update_is(update):
+    name = script(f"""
+        x = torch.randn(16, 3, 96, 96)
+        sgd = torch.optim.SGD(net.parameters(), 0.01)
+        lbfgs = torch.optim.LBFGS(net.parameters(), 1e-3, max_iter=2, tolerance_change=0)
+        def closure():
+            sgd.zero_grad()
+            loss = net(x).square().mean()
+            loss.backward()
+            return loss
+        for weight in [] if {"closure" in update} else net.parameters():
+            own = torch.optim.SGD([weight], 0.01)
+            weight.register_post_accumulate_grad_hook(lambda _, own=own: own.step())
+        for _ in range(30):
+            {update}
+        """)
+    [case] = run(name)[0]["cases"]
+    parts, closures = shares(case), 2 if "lbfgs" in update else 1
+    assert conv_calls(case) == [("backward", closures), ("forward", closures)]
+    assert min(parts["forward"], parts["backward"]) > parts["optimiser"] > 0
+
+
+@pytest.mark.parametrize("period", [25, 32])
+def test_a_costly_step_that_comes_round_is_recorded_and_blamed(period):
+    name = script(f"""
+        import profiler
+        wide = nn.Conv2d(3, 3, 15)
+        def evaluate():
+            wide(torch.randn(1, 3, 16, 16))
+            time.sleep(0.4)
+        for step in range(1, 10**6):
+            net(torch.randn(2, 3, 8, 8))
+            time.sleep(0.005)
+            if step % {period} == 0:
+                evaluate()
+            profiler.step()
+        """)
+    result, _ = run("--stop", "--out=o", name)
+    usual, costly = result["cases"]
+    assert [row["weight"][-1] for row in usual["convs"]] == [3]
+    assert (costly["period"], {row["weight"][-1] for row in costly["convs"]}) == (period, {3, 15})
+    found = {each["code"]: each for each in result["findings"]}["costly_step"]
+    assert found["where"] == "train.py(18): evaluate"
+    assert 0.9 * 400_000 / period < found["cost_us"] < usual["mean_us"]
+    page = cli("show", "o").stdout
+    assert all(text in page for text in (f"One in {period} takes", "The costly step"))
+    cli("report", "o", "-o", "page.html")
+
+
+def test_a_slow_function_is_named_with_its_line():
+    name = script("""
+        def slow_metrics():
+            end = time.perf_counter() + 0.05
+            while time.perf_counter() < end: pass
+        for _ in range(30):
+            net(torch.randn(2, 3, 8, 8))
+            slow_metrics()
+        """)
+    result, _ = run(name)
+    first = result["findings"][0]
+    assert (first["code"], first["where"]) == ("slow_python", "train.py(16): slow_metrics")
+    assert 0.5 * result["step_us"] < first["cost_us"] <= result["cases"][0]["mean_us"]
+
+
+def test_with_no_room_for_the_trace_the_cause_is_named_and_the_times_are_shown():
+    name = script("""
+        for _ in range(300):
+            net(torch.randn(2, 3, 8, 8))
+        print("the end")
+        """)
+    result, output = run(name, preexec_fn=lambda: setrlimit(RLIMIT_FSIZE, (4096, 4096)))
+    assert (result["step_us"] > 0, result["breakdown"]) == (True, [])
+    assert all(text in output for text in ("File too large", "TMPDIR", "the end"))
+    # Now the run itself has no room either.
+    result, output = run(name, status=2, preexec_fn=lambda: setrlimit(RLIMIT_FSIZE, (1500, 1500)))
+    assert result["step_us"] > 0
+    assert all(text in output for text in ("Cannot write to traces/", "the end"))
 
 
 @pytest.mark.gpu
@@ -242,7 +323,7 @@ def test_on_a_gpu_the_idle_time_is_split_and_a_sync_has_its_line():
                 total.item()
             optimiser.step()
         """)
-    result, _ = run(name)
+    result, _ = run("--stop", name)
     [syncs] = [each for each in result["findings"] if each["code"] == "host_syncs"]
     assert syncs["where"] == "train.py(20): <module>"
     assert all("forward" in step["parts"] for step in result["breakdown"])

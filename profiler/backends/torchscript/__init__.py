@@ -9,6 +9,11 @@ from profiler.torch_compat import inline_jit_calls, jit_freeze, jit_optimize_for
 from profiler.workload.passes import call_of
 from profiler.workload.scenario import Skip, Workload
 
+_OWN_AUTOCAST = (
+    "TorchScript autocasts by rules of its own, which keep ops such as norms in float32, so it "
+    "does other work than eager. Use --dtype in place of --autocast"
+)
+
 
 def prepare_scripted(workload: Workload, target: Target) -> Prepared:
     """Scripts the workload, or traces it if scripting fails and the target allows that."""
@@ -18,6 +23,7 @@ def prepare_scripted(workload: Workload, target: Target) -> Prepared:
         shape_generic_fn=None if scripted.traced else scripted.module,
         module_copy=scripted.module,
         notes=scripted.notes,
+        why_other_dtypes=_OWN_AUTOCAST if workload.autocast else None,
         with_modules=True,
         read_graph=partial(read_executed_graph, scripted.module, workload, target.device),
     )
@@ -45,6 +51,7 @@ def prepare_frozen(workload: Workload, target: Target) -> Prepared:
         shape_generic_fn=None if scripted.traced else module,
         module_copy=module,
         notes=notes,
+        why_other_dtypes=_OWN_AUTOCAST if workload.autocast else None,
         read_graph=partial(read_executed_graph, module, workload, target.device, freezing),
     )
 

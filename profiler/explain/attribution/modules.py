@@ -16,7 +16,7 @@ from profiler.explain.tables import UNATTRIBUTED, per_call
 from profiler.trace.activity import own_times
 from profiler.trace.events import Op, Trace, in_backward
 
-_ABOUT_THE_WHOLE = ("host_bound", "kernels_lost", "trace_truncated", "not_fused")
+_ABOUT_THE_WHOLE = ("host_bound", "kernels_lost", "trace_truncated", "events_unread", "not_fused")
 
 
 class ModuleRow(msgspec.Struct, kw_only=True):
@@ -69,7 +69,9 @@ def module_rows(
     rows = [
         _row(
             module,
-            with_fields(evidence, trace=part, median_us=None, primitives=(), is_loop=False),
+            with_fields(
+                evidence, trace=part, median_us=None, primitives=(), is_loop=False, program=None
+            ),
             own,
             whole,
         )

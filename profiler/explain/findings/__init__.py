@@ -2,14 +2,16 @@
 
 from math import inf
 
+from msgspec.structs import replace
+
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import completeness, helpers, host, maths
-from profiler.explain.findings.finding import Finding
+from profiler.explain.findings.finding import Finding, scaled_to
 from profiler.explain.findings.loops import find_loop_causes
 
 __all__ = ["Finding", "costliest_first", "find_causes"]
 
-_CHECKS = [completeness.trace_truncated, completeness.kernels_lost]
+_CHECKS = [completeness.trace_truncated, completeness.kernels_lost, completeness.events_unread]
 _KERNEL_CHECKS = [
     helpers.layout_transposes,
     helpers.channel_padding,
@@ -25,10 +27,17 @@ def find_causes(evidence: Evidence) -> list[Finding]:
     """Runs every check, and returns the findings without those that are another's symptom."""
     found, costs = find_loop_causes(evidence)
     checks = _CHECKS if costs and costs.kernels_are_trials else _CHECKS + _KERNEL_CHECKS
-    found += [finding for check in checks if (finding := check(evidence))]
+    steps = evidence.steps_in_a_call if costs else 1
+    # A fix cannot save more than there is, though the profiler makes each op longer than it is.
+    true_us = evidence.median_us or (
+        costs.step_us * steps if costs and costs.live.step_us else None
+    )
+    found += [scaled_to(finding, evidence, true_us) for it in checks if (finding := it(evidence))]
     if bound := host.host_bound(evidence) if costs is None else host.host_bound_loop(costs):
         found.append(bound)
-    return costliest_first(found, len(costs.loop.windows) / evidence.repeats if costs else 1)
+    if evidence.program:
+        found = [replace(finding, per_step=True) for finding in found]
+    return costliest_first(found, steps)
 
 
 def costliest_first(found: list[Finding], steps: float = 1) -> list[Finding]:

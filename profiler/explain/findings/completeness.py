@@ -3,6 +3,8 @@
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings.finding import Finding
 
+_CATEGORIES_NAMED = 5
+
 
 def trace_truncated(evidence: Evidence) -> Finding | None:
     """The file ends early, or has stretches that cannot be read."""
@@ -52,4 +54,20 @@ def kernels_lost(evidence: Evidence) -> Finding | None:
         None,
         "Record again with fewer steps, and call torch.cuda.synchronize() before the profiler "
         "stops.",
+    )
+
+
+def events_unread(evidence: Evidence) -> Finding | None:
+    """The trace has no CUDA or ROCm work, but events of another kind, such as an NPU's."""
+    trace = evidence.trace
+    if trace.events or not trace.unread:
+        return None
+    counts = [f"{name[:60]} ({count:,})" for name, count in trace.unread.items()]
+    return Finding(
+        "events_unread",
+        f"Events of these categories were not read: {', '.join(counts[:_CATEGORIES_NAMED])}"
+        f"{' and more' if counts[_CATEGORIES_NAMED:] else ''}. If they are an accelerator's, its "
+        "time is missing: every time here is the host's.",
+        None,
+        "Open the trace in Perfetto, or in that accelerator's own profiler.",
     )

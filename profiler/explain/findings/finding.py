@@ -23,6 +23,15 @@ def matters(evidence: Evidence, cost_us: float, least: float = _WORTH_TELLING) -
     return cost_us > 0 and cost_us >= least * _total_us(evidence)
 
 
+def scaled_to(finding: Finding, evidence: Evidence, true_us: float | None) -> Finding:
+    """Makes a cost the same share of the true time as of the traced one, if that is shorter."""
+    if not (finding.cost_us and true_us):
+        return finding
+    # oneDNN's own log, which some costs come from, is of other calls than the trace.
+    traced_us = max(_total_us(evidence), finding.cost_us)
+    return msgspec.structs.replace(finding, cost_us=finding.cost_us * min(true_us / traced_us, 1))
+
+
 def share(evidence: Evidence, cost_us: float) -> str:
     """Describes a cost in words such as "47% of GPU time"."""
     clock = "GPU" if evidence.trace.uses_device else "CPU"
@@ -32,4 +41,5 @@ def share(evidence: Evidence, cost_us: float) -> str:
 def _total_us(evidence: Evidence) -> float:
     if evidence.trace.uses_device:
         return evidence.device_time_us
-    return evidence.micros(sum(op.end - op.start for op in evidence.trace.ops if not op.parent))
+    ops = set(evidence.trace.ops)  # A module's share of a trace lacks the ops around its own.
+    return evidence.micros(sum(op.end - op.start for op in ops if op.parent not in ops))

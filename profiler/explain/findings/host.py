@@ -3,6 +3,7 @@
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings.finding import Finding
 from profiler.explain.findings.loops.step_costs import StepCosts
+from profiler.explain.steps import breakdown
 
 _LIVE_IDLE = 0.25
 # Profiling about doubles the host's time, so a trace must show far more idleness than a median.
@@ -63,11 +64,16 @@ def _from_trace(evidence: Evidence) -> Finding | None:
         span, longest = device.busy + device.idle, max(device.waits)
         # One long wait is usually the profiler starting.
         if sum(device.waits) - longest >= _TRACED_IDLE * (span - longest):
+            parts, whole = breakdown.mean_parts(evidence.breakdown), "trace"
+            busy = device.busy / span
+            if len(evidence.activity) == 1 and parts:  # The page's other figures are these too.
+                busy = 1 - breakdown.idle_us(parts) / sum(parts.values())
+                whole = "step" if evidence.loop.has_steps else whole
             return Finding(
                 "host_bound",
-                f"GPU {device.device} is busy for {device.busy / span:.0%} of the trace, and waits "
-                f"for the host {len(device.waits):,} times. Profiling inflates idle time, so the "
-                "true cost is unknown.",
+                f"GPU {device.device} is busy for {busy:.0%} of the {whole}, and waits for the "
+                f"host {round(len(device.waits) / evidence.repeats):,} times. Profiling inflates "
+                "idle time, so the true cost is unknown.",
                 None,
                 "Time it without the profiler. If that is well above the GPU time, try CUDA "
                 "graphs or a larger batch, and look for host work between launches.",

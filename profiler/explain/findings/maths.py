@@ -21,7 +21,8 @@ _FAR = 0.15  # A kernel under this share of the roofline is far from it.
 _MIN_CALL_US = 20  # A shorter kernel is bound by latency, which the roofline ignores.
 _HEAVY = 2  # Traffic of this many times the tensors' size is worth telling.
 _LIMITS: dict[str, str] = {
-    Limit.TENSOR_CORES: "Its tensor cores are {0.tensor_pipe:.0%} busy, so mostly with padding",
+    Limit.TENSOR_CORES: "Its tensor cores are at their limit, with the pipe {0.tensor_pipe:.0%} "
+    "busy, so they mostly multiply padding",
     Limit.MEMORY: "Memory holds it back, at {0.memory:.0%} of its bandwidth",
     Limit.FEW_BLOCKS: "It has too few blocks to fill the card: {0.waves:.2f} of a wave",
     Limit.IDLE_TENSOR_CORES: "Its tensor cores are idle but for {0.tensor_pipe:.0%} of the time, "

@@ -69,7 +69,7 @@ def metric_names(compute_major: int) -> list[str]:
     return [name.replace("dram__bytes_", f"dram__bytes{infix}") for name in _METRICS]
 
 
-def parse_counters(log: str) -> list[tuple[str, Counters]]:
+def parse_counters(log: str, card_name: str = "") -> list[tuple[str, Counters]]:
     """Returns each launch's function and counters, in order. A metric may be missing or `n/a`."""
     launches: dict[tuple[str | None, ...], dict[str, float]] = defaultdict(dict)
     for row in csv.DictReader(line for line in log.splitlines() if line.startswith('"')):
@@ -80,15 +80,16 @@ def parse_counters(log: str) -> list[tuple[str, Counters]]:
             if text.replace(".", "", 1).isdecimal():
                 figures[field] = float(text) / divisor
     return [
-        (function_name(name or ""), Counters(limit=_limit(figures), **figures))
+        (function_name(name or ""), Counters(limit=_limit(figures, card_name), **figures))
         for (_, name), figures in launches.items()
     ]
 
 
-def _limit(figures: dict[str, float]) -> Limit | None:
+def _limit(figures: dict[str, float], card_name: str) -> Limit | None:
     if not figures.keys() >= {"memory", "l2", "l1", "instructions", "tensor_pipe", "waves"}:
         return None
-    if figures["tensor_pipe"] >= _BUSY:
+    # A GeForce card sums in float32 at half its pipe's rate, so there half is all that can be had.
+    if figures["tensor_pipe"] >= _BUSY * (0.5 if "GeForce" in card_name else 1):
         return Limit.TENSOR_CORES
     if figures["memory"] >= _BUSY:
         return Limit.MEMORY

@@ -33,6 +33,9 @@ class StepBreakdown(msgspec.Struct):
 
 def step_breakdowns(loop: Loop) -> list[StepBreakdown]:
     """Gives each moment to the GPU's computing, or else to a transfer, or else to the host."""
+    if loop.whole and loop.events:  # The GPU may do these steps while the host is in others.
+        numbers = {window.number for window in loop.windows}
+        return [it for it in step_breakdowns(loop.whole) if it.step in numbers]
     phases = loop.phases
     host = {
         COMPILING: phases[COMPILING],
@@ -49,7 +52,7 @@ def step_breakdowns(loop: Loop) -> list[StepBreakdown]:
     layers = {prefix + name: times for name, times in host.items()}
     cuts, names = layered(loop.transfers | layers if prefix else layers, prefix + PYTHON)
     steps = []
-    for window in loop.windows:
+    for window in loop.paced:
         parts = Counter(
             {name: times.within(window.start, window.end) for name, times in loop.computing.items()}
         )
@@ -60,9 +63,14 @@ def step_breakdowns(loop: Loop) -> list[StepBreakdown]:
     return steps
 
 
+def steady_steps(steps: Sequence[StepBreakdown]) -> Sequence[StepBreakdown]:
+    """Leaves out a first step that is a warm-up."""
+    return steps[1:] if is_warm_up([step.total_us for step in steps]) else steps
+
+
 def mean_parts(steps: Sequence[StepBreakdown]) -> dict[str, float]:
     """Returns the parts of the mean step, the longest first. A warm-up step is left out."""
-    steps = steps[1:] if is_warm_up([step.total_us for step in steps]) else steps
+    steps = steady_steps(steps)
     totals: dict[str, float] = {}
     for step in steps:
         for name, time_us in step.parts.items():

@@ -11,6 +11,7 @@ from statistics import median
 from typing import NamedTuple, TypeVar
 
 from profiler.explain.steps.intervals import Intervals, Timed, covered_by, layered, union
+from profiler.explain.steps.pacing import paced_steps
 from profiler.trace.events import DeviceEvent, Launch, Op, Trace
 from profiler.trace.spans import SpanKind, span_kind
 
@@ -45,6 +46,7 @@ class Loop:
         }
         self._pid = min(hosts) if len(hosts) > 1 else None
         self.ops, self.launches = self._own(trace.ops), self._own(trace.launches)
+        self.lines = self._own(trace.lines)
         self.spans: dict[SpanKind | None, list[Op]] = defaultdict(list)
         for span in self._own(trace.spans):
             self.spans[span_kind(span.name)].append(span)
@@ -62,18 +64,56 @@ class Loop:
 
     @cached_property
     def windows(self) -> list[Window]:
-        """The profiler's steps, or those between optimiser updates, or else the whole trace."""
+        """On the host: the profiler's steps, or those between updates, or else the whole trace."""
         steps = [it for it in self.trace.steps if not self._pid or _pid(it.thread) == self._pid]
         if steps:
-            return [Window(step.number, step.start, step.end) for step in steps]
-        updates = self.spans[SpanKind.UPDATE]
-        ends = covered_by(it for it in updates if it.name == updates[0].name).ends
-        if len(ends) > 1:
+            windows = [Window(step.number, step.start, step.end) for step in steps]
+            return windows[:-1] if self._is_left_over(windows) else windows
+        if len(ends := self._update_ends()) > 1:
             return [Window(number, *step) for number, step in enumerate(pairwise(ends), 1)]
+        return self.extent
+
+    @property
+    def extent(self) -> list[Window]:
+        """One window from the first event to the last, if there are any."""
         on_host: list[Timed] = [*self._outer_ops, *self.launches, *self.trace.spans]
         times = [(it.start, it.end) for it in on_host]
         times += [(event.start, event.start + event.duration) for event in self.events]
         return [Window(None, min(times)[0], max(end for _, end in times))] if times else []
+
+    def _is_left_over(self, windows: list[Window]) -> bool:
+        """Stopping the profiler just after its `step()` leaves a last step with no work in it."""
+
+        def has_work(window: Window) -> bool:
+            return bool(starting_in(self.ops, window) or starting_in(self.launches, window))
+
+        return len(windows) > 1 and has_work(windows[-2]) and not has_work(windows[-1])
+
+    def _update_ends(self) -> list[int]:
+        """Updates that run inside a backward pass, from its hooks, end with that pass."""
+        if not (updates := self.spans[SpanKind.UPDATE]):
+            return []
+        backward, ends = self._passes[1], set()
+        for start, end in covered_by(it for it in updates if it.name == updates[0].name):
+            ends.add(
+                backward.ends[bisect_right(backward.ends, start)] if start in backward else end
+            )
+        return sorted(ends)
+
+    @cached_property
+    def whole(self) -> "Loop | None":
+        """The loop that this one's steps were selected from."""
+        return Loop(self.trace.whole) if self.trace.whole else None
+
+    @cached_property
+    def paced(self) -> list[Window]:
+        """The windows, moved to when their work was done. The host can be far ahead of the GPU."""
+        if not (self.events and self.has_steps):
+            return self.windows
+        if self.whole:  # The steps before these may have left work for the GPU.
+            every = {window.number: window for window in self.whole.paced}
+            return [every.get(window.number, window) for window in self.windows]
+        return [Window(*each) for each in paced_steps(self.windows, self.events)]
 
     @property
     def has_steps(self) -> bool:
@@ -83,7 +123,7 @@ class Loop:
     @cached_property
     def steady(self) -> list[Window]:
         """The windows without a first step that is a warm-up."""
-        lengths = [window.end - window.start for window in self.windows]
+        lengths = [window.end - window.start for window in self.paced]
         return self.windows[1:] if is_warm_up(lengths) else self.windows
 
     def in_steady_steps(self, events: Sequence[_T]) -> list[_T]:
@@ -96,11 +136,36 @@ class Loop:
 
     @cached_property
     def _outer_ops(self) -> list[Op]:
-        return [op for op in self.ops if op.parent is None]
+        if not any(op.name.startswith("Optimizer.") for op in self.trace.ops if not op.parent):
+            return [op for op in self.ops if op.parent is None]
+        # In an old trace an update is an op, and its closure's ops lie inside it.
+        ops = [op for op in self.ops if not op.name.startswith("Optimizer.")]
+        return [op for op in ops if not op.parent or op.parent.name.startswith("Optimizer.")]
 
     @cached_property
     def phases(self) -> dict[str, Intervals]:
         """When the host was in each phase. Where two overlap, the earlier entry counts."""
+        forward, backward = self._passes
+        updating = self._without_closures(self.time_in(SpanKind.UPDATE))
+        # What lies between a backward pass and its update, such as clipping, is no forward pass.
+        between, previous_end = [], 0
+        for start, end in updating:
+            index = bisect_right(backward.ends, start)
+            if index and backward.ends[index - 1] > previous_end and start not in backward:
+                between.append((backward.ends[index - 1], start))
+            previous_end = end
+        return {
+            COMPILING: self.time_in(SpanKind.COMPILE),
+            DATA: self.time_in(SpanKind.DATA),
+            OPTIMISER: union([*updating, *self.time_in(SpanKind.ZERO_GRAD)]),
+            BACKWARD: backward,
+            OTHER: union(between),
+            FORWARD: forward,
+        }
+
+    @cached_property
+    def _passes(self) -> tuple[Intervals, Intervals]:
+        """When the host ran ops outside a backward pass, and when inside one."""
         ops = self._outer_ops
         backward = {name for name in {op.name for op in ops} if _BACKWARD_OP.search(name)}
         runs: dict[bool, list[list[int]]] = {True: [], False: []}
@@ -112,22 +177,24 @@ class Loop:
             else:
                 run, was_backward = [op.start, op.end], is_backward
                 runs[is_backward].append(run)
-        passes = {key: union((start, end) for start, end in each) for key, each in runs.items()}
-        # What lies between a backward pass and its update, such as clipping, is no forward pass.
-        between, previous_end = [], 0
-        for start, end in self.time_in(SpanKind.UPDATE):
-            index = bisect_right(passes[True].ends, start)
-            if index and passes[True].ends[index - 1] > previous_end:
-                between.append((passes[True].ends[index - 1], start))
-            previous_end = end
-        return {
-            COMPILING: self.time_in(SpanKind.COMPILE),
-            DATA: self.time_in(SpanKind.DATA),
-            OPTIMISER: self.time_in(SpanKind.UPDATE, SpanKind.ZERO_GRAD),
-            BACKWARD: passes[True],
-            OTHER: union(between),
-            FORWARD: passes[False],
-        }
+        outside, inside = (union((start, end) for start, end in runs[key]) for key in (False, True))
+        return outside, inside
+
+    def _without_closures(self, updates: Intervals) -> Intervals:
+        """Returns the optimisers' own time. `step(closure)` runs both passes within an update.
+
+        A closure ends with its backward pass. A further one, as in L-BFGS, begins with the next op
+        that autograd has numbered, since the optimiser's own ops run without gradients.
+        """
+        backward, own = self._passes[1], []
+        for start, end in updates:
+            first, last = (bisect_left(backward.starts, time) for time in (start, end))
+            for index in range(first, last - 1):
+                gap = Window(None, backward.ends[index], backward.starts[index + 1])
+                numbered = (op for op in starting_in(self.ops, gap) if op.sequence is not None)
+                own.append((gap.start, next(numbered, gap).start))
+            own.append((backward.ends[last - 1] if last > first else start, end))
+        return union(own)
 
     @cached_property
     def _by_kind(self) -> tuple[list[DeviceEvent], list[DeviceEvent], list[DeviceEvent]]:
@@ -173,7 +240,7 @@ class Loop:
 
     def users_line(self, events: Sequence[Timed]) -> str | None:
         """Returns the place in the user's code that these events mostly ran under, if known."""
-        lines, votes = self._own(self.trace.lines), Counter[str]()
+        lines, votes = self.lines, Counter[str]()
         longest = sorted(events, key=lambda event: event.start - event.end)[:500] if lines else []
         # A sample lies inside its event, and a recorded frame lies around it.
         samples = [line for line in lines if line.start == line.end]

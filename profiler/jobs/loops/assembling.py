@@ -1,91 +1,131 @@
-"""Turns what a loop's processes left behind into a run, with one case for each rank."""
+"""Turns what a loop's processes left behind into a run, with one case for each rank.
+
+A costly step that comes round is a further case.
+"""
 
 import gzip
-import re
-from collections.abc import Iterator
 from datetime import UTC, datetime
-from itertools import pairwise
 from pathlib import Path
-from statistics import median, quantiles
+from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from profiler.errors import InputError
 from profiler.explain.evidence import Evidence
-from profiler.explain.findings import find_causes
+from profiler.explain.findings import costliest_first, find_causes
+from profiler.explain.findings.loops.costly_step import costly_step
 from profiler.explain.fusion.groups import fused_groups
 from profiler.explain.steps.loop import COMMUNICATION
 from profiler.explain.tables import cpu_op_rows
-from profiler.jobs.loops.raw import RawRecording, load_raws, trace_file
+from profiler.jobs.loops.raw import RawRecording, Steps, Timing, load_raws
+from profiler.jobs.loops.trace_text import marked_trace
 from profiler.runs.folder import save_file, save_run, trace_name
-from profiler.runs.records import STEP, Case, Run
-from profiler.trace.categories import for_tensorboard
+from profiler.runs.records import COSTLY_STEP, STEP, Case, Run
+from profiler.trace.events import Trace
 from profiler.trace.reader import parse_trace
-from profiler.trace.spans import LINE_CATEGORY, LIVE_KEY, SpanKind
+from profiler.trace.spans import SpanKind
 from profiler.trace.steps import select_steps
 
 STEPS_NEEDED = 20  # A loop with no workers is recorded within about this many.
-_BASE_TIME = re.compile(rb'"baseTimeNanoseconds":\s*(\d+)')
-_EVENTS = re.compile(rb'"traceEvents":\s*\[')
 _CHUNK_BYTES = 1 << 20
 
 
+class Assembled(NamedTuple):
+    """A run, and the text of each case's trace."""
+
+    run: Run
+    traces: list[bytes | None]
+
+    def store(self, folder: Path) -> None:
+        """Saves the run. A trace for which there is no room is left out, with a warning."""
+        cases = self.run.cases
+        for index, (case, text) in enumerate(zip(cases, self.traces, strict=True)):
+            name = trace_name(index, case.variant, len(cases))
+            try:
+                if text:
+                    save_file(folder, name, gzip.compress(text, 6), "Its trace is left out.")
+                    case.trace = name
+            except InputError as error:
+                case.warnings.append(str(error).replace(str(folder), "the run folder"))
+        save_run(folder, self.run, "Free some space, or give another folder with --out.")
+
+
 def assemble_run(
-    scratch: Path, name: str, notes: list[str], folder: Path | None, variant: str = STEP
-) -> Run | None:
-    """Returns the run, and stores it if there is a folder. Returns None if no step was timed."""
-    raws = [raw for raw in load_raws(scratch) if raw.step_times_us or raw.boundaries_ns]
-    if not raws:
+    scratch: Path, name: str, notes: list[str], variant: str = STEP
+) -> Assembled | None:
+    """Returns the run, or None if no step was timed."""
+    if not (raws := _reported(load_raws(scratch))):
         return None
-    cases = []
-    for index, raw in enumerate(raws):
-        cases.append(case := _timed_case(raw, variant))
-        if not raw.boundaries_ns:
-            continue
-        text = _marked_trace(trace_file(scratch, raw.rank).read_bytes(), raw)
-        try:
-            _explain(case, raw, text)
-        except InputError as error:
-            case.warnings.append(f"Its trace cannot be read: {error}")
-        if folder:
-            case.trace = trace_name(index, variant, len(raws))
-            save_file(folder, case.trace, gzip.compress(text, 6))
+    usual = [_case(scratch, raw, raw.usual, variant) for raw in raws]
+    costly = []
+    for raw, (case, _) in zip(raws, usual, strict=True):
+        if raw.costly and raw.period:
+            costly.append(_case(scratch, raw, raw.costly, COSTLY_STEP))
+            _relate(case, costly[-1][0], raw.period)
+    cases = [case for case, _ in usual]
     slowest = _slowest(cases)
     raw = raws[cases.index(slowest)]
     run = Run(
         scenario=name,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         complete=True,
-        planned=len(cases),
+        planned=len(usual + costly),
         baseline=STEP,
-        notes=[*notes, f"A step ends with {raw.source}."],
+        notes=[*notes, raw.step_is],
         environment=raws[0].environment,
-        cases=cases,
-        step_us=raw.live.step_us,
+        cases=[case for case, _ in usual + costly],
+        step_us=raw.usual.live.step_us,
         breakdown=slowest.breakdown,
         findings=slowest.findings,
         slowest_rank=raw.rank,
     )
-    if folder:
-        save_run(folder, run)
-    return run
+    return Assembled(run, [text for _, text in usual + costly])
 
 
-def _timed_case(raw: RawRecording, variant: str) -> Case:
-    times_us, warnings = raw.step_times_us, [*raw.warnings]
-    if not times_us:
-        times_us = [(end - start) / 1e3 for start, end in pairwise(raw.boundaries_ns)]
+def _reported(raws: list[RawRecording]) -> list[RawRecording]:
+    """Picks the processes whose steps are the script's own, and gives each a rank of its own."""
+
+    def standing(raw: RawRecording) -> tuple[int, bool, bool]:
+        return raw.priority, raw.rank is not None, raw.rank is not None or bool(raw.usual.recorded)
+
+    raws = [raw for raw in raws if raw.usual.timing or raw.usual.recorded]
+    best = max(map(standing, raws), default=None)
+    raws = [raw for raw in raws if standing(raw) == best]
+    if len(raws) > 1 and raws[0].rank is None:
+        return [replace(raw, rank=rank) for rank, raw in enumerate(raws)]
+    # A rank that was started again counts once, with its recording if it has one.
+    by_rank = {raw.rank: raw for raw in sorted(raws, key=lambda raw: bool(raw.usual.recorded))}
+    return sorted(by_rank.values(), key=lambda raw: raw.rank or 0)
+
+
+def _case(
+    scratch: Path, raw: RawRecording, steps: Steps, variant: str
+) -> tuple[Case, bytes | None]:
+    case = _timed_case(raw, steps, variant)
+    if not steps.recorded:
+        return case, None
+    text = marked_trace(scratch, steps, raw.pid)
+    try:
+        _explain(case, raw, steps, text)
+    except InputError as error:
+        case.warnings.append(f"Its trace cannot be read: {error}")
+    return case, text
+
+
+def _timed_case(raw: RawRecording, steps: Steps, variant: str) -> Case:
+    warnings = [*raw.warnings]
+    timing = steps.timing or Timing.of([(it.end_ns - it.start_ns) / 1e3 for it in steps.recorded])
+    assert timing
+    if not steps.timing:
         warnings.append("Every step ran under the profiler, so the median is too high.")
-    if not raw.boundaries_ns and not raw.warnings:
+    if not steps.recorded and not raw.warnings:
         warnings.append(
             f"It ended after {raw.steps_seen} steps, before any was recorded. A breakdown needs "
             f"about {STEPS_NEEDED}, and more if a DataLoader has workers."
         )
-    elif not raw.settled:
+    elif not raw.settled and steps is raw.usual:
         warnings.append("The step time had not settled when it was measured.")
-    quartiles = quantiles(times_us, method="inclusive") if len(times_us) >= 5 else None
-    median_us = raw.live.step_us or median(times_us)
+    median_us = steps.live.step_us or timing.median_us
     return Case(
         params={} if raw.rank is None else {"rank": raw.rank},
         variant=variant,
@@ -94,45 +134,20 @@ def _timed_case(raw: RawRecording, variant: str) -> Case:
         device_name=raw.environment.device_name,
         device_uuid=raw.device_uuid,
         median_us=median_us,
-        mean_us=raw.live.mean_step_us,
-        iqr_us=quartiles[2] - quartiles[0] if quartiles else None,
-        samples=len(times_us),
+        mean_us=steps.live.mean_step_us,
+        iqr_us=timing.iqr_us,
+        samples=timing.samples,
         process_medians_us=[median_us],
         warnings=warnings,
     )
 
 
-def _marked_trace(text: bytes, raw: RawRecording) -> bytes:
-    """Adds the steps, the samples of the user's code and the live facts to an exported trace."""
-    if not (found := _EVENTS.search(text)):
-        return text
-    base = _BASE_TIME.search(text)
-    base_ns = int(base[1]) if base else 0
-
-    def events() -> Iterator[tuple[str, str, int, int]]:
-        for number, (start, end) in enumerate(pairwise(raw.boundaries_ns), raw.first_recorded_step):
-            yield "user_annotation", f"ProfilerStep#{number}", start, end
-        for time, line in raw.lines:
-            yield LINE_CATEGORY, line, time, time
-
-    added = [
-        msgspec.json.encode(
-            {"ph": "X", "cat": category, "name": name, "pid": raw.pid, "tid": raw.thread_id}
-            | {"ts": (start - base_ns) / 1e3, "dur": (end - start) / 1e3, "args": {}}
-        )
-        for category, name, start, end in events()
-    ]
-    live = b'"%b": %b,\n' % (LIVE_KEY.encode(), msgspec.json.encode(raw.live))
-    head, rest = text[: found.start()], text[found.end() :]
-    # The trace's own path would name the scratch folder.
-    rest = re.sub(rb'("traceName": ")[^"]*/', rb"\1", rest)
-    return for_tensorboard(b"".join([head, live, found[0], b"\n", b",\n".join(added), b",", rest]))
-
-
-def _explain(case: Case, raw: RawRecording, text: bytes) -> None:
+def _explain(case: Case, raw: RawRecording, recorded: Steps, text: bytes) -> None:
     trace = parse_trace(text[at : at + _CHUNK_BYTES] for at in range(0, len(text), _CHUNK_BYTES))
-    steps, env = len(raw.boundaries_ns) - 1, raw.environment
-    trace = select_steps(trace, [range(raw.first_recorded_step, raw.first_recorded_step + steps)])
+    steps, env = len(recorded.recorded), raw.environment
+    trace = select_steps(trace, [range(it.number, it.number + 1) for it in recorded.recorded])
+    if raw.per_call:
+        trace = _without_other_threads(trace, case)
     flags = {"benchmark": env.cudnn_benchmark, "deterministic": env.deterministic, "tf32": env.tf32}
     evidence = Evidence(trace, repeats=steps, flags=flags, is_loop=True)
     case.kernels = evidence.kernels if trace.uses_device else cpu_op_rows(trace, steps)
@@ -145,6 +160,30 @@ def _explain(case: Case, raw: RawRecording, text: bytes) -> None:
         loop = evidence.loop
         waiting = loop.transfers[COMMUNICATION] or loop.time_in(SpanKind.COMMUNICATION)
         case.communication_us = evidence.micros(waiting.total)
+
+
+def _without_other_threads(trace: Trace, case: Case) -> Trace:
+    """The GPU's events are recorded for every thread, but the ops only for the step's own."""
+    threads = {op.thread for op in trace.ops}
+    launches = {launch for launch in trace.launches if launch.op or launch.thread in threads}
+    events = [event for event in trace.events if event.launch in launches]
+    if len(events) < len(trace.events):
+        case.warnings.append(
+            "Other threads used the GPU during the recorded steps. Their work is left out, so it "
+            "shows as idle time."
+        )
+    spans = [span for span in trace.spans if span.thread in threads]
+    own = [launch for launch in trace.launches if launch in launches]
+    return replace(trace, events=events, launches=own, spans=spans, whole=None)
+
+
+def _relate(usual: Case, costly: Case, period: int) -> None:
+    """Counts the costly step into the mean of the usual one, and gives that a finding about it."""
+    usual_us, costly_us = usual.mean_us or 0, costly.median_us or 0
+    costly.period, usual.mean_us = period, usual_us + (costly_us - usual_us) / period
+    where = next((each.where for each in costly.findings if each.where), None)
+    found = costly_step(period, usual_us, costly_us, costly.breakdown, where)
+    usual.findings = costliest_first([found, *usual.findings])
 
 
 def _slowest(cases: list[Case]) -> Case:

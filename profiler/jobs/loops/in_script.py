@@ -1,109 +1,214 @@
-"""What runs inside the user's script, once it has imported torch."""
+"""What runs inside each process of the user's script, once that has imported torch."""
 
 import atexit
-import multiprocessing
+import multiprocessing.util
 import os
-import signal
 import sys
-from collections import defaultdict
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
+from uuid import uuid4
+
+import torch
 
 from profiler.errors import summarise
+from profiler.jobs.loops import markers
+from profiler.jobs.loops.halting import Halter
+from profiler.jobs.loops.patching import wrapped
 from profiler.jobs.loops.ranks import Ranks
-from profiler.jobs.loops.recorder import Phase, Recorder
-from profiler.jobs.loops.script import FAULT_FILE, STOPPED_FILE
-from profiler.jobs.loops.step_clock import StepClock
-from profiler.jobs.loops.step_sources import Source, StepSources
+from profiler.jobs.loops.recorder import Recorder, new_raw
+from profiler.jobs.loops.step_clock import StepClock, device_in_use, is_capturing
+from profiler.jobs.loops.step_sources import ScriptStepSources, Source
+from profiler.jobs.loops.tracing import Tracer
+from profiler.torch_compat import checkpoint_writer, in_backward_pass
+
+_THREADS_FOR_A_SERVER = 3  # Steps that have changed their thread this often are measured alone.
+_GATHERING_S, _GATHERING_AT_EXIT_S = 60, 10
+_PER_CALL = (
+    "Steps come on several threads, so each is measured alone, from the call of the model on its "
+    "own thread."
+)
 
 
 class ScriptWatcher:
-    """Records the script's steps. A fault of its own never reaches the script."""
+    """Records the process's steps, and then leaves. A fault of its own never reaches the script."""
 
-    def __init__(self, scratch: Path, steps: int | None, to_end: bool) -> None:
-        self._scratch, self._steps, self._to_end = scratch, steps, to_end
-        self._recorder: Recorder | None = None
-        self._source: Source | None = None
-        self._ranks: Ranks | None = None
-        self._pid, self._finished = os.getpid(), False
-        self._clock = StepClock()
-        self._sources = StepSources(self._on_step, watch_modules=True)
+    def __init__(self, scratch: Path, steps: int | None, stop: bool) -> None:
+        self._scratch, self._steps, self._stop = scratch, steps, stop
+        self._watching = ExitStack()
+        self._clock = self._watching.enter_context(StepClock())
+        self._sources = self._watching.enter_context(
+            ScriptStepSources(self._on_step, self._on_call, self._on_training)
+        )
+        if stop:
+            self._watching.enter_context(wrapped(checkpoint_writer(), "__init__", _announce_save))
+        self._left = False
+        self._begin()
         atexit.register(self._at_exit)
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _begin(self) -> None:
+        self._key, self._lock = uuid4().hex, threading.Lock()
+        self._recorder: Recorder | None = None
+        self._ranks: Ranks | None = None
+        self._halter: Halter | None = None
+        self._gathering: threading.Thread | None = None
+        self._gather_until_s = 0.0
+        self._kind: tuple[Source, int] | None = None  # This has what ends a step, and its thread.
+        self._threads = 0
+        self._tracer = Tracer(self._scratch, self._key, self._ask_for_tidy)
+
+    def _after_fork(self) -> None:
+        """A forked child is a process of its own, whose steps may be the ones to measure."""
+        if not self._left:
+            self._tracer.forget_after_fork()
+            self._tracer.close()
+            self._begin()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except Exception as error:
+                with suppress(OSError):
+                    cause = error.strerror if isinstance(error, OSError) else None
+                    self._marker(markers.FAULT).write_text(cause or summarise(error), "utf-8")
+                with suppress(Exception):
+                    self._marker(markers.DONE).touch()
+                with suppress(Exception):
+                    self._leave()
+
+    def _marker(self, suffix: str) -> Path:
+        return self._scratch / f"{self._key}{suffix}"
+
+    def _on_training(self) -> None:
+        with suppress(OSError):
+            self._marker(markers.TRAINS).write_text(str(os.getpid()))
+
+    def _on_call(self) -> None:
+        if (recorder := self._recorder) and recorder.raw.per_call and not recorder.done:
+            with self._guarded():
+                if not (is_capturing() or in_backward_pass()):
+                    recorder.begin_step()
 
     def _on_step(self, source: Source) -> None:
-        if self._finished:
-            return
-        try:
-            if self._recorder is None or source != self._source:
-                if self._recorder:
-                    self._recorder.finish()
-                self._ranks = ranks = self._ranks or Ranks()
-                self._source = source
-                self._recorder = Recorder(
-                    self._scratch,
-                    self._clock,
-                    source.description,
-                    self._steps,
-                    ranks.rank,
-                    ranks.agree,
-                )
-            self._recorder.end_step()
-            if self._recorder.phase != Phase.DONE:
+        with self._guarded():
+            if self._left or is_capturing():
                 return
-            self._finish(at_exit=False)
-        except Exception as error:
-            self._note_fault(error)
-        if not self._to_end:
-            self._end_script()
+            self._tracer.tidy()
+            if self._halter:
+                self._halt_if_asked(self._halter)
+            elif self._recorder or self._is_wanted():
+                recorder = self._recorder_for(source)
+                recorder.end_step()
+                if recorder.done:
+                    self._hand_over()
+            else:
+                self._leave()
 
-    def _finish(self, at_exit: bool) -> None:
-        # The hooks stay, since removing one can make compiled code compile again.
-        self._finished = True
-        if self._recorder and self._ranks:
-            self._recorder.finish()
-            self._ranks.gather(self._scratch, at_exit)
+    def _is_wanted(self) -> bool:
+        """A model inside a DataLoader's worker is part of loading the data."""
+        in_worker = torch.utils.data.get_worker_info() is not None
+        return not in_worker and (self._scratch / markers.WATCHING).exists()
+
+    def _recorder_for(self, source: Source) -> Recorder:
+        """Starts afresh if something else ends the steps now, or another thread."""
+        thread = threading.get_native_id()
+        self._threads += not self._kind or self._kind[1] not in (0, thread)
+        per_call = self._threads >= _THREADS_FOR_A_SERVER
+        kind = source, 0 if per_call else thread
+        if self._recorder and kind == self._kind:
+            return self._recorder
+        if not self._ranks:
+            self._ranks = Ranks(self._scratch)
+            # A forked child of multiprocessing runs these, and no exit handlers.
+            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
+        self._tracer.abandon()
+        if per_call:
+            self._sources.watch_calls()
+        raw = new_raw(
+            self._key, f"{source.sentence} {_PER_CALL * per_call}".strip(), device_in_use()
+        )
+        raw.rank, raw.priority, raw.per_call = self._ranks.rank, source, per_call
+        raw.is_inference = source < Source.OPTIMISER
+        share = partial(self._ranks.share, source.name)
+        self._recorder = Recorder(self._scratch, raw, self._clock, self._tracer, self._steps, share)
+        self._kind = kind
+        return self._recorder
+
+    def _hand_over(self) -> None:
+        """Tells the command that this process has been measured, once it has its ranks' files."""
+        assert self._ranks
+        ranks, done = self._ranks, self._marker(markers.DONE)
+        self._gather_until_s = time.monotonic() + _GATHERING_S
+
+        def in_time() -> bool:
+            return time.monotonic() < self._gather_until_s
+
+        def gather() -> None:
+            with suppress(OSError):
+                try:
+                    ranks.send(self._key)
+                    ranks.receive(in_time)
+                    if self._stop:  # Halting now would hold up the ranks that are still measured.
+                        ranks.wait_for_gathering(in_time)
+                finally:
+                    done.touch()
+
+        if ranks.rank is None:
+            done.touch()
+        else:
+            self._gathering = threading.Thread(target=gather, name="fuseprof ranks", daemon=True)
+            self._gathering.start()
+        if self._stop:
+            self._halter = Halter(self._scratch, self._key, ranks)
+        else:
+            self._leave()
+
+    def _halt_if_asked(self, halter: Halter) -> None:
+        is_answered = not (self._scratch / markers.WATCHING).exists()
+        if (self._scratch / markers.STOP).exists():
+            halter.halt()
+        elif is_answered:
+            self._leave()
+
+    def _leave(self) -> None:
+        """Takes everything out of torch, so that the script runs as it would without us."""
+        self._left, self._ranks, self._halter, self._recorder = True, None, None, None
+        self._watching.close()
+        self._tracer.abandon()
+        if not self._tracer.is_open:
+            self._tracer.close()
+
+    def _ask_for_tidy(self) -> None:
+        self._sources.calls.add(self._tidy)
+
+    def _tidy(self, *_: object) -> None:
+        if not is_capturing():
+            self._tracer.tidy()
+        if not self._tracer.is_open:
+            self._sources.calls.remove(self._tidy)
 
     def _at_exit(self) -> None:
-        if not self._finished and os.getpid() == self._pid:
-            try:
-                self._finish(at_exit=True)
-            except Exception as error:
-                self._note_fault(error)
-
-    def _note_fault(self, error: Exception) -> None:
-        self._finished = True
-        with suppress(OSError):
-            (self._scratch / FAULT_FILE).write_text(summarise(error), errors="replace")
-
-    def _end_script(self) -> NoReturn:
-        """Ends the script and its workers at once, so that no `finally` or exit handler runs."""
-        try:
-            (self._scratch / STOPPED_FILE).touch()
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(Exception):
-                    stream.flush()
-            workers = _descendants()
-            # All are stopped first, so that none sees another die. Torch raises an error in this
-            # thread when one does.
-            for number in (signal.SIGSTOP, signal.SIGKILL):
-                for pid in workers:
-                    with suppress(Exception):
-                        os.kill(pid, number)
-        finally:
-            os._exit(0)
+        # A daemon thread may be in the middle of a step, or of a halt.
+        if self._lock.acquire(timeout=1):
+            self._lock.release()
+            with self._guarded():
+                if self._recorder and not self._recorder.done:
+                    self._recorder.finish()
+                    self._hand_over()
+                self._leave()
+        if self._gathering:
+            self._gather_until_s = time.monotonic() + _GATHERING_AT_EXIT_S
+            self._gathering.join(2 * _GATHERING_AT_EXIT_S)
 
 
-def _descendants() -> set[int]:
-    """Lists the script's processes, but for those that free shared memory once it has gone."""
-    children = defaultdict(list)
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            command = (folder / "cmdline").read_bytes()
-            if b"resource_tracker" not in command and b"torch_shm_manager" not in command:
-                parent = (folder / "stat").read_bytes().rpartition(b")")[2].split()[1]
-                children[int(parent)].append(int(folder.name))
-    found = [*children[os.getpid()]]
-    for pid in found:
-        found += children[pid]
-    return {*found, *(child.pid for child in multiprocessing.active_children() if child.pid)}
+def _announce_save(init: Callable[..., None], writer: object, name: str, *args: Any) -> None:
+    """Puts `torch.save` in the journal of written files."""
+    sys.audit("open", name, "w", os.O_WRONLY)
+    init(writer, name, *args)

@@ -1,25 +1,27 @@
 """Sums up the steps that were timed with no profiler."""
 
+import os
 import re
 from collections.abc import Sequence
 from statistics import fmean, median
 
 from msgspec.structs import replace
 
-from profiler.jobs.loops.step_clock import StepTime
+from profiler.jobs.loops.step_clock import Loading, StepTime
 from profiler.torch_compat import dynamo_complaints
 from profiler.trace.events import LiveFacts
 
 _MAX_REASON = 160
 
 
-def live_facts(
-    timed: Sequence[StepTime], every: Sequence[StepTime], workers: int | None
-) -> LiveFacts:
+def live_facts(timed: Sequence[StepTime], every: Sequence[StepTime], loading: Loading) -> LiveFacts:
     """`every` holds all the steps after the warm-up, whether they were timed or not."""
     recompile_reason, break_reason, hit_limit = dynamo_complaints()
+    workers = loading.workers
     facts = LiveFacts(
         workers=workers,
+        pins_memory=loading.pins_memory,
+        cores=_cores(),
         recompiles=sum(step.compiled for step in every),
         recompile_reason=_short(recompile_reason),
         hit_recompile_limit=hit_limit,
@@ -38,6 +40,15 @@ def live_facts(
         compiling_us=1e6
         * fmean(max(it.seconds - plain_s, 0) if it.compiled else 0 for it in timed),
     )
+
+
+def _cores() -> int:
+    """Returns this rank's share of the cores that it may run on."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    machine = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    sharing = max(int(ranks), 1) if ranks.isdecimal() else 1
+    return max(min(allowed, machine // sharing), 1)
 
 
 def _short(reason: str | None) -> str | None:

@@ -1,6 +1,8 @@
-"""What a loop's process leaves behind, one file for each rank."""
+"""What a loop's processes leave in the scratch folder. Each one's files begin with its key."""
 
 from pathlib import Path
+from statistics import median, quantiles
+from typing import Self
 
 import msgspec
 
@@ -8,43 +10,77 @@ from profiler.runs.folder import write_whole
 from profiler.runs.records import Environment
 from profiler.trace.events import LiveFacts
 
+_MIN_FOR_QUARTILES = 5
+
+
+class Timing(msgspec.Struct):
+    """The statistics of some steps' times."""
+
+    median_us: float
+    iqr_us: float | None
+    samples: int
+
+    @classmethod
+    def of(cls, times_us: list[float]) -> Self | None:
+        """Sums up these times, if there are any."""
+        if len(times_us) < _MIN_FOR_QUARTILES:
+            return cls(median(times_us), None, len(times_us)) if times_us else None
+        first, middle, third = quantiles(times_us, method="inclusive")
+        return cls(middle, third - first, len(times_us))
+
+
+class RecordedStep(msgspec.Struct):
+    """One step in a trace. Its times count from 1970, as the profiler's own clock does."""
+
+    number: int
+    start_ns: int
+    end_ns: int
+    thread_id: int
+
+
+class Steps(msgspec.Struct):
+    """The steps of one kind: the usual ones, or the costly ones that come round."""
+
+    timing: Timing | None = None  # This is with no profiler.
+    live: LiveFacts = LiveFacts()
+    traces: list[str] = []  # These name files in the scratch folder. See `lines_file` too.
+    recorded: list[RecordedStep] = []
+
 
 class RawRecording(msgspec.Struct, kw_only=True):
-    """Times since 1970 are in nanoseconds, as the profiler's own clock counts them."""
+    """What one process measured. It stays small, so that it can be saved when a trace cannot."""
 
+    key: str
+    pid: int
+    started_ns: int
     rank: int | None = None
+    scratch_name: str = ""  # A rank under another command has another, and its pid means nothing.
     environment: Environment
     device_uuid: str | None = None
-    source: str  # This says what ends a step.
-    steps_seen: int
-    step_times_us: list[float] = []  # These were taken with no profiler.
+    step_is: str  # This sentence says what a step is.
+    priority: int = 0  # Of several processes, those with the highest are the ones to report.
+    is_inference: bool = False
+    per_call: bool = False  # The steps came on several threads, so each was measured alone.
+    steps_seen: int = 0
     settled: bool = True
-    live: LiveFacts = LiveFacts()
-    pid: int = 0
-    thread_id: int = 0
-    first_recorded_step: int = 1
-    boundaries_ns: list[int] = []  # The recorded steps lie between these.
-    lines: list[tuple[int, str]] = []  # Each is a time, and where the user's code was.
+    usual: Steps = msgspec.field(default_factory=Steps)
+    costly: Steps | None = None
+    period: int | None = None  # A costly step comes once in this many.
     warnings: list[str] = []
 
 
-def raw_file(scratch: Path, rank: int | None) -> Path:
-    """Returns where a rank's `RawRecording` goes."""
-    return scratch / f"{rank or 0}.raw"
-
-
-def trace_file(scratch: Path, rank: int | None) -> Path:
-    """Returns where a rank's trace goes, as the profiler exports it."""
-    return scratch / f"{rank or 0}.json"
+def lines_file(trace: Path) -> Path:
+    """Returns the file beside a trace with its thread, and the samples of the user's code."""
+    return trace.with_suffix(".lines")
 
 
 def save_raw(scratch: Path, raw: RawRecording) -> None:
-    """Replaces the rank's file in one step, since the process may be killed at any time."""
-    file = raw_file(scratch, raw.rank)
+    """Replaces the process's file in one step, since it may be killed at any time."""
+    file = scratch / f"{raw.key}.raw"
     write_whole(file, msgspec.json.encode(raw), file.with_suffix(".partial"))
 
 
 def load_raws(scratch: Path) -> list[RawRecording]:
-    """Reads every rank's file, in the order of the ranks."""
+    """Reads every process's file, in the order of the ranks and then of their first steps."""
     raws = [msgspec.json.decode(it.read_bytes(), type=RawRecording) for it in scratch.glob("*.raw")]
-    return sorted(raws, key=lambda raw: raw.rank or 0)
+    return sorted(raws, key=lambda raw: (raw.rank or 0, raw.started_ns))

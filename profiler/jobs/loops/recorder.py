@@ -1,153 +1,290 @@
 """Takes a loop through its phases: it settles, is timed, is recorded, and is timed again.
 
-The first timing is short, so that a short loop is still recorded. The second makes it precise.
+The first timing is short, so that a short loop is still recorded. The second makes it precise, and
+watches for a costly step that comes round. The phases are generators: each `yield` lets one step
+pass, and says what that step is good for.
 """
 
-from collections.abc import Callable
-from enum import IntEnum, auto
-from itertools import pairwise
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
 import torch
+from msgspec.structs import replace
 
+from profiler.jobs.loops.costly_steps import Cycle, costly_sightings, find_cycle, share_of
 from profiler.jobs.loops.live_facts import live_facts
-from profiler.jobs.loops.raw import RawRecording, save_raw, trace_file
-from profiler.jobs.loops.step_clock import Mark, StepClock, device_in_use, step_times
-from profiler.jobs.loops.tracing import LoopTrace
+from profiler.jobs.loops.raw import RawRecording, Steps, Timing, save_raw
+from profiler.jobs.loops.schedule import Schedule, is_steady, schedule_after
+from profiler.jobs.loops.step_clock import Mark, StepClock, StepTime
+from profiler.jobs.loops.step_log import Entry, StepLog, Use
+from profiler.jobs.loops.tracing import Recording, Tracer
 from profiler.measure.collectors.trace import tracing_slows_process
-from profiler.measure.environment import describe_environment, device_uuid, synchronise
-from profiler.torch_compat import is_profiling
+from profiler.measure.environment import describe_environment, device_uuid
 
-_MIN_SETTLING_STEPS, _MAX_SETTLING_S, _STILL_FALLING = 5, 4, 0.9
-_TIMED_STEPS, _MIN_TIMED_STEPS, _MAX_TIMING_S = 8, 3, 3
-_MAX_DRAINING_S = 1.5  # Workers load ahead during a pause, and this long is spent using that up.
-_RECORDED_STEPS, _MIN_RECORDED_STEPS, _RECORDING_S = 5, 2, 2.5
-_TOTAL_TIMING_S, _MAX_TIMED_STEPS = 1.5, 1000
+TIMING_S = 1.5
+_MIN_TIMED_STEPS, _MAX_TIMED_STEPS = 3, 1000
+# The watch for a costly step lasts for each of these numbers of steps, or else its seconds.
+_WATCHES = [(36, 15), (110, 5)]
+_SECOND_SIGHTING = 150, 30
+_STEPS_BETWEEN_LOOKS, _MAX_REFUTED = 8, 2
+_MAX_TRYING_S = 20  # It tries to record for this long, while other profilers are in the way.
+_MIN_PATIENCE_S, _PATIENCE_IN_STEPS = 3, 10
+_OTHER_PROFILER = (
+    "The program's own profiler was in use, and torch allows only one, so the steps were only "
+    "timed. Turn it off, or give its trace to `fuseprof trace`."
+)
+_CUT_SHORT = "No step could be recorded: each ended on another thread, or took far too long."
+
+Phase = Iterator[Use]
 
 
-class Phase(IntEnum):
-    """What the current step is used for."""
-
-    SETTLING = auto()
-    TIMING = auto()
-    STARTING_PROFILER = auto()
-    RECORDING = auto()
-    RECOVERING = auto()
-    TIMING_AGAIN = auto()
-    DONE = auto()
+def new_raw(key: str, step_is: str, device: torch.device) -> RawRecording:
+    """Returns the record of a process that has not been measured yet."""
+    return RawRecording(
+        key=key,
+        pid=os.getpid(),
+        started_ns=time.time_ns(),
+        environment=describe_environment(device, None, cold=False),
+        device_uuid=device_uuid(device),
+        step_is=step_is,
+    )
 
 
 class Recorder:
-    """Call `end_step` after each step until `phase` is DONE, and `finish` in any case.
+    """Call `end_step` after each step until `done` is true, and `finish` in any case.
 
-    `agree` is given the step's number and the phase that should come next, and has the last word.
+    If `raw.per_call` is set, also call `begin_step` on each step's own thread. `share` gets this
+    process's schedule, if it has one yet, and returns the one that its ranks have agreed on. With
+    `timing_s`, the steps are timed for that long, and no costly one is waited for.
     """
 
     def __init__(
         self,
         scratch: Path,
+        raw: RawRecording,
         clock: StepClock,
-        source: str,
+        tracer: Tracer,
         steps: int | None = None,
-        rank: int | None = None,
-        agree: Callable[[int, int], int] = lambda step, phase: phase,
+        share: Callable[[Schedule | None], Schedule | None] = lambda own: own,
         timing_s: float | None = None,
-        device: torch.device | None = None,
     ) -> None:
-        self._scratch, self._clock, self._steps, self._agree = scratch, clock, steps, agree
-        self._timing_s = timing_s or _TOTAL_TIMING_S
-        self.phase, self._device = Phase.SETTLING, device or device_in_use()
-        self._marks: dict[Phase, list[Mark]] = {phase: [] for phase in Phase}
-        self._trace: LoopTrace | None = None
-        environment = describe_environment(self._device, None, cold=False)
-        self.raw = RawRecording(rank=rank, environment=environment, source=source, steps_seen=0)
-        self.raw.device_uuid = device_uuid(self._device)
+        self._scratch, self.raw, self._clock, self._tracer = scratch, raw, clock, tracer
+        self._steps, self._share, self._timing_s = steps, share, timing_s
+        self._device = torch.device(raw.environment.device)
+        self._log, self._thread = StepLog(), threading.local()
+        self._start: Mark | None = None
+        self._recording: Recording | None = None
+        self._wanted: Steps | None = None  # The next call that begins is recorded into this.
+        self._cycle: Cycle | None = None
+        self._usual, self._costly, self._their_starts = Steps(), Steps(), tracer.their_starts
+        self._phases = self._all_phases()
+        self._use = next(self._phases)
+        self.done, raw.scratch_name = False, scratch.name
+        save_raw(scratch, raw)
+
+    def begin_step(self) -> None:
+        """Notes that a step begins on this thread, unless one has begun there already."""
+        if getattr(self._thread, "start", None):
+            return
+        if self._wanted and (recording := self._open(self._wanted)):
+            recording.start()
+        self._thread.start = self._clock.mark(self._device)
 
     def end_step(self) -> None:
         """Notes that a step has ended, and moves on to the next phase if it is time."""
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return
         self.raw.steps_seen += 1
-        self._marks[self.phase].append(self._clock.mark(self._device))
-        phase = Phase(self._agree(self.raw.steps_seen, self._next_phase()))
-        if self._trace and self.phase == Phase.RECORDING:
-            if phase != self.phase:
-                synchronise(self._device)  # The last step includes what the GPU has left to do.
-            self._trace.end_step()
-        if phase != self.phase:
-            self._enter(phase)
+        start = vars(self._thread).pop("start", None) or self._start
+        self._start = end = self._clock.mark(self._device)
+        disturbed = self._tracer.is_theirs_on or self._tracer.their_starts != self._their_starts
+        disturbed |= self._use == Use.TIMING and self._tracer.is_open
+        self._their_starts = self._tracer.their_starts
+        if start:
+            use = Use.NOTHING if disturbed and self._use != Use.SETTLING else self._use
+            self._log.entries.append(Entry(self.raw.steps_seen, use, start, end))
+        if following := next(self._phases, None):
+            self._use = following
+        else:
+            self.finish()
 
     def finish(self) -> None:
         """Saves what there is. The loop may have ended, or failed, at any point."""
-        if self.phase != Phase.DONE:
-            self._enter(Phase.DONE)
-
-    def _next_phase(self) -> Phase:
-        phase, marks = self.phase, self._marks[self.phase]
-        steps, seconds = len(marks) - 1, marks[-1].host_s - marks[0].host_s
-        ahead, workers = self._clock.batches_ahead, self._clock.workers or 1
-        if phase == Phase.SETTLING:
-            self.raw.settled = steps >= max(_MIN_SETTLING_STEPS, ahead + 1) and _is_steady(marks)
-            ends = self.raw.settled or (steps > 0 and seconds > _MAX_SETTLING_S)
-            self.raw.settled |= ends and steps > 1 and _is_steady(marks)
-        elif phase == Phase.TIMING:
-            # Workers deliver in turn, so only whole rounds of them give the mean wait.
-            ends = steps >= _TIMED_STEPS and steps % workers == 0
-            ends |= steps >= _MIN_TIMED_STEPS and seconds > _MAX_TIMING_S
-        elif phase in (Phase.STARTING_PROFILER, Phase.RECOVERING):
-            ends = steps > ahead or seconds > _MAX_DRAINING_S
-        elif phase == Phase.RECORDING:
-            usual = steps >= max(_RECORDED_STEPS, min(workers, 2 * _RECORDED_STEPS))
-            usual |= steps >= _MIN_RECORDED_STEPS and seconds > _RECORDING_S
-            ends = steps >= self._steps if self._steps else usual
-            if ends and (self._timed_s() >= self._timing_s or tracing_slows_process(self._device)):
-                return Phase.DONE
-        else:
-            enough = seconds + self._timed_s() >= self._timing_s or steps >= _MAX_TIMED_STEPS
-            ends = enough and steps % workers == 0
-        return Phase(phase + 1) if ends else phase
-
-    def _timed_s(self) -> float:
-        marks = self._marks[Phase.TIMING]
-        return marks[-1].host_s - marks[0].host_s if marks else 0
-
-    def _enter(self, phase: Phase) -> None:
-        before, self.phase = self.phase, phase
-        if self._trace and phase != Phase.RECORDING:
-            trace, self._trace = self._trace, None
-            trace.stop(trace_file(self._scratch, self.raw.rank), self.raw)
-        if phase in (Phase.STARTING_PROFILER, Phase.RECOVERING, Phase.DONE):
+        if not self.done:
+            self.done = True
+            self._tracer.abandon()
             self._save()
-        if phase in (Phase.STARTING_PROFILER, Phase.RECORDING) and not self._trace:
-            if not is_profiling():
-                self._trace = LoopTrace(self._device)
-            elif phase == Phase.RECORDING:
-                self.raw.warnings.append("The program's own profiler is running. Turn it off.")
-        if phase == Phase.RECORDING and self._trace:
-            self.raw.first_recorded_step = self.raw.steps_seen + 1
-            self._trace.start()
-        if phase in (Phase.TIMING, Phase.TIMING_AGAIN):
-            self._marks[phase].append(self._marks[before][-1])
-        elif phase != Phase.DONE:
-            self._marks[phase].append(self._clock.mark(self._device))
+
+    def _all_phases(self) -> Phase:
+        yield Use.SETTLING
+        schedule = None
+        while not schedule:
+            yield Use.SETTLING
+            steps = [entry.on_host for entry in self._log.entries]
+            own = schedule_after(steps, self.raw.steps_seen, self._clock.loading, self._steps)
+            schedule = self._share(own)
+        self.raw.settled = is_steady(steps)
+        while self.raw.steps_seen < schedule.last_timed:
+            yield Use.TIMING
+        self._save()
+        yield from self._record_usual(schedule)
+        self._save()
+        if not (self._usual.recorded and tracing_slows_process(self._device)):
+            yield from self._recover(schedule)
+            yield from self._watch(schedule)
+
+    def _record_usual(self, schedule: Schedule) -> Phase:
+        usual, deadline = self._usual, time.monotonic() + _MAX_TRYING_S
+        least = schedule.recorded if self.raw.per_call else min(schedule.recorded, 2)
+        while len(usual.recorded) < least and time.monotonic() < deadline:
+            if self._recording and self._recording.failure:
+                return
+            if not self.raw.per_call:  # A recording that was cut short is replaced.
+                usual.traces, usual.recorded = [], []
+            yield from self._record(usual, schedule.draining, schedule.recorded)
+
+    def _record(self, into: Steps, warm_up: int, count: int) -> Phase:
+        """Makes one attempt. If no recording can be opened, one step passes."""
+        if self.raw.per_call:
+            self._wanted = into
+            yield Use.NOTHING
+            self._wanted = None
+            if (recording := self._recording) and recording.is_on_this_thread:
+                self._end_recorded_step(recording, is_last=True)
+            return
+        if not (recording := self._open(into)):
+            yield Use.TIMING
+            return
+        self._restart_clock()
+        for _ in range(warm_up):
+            yield Use.NOTHING
+        if recording.abandoned or recording.stopped.is_set():
+            return
+        recording.start()
+        self._restart_clock()
+        for left in reversed(range(count)):
+            yield Use.RECORDING
+            if not self._end_recorded_step(recording, is_last=not left):
+                break
+        self._restart_clock()
+
+    def _open(self, into: Steps) -> Recording | None:
+        longest_s = max((it.on_host.seconds for it in self._log.entries[-200:]), default=0)
+        patience_s = max(_MIN_PATIENCE_S, _PATIENCE_IN_STEPS * longest_s)
+        recording = self._tracer.open(self._device, into, patience_s)
+        self._recording = recording or self._recording
+        return recording
+
+    def _end_recorded_step(self, recording: Recording, is_last: bool) -> bool:
+        """Returns whether the recording goes on."""
+        if not (recording.abandoned or recording.stopped.is_set()):
+            recording.end_step(self.raw.steps_seen, is_last)
+        if is_last or recording.abandoned:
+            recording.stop()
+        return not recording.stopped.is_set()
+
+    def _restart_clock(self) -> None:
+        """Keeps a pause of our own out of the next step."""
+        self._start = self._clock.mark(self._device)
+
+    def _recover(self, schedule: Schedule) -> Phase:
+        """Lets the workers' lead be used up, and the other ranks finish saving their traces."""
+        for _ in range(schedule.draining + (self.raw.rank is not None)):
+            yield Use.NOTHING
+
+    def _watch(self, schedule: Schedule) -> Phase:
+        """Times further steps, and records a costly one if such a step comes round."""
+        refuted: list[Cycle] = []
+        first, began = self.raw.steps_seen, time.monotonic()
+        first_timing = [it.on_host.seconds for it in self._log.entries if it.use == Use.TIMING]
+        left_s = (self._timing_s or TIMING_S) - sum(first_timing)
+        watches, sighted = [(_MAX_TIMED_STEPS, left_s), *([] if self._timing_s else _WATCHES)], None
+        while True:
+            steps, seconds = self.raw.steps_seen - first, time.monotonic() - began
+            over = all(steps >= most or seconds >= most_s for most, most_s in watches)
+            over &= steps % (self._clock.loading.workers or 1) == 0
+            searching = not (self._timing_s or self._cycle) and len(refuted) < _MAX_REFUTED
+            if searching and (over or steps % _STEPS_BETWEEN_LOOKS == 0):
+                timed, others = self._log.costs_s(wait=over)
+                if cycle := find_cycle(timed, others, refuted):
+                    yield from self._record_costly(cycle, schedule)
+                    refuted += [] if self._cycle else [cycle]
+                    continue
+                if over and not sighted and (sighted := _lone_sighting(timed)):
+                    watches.append((steps + _SECOND_SIGHTING[0], seconds + _SECOND_SIGHTING[1]))
+                    over = False
+                self._restart_clock()
+            if over:
+                return
+            yield Use.TIMING
+
+    def _record_costly(self, cycle: Cycle, schedule: Schedule) -> Phase:
+        """Records the cycle's next step, and keeps the cycle if that step was costly too."""
+        self._restart_clock()
+        warm_up = 0 if self.raw.per_call else 1
+        number = cycle.next_from(self.raw.steps_seen + 1 + warm_up)
+        while self.raw.steps_seen + 1 + warm_up < number:
+            yield Use.TIMING
+        self._costly = Steps()
+        yield from self._record(self._costly, warm_up, 1)
+        self._cycle = cycle
+        if self._costly_step_stands():
+            self._save()
+        else:
+            self._cycle = None
+        yield from self._recover(schedule)
+
+    def _costly_step_stands(self) -> bool:
+        """Returns whether every step of the cycle has been costly, the recorded one included."""
+        if not (self._cycle and self._costly.recorded):
+            return False
+        (timed, others), cycle = self._log.costs_s(wait=True), self._cycle
+        if not share_of(cycle, timed, others):
+            return False
+        extra_s = median(s for n, s in timed.items() if cycle.holds(n)) - median(timed.values())
+        traced = [it for it in self._usual.recorded if not cycle.holds(it.number)]
+        usual_ns = median([it.end_ns - it.start_ns for it in traced] or [0])
+        [step] = self._costly.recorded
+        return cycle.holds(step.number) and step.end_ns - step.start_ns - usual_ns > extra_s * 5e8
 
     def _save(self) -> None:
-        steps = {phase: step_times(marks) for phase, marks in self._marks.items()}
-        timed = steps[Phase.TIMING] + steps[Phase.TIMING_AGAIN]
+        raw, log = self.raw, self._log
+        timed, every = log.times(Use.TIMING), [*log.times(*Use).values()][1:]
         if len(timed) < _MIN_TIMED_STEPS:  # The loop ended early, so these will have to do.
-            timed = steps[Phase.SETTLING][1:] + timed or steps[Phase.SETTLING]
-        every = [step for each in steps.values() for step in each]
-        self.raw.step_times_us = [1e6 * step.seconds for step in timed]
-        self.raw.live = live_facts(timed, every[1:], self._clock.workers)
+            settling = [*log.times(Use.SETTLING).items()]
+            timed = dict(settling[1:]) | timed or dict(settling)
+        raw.usual, raw.costly, raw.period = replace(self._usual), None, None
+        if self._cycle and self._costly_step_stands():
+            costly = [timed.pop(number) for number in [*filter(self._cycle.holds, timed)]]
+            raw.costly, raw.period = self._costly, self._cycle.period
+            self._sum_up(raw.costly, costly, costly)
+            kept = [step for step in raw.usual.recorded if not self._cycle.holds(step.number)]
+            raw.usual.recorded = kept
+        self._sum_up(raw.usual, [*timed.values()], every)
+        raw.warnings = self._warnings(bool(log.times(Use.TIMING)))
         # A script may set its flags after its first step.
-        self.raw.environment = describe_environment(self._device, None, cold=False)
-        save_raw(self._scratch, self.raw)
+        raw.environment = describe_environment(self._device, None, cold=False)
+        save_raw(self._scratch, raw)
+
+    def _sum_up(self, steps: Steps, timed: list[StepTime], every: list[StepTime]) -> None:
+        steps.timing = Timing.of([1e6 * step.seconds for step in timed])
+        steps.live = live_facts(timed, every, self._clock.loading)
+
+    def _warnings(self, timed_alone: bool) -> list[str]:
+        if self._recording and self._recording.failure:
+            return [self._recording.failure]
+        if self._usual.recorded:
+            return []
+        if self._tracer.their_starts:
+            slowed = ["That profiler was on in the timed steps, so the median is too high."]
+            return [_OTHER_PROFILER, *([] if timed_alone else slowed)]
+        gave_up = self._recording and self.raw.steps_seen > _MAX_TIMED_STEPS // 10
+        return [_CUT_SHORT] if gave_up else []
 
 
-def _is_steady(marks: list[Mark]) -> bool:
-    """Returns whether the latest steps compiled nothing, and are no faster than those before."""
-    times = [b.host_s - a.host_s for a, b in pairwise(marks)][-6:]
-    half = len(times) // 2
-    compiling = marks[-1].compiled_frames > marks[-half - 1].compiled_frames
-    return not compiling and median(times[-half:]) >= _STILL_FALLING * min(times[:-half])
+def _lone_sighting(timed: dict[int, float]) -> bool:
+    """Returns whether one step was so costly that it is worth waiting for it to come again."""
+    usual_s, sightings = median(timed.values() or [0]), costly_sightings(timed)
+    return any(timed[number] - usual_s > 0.1 * sum(timed.values()) for number in sightings)

@@ -1,59 +1,132 @@
-"""Runs a user's script under `python`, with fuseprof's watcher inside it."""
+"""Runs a user's script under `python`, with fuseprof's watcher inside each of its processes."""
 
 import os
 import signal
 import subprocess
-import sys
+import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
-STOPPED_FILE, FAULT_FILE = "stopped", "fault"
-_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
+from profiler.jobs.loops import markers
+from profiler.jobs.loops.processes import is_alive
+from profiler.jobs.loops.raw import RawRecording, load_raws
+from profiler.jobs.loops.stopping import stop_when_quiet
+from profiler.jobs.loops.written_files import written_files
+
+_POLL_S = 0.05
+# Once one process has been measured, the others have this long: those that have taken a step, and
+# those that have only made an optimiser.
+_STRAGGLERS_S, _FIRST_STEP_S = 60, 5
+_STOPPING_S, _STOPPING_STEPS = 15, 4
+_PASSED_ON = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 
 
-class Ending(NamedTuple):
-    """How a script ended."""
+class Script(ExitStack):
+    """Creating it starts the command. Whatever happens here, closing it waits for that to end.
 
-    status: int  # This is as a shell gives it.
-    stopped: bool  # fuseprof ended it, once it had been measured.
-    fault: str | None  # The watcher itself failed in this way.
+    If `quiet`, the command's output goes to standard error.
+    """
 
+    def __init__(
+        self, command: Sequence[str], scratch: Path, steps: int | None, stop: bool, quiet: bool
+    ) -> None:
+        super().__init__()
+        self._scratch, self._stop, self._killed = scratch, stop, False
+        for name in (markers.JOURNAL, markers.WATCHING):
+            (scratch / name).touch()
+        self._started_ns = (scratch / markers.WATCHING).stat().st_mtime_ns
+        here = Path(__file__).parent
+        settings = "\n".join(map(str, [here.parents[1], scratch, steps or 0, int(stop)]))
+        path = os.pathsep.join(filter(None, [str(here / "startup"), os.environ.get("PYTHONPATH")]))
+        self._child = subprocess.Popen(
+            command,
+            env=os.environ | {"FUSEPROF_RUN": settings, "PYTHONPATH": path},
+            stdout=2 if quiet else None,
+            close_fds=False,
+        )
+        for number in _PASSED_ON:
+            self.callback(signal.signal, number, signal.signal(number, self._pass_on))
+        self.callback(self._child.wait)
+        self.callback((scratch / markers.STOP).unlink, missing_ok=True)
 
-def run_script(
-    arguments: Sequence[str], scratch: Path, steps: int | None, to_end: bool, quiet: bool
-) -> Ending:
-    """Runs `python ARGUMENTS`, and waits for it. If `quiet`, its output goes to standard error."""
-    here = Path(__file__).parent
-    launches = arguments[0] == "-m" and arguments[1] in _LAUNCHERS
-    settings = [here.parents[1], scratch, steps or 0, int(to_end), "launcher" if launches else ""]
-    path = filter(None, [str(here / "startup"), os.environ.get("PYTHONPATH")])
-    variables = {"FUSEPROF_RUN": "\n".join(map(str, settings)), "PYTHONPATH": os.pathsep.join(path)}
-    child = subprocess.Popen(
-        [sys.executable, *arguments],
-        env=os.environ | variables,
-        stdout=2 if quiet else None,
-        close_fds=False,
-    )
+    @property
+    def status(self) -> int | None:
+        """The exit status as a shell gives it, or None while it runs. It is 0 if we stopped it."""
+        status = self._child.poll()
+        return 0 if self._killed else 128 - status if status and status < 0 else status
 
-    def interrupt(number: int, frame: object) -> None:
+    def wait_until_measured(self) -> None:
+        """Returns once the processes that take steps have been measured, or the script ends."""
+        first_done_s = None
+        while self.status is None:
+            time.sleep(_POLL_S)
+            if not (done := self._done_keys()):
+                continue
+            raws, trainers = self._own_raws(), self._live_trainers()
+            # A helper's few steps, or its inference beside a process that trains, are no answer.
+            answers = [
+                raw.priority
+                for raw in raws
+                if raw.key in done
+                and (raw.usual.recorded or raw.warnings)
+                and not (trainers and raw.is_inference and raw.key not in trainers)
+            ]
+            if not answers:
+                continue
+            first_done_s = first_done_s or time.monotonic()
+            waited_s = time.monotonic() - first_done_s
+            behind = [it.pid for it in raws if it.key not in done and it.priority >= max(answers)]
+            starting = {*trainers.values()} - {self._child.pid, *(raw.pid for raw in raws)}
+            stragglers = any(map(is_alive, behind)) and waited_s < _STRAGGLERS_S
+            if not (stragglers or (starting and waited_s < _FIRST_STEP_S)):
+                break
+        if self._stop and self.status is None:
+            (self._scratch / markers.STOP).touch()
+        (self._scratch / markers.WATCHING).unlink()
+
+    def _own_raws(self) -> list[RawRecording]:
+        return [raw for raw in load_raws(self._scratch) if raw.scratch_name == self._scratch.name]
+
+    def _done_keys(self) -> set[str]:
+        return {file.stem for file in self._scratch.glob(f"*{markers.DONE}")}
+
+    def _live_trainers(self) -> dict[str, int]:
+        """Returns the ids of the processes that have made an optimiser, by their keys."""
+        texts = {file.stem: file.read_text() for file in self._scratch.glob(f"*{markers.TRAINS}")}
+        return {key: int(text) for key, text in texts.items() if text and is_alive(int(text))}
+
+    def faults(self) -> list[str]:
+        """Says how the watchers themselves have failed."""
+        files = self._scratch.glob(f"*{markers.FAULT}")
+        return sorted(
+            {file.read_text(errors="replace") or "no room for its files" for file in files}
+        )
+
+    def stop(self) -> str | None:
+        """Kills the script when that is safe. Otherwise it says why not, and the script runs on."""
+        done = self._done_keys()
+        raws = [raw for raw in self._own_raws() if raw.key in done]
+        step_s = max(
+            (raw.usual.timing.median_us / 1e6 for raw in raws if raw.usual.timing), default=0
+        )
+        patience_s = _STOPPING_S + _STOPPING_STEPS * step_s
+        pids = [raw.pid for raw in raws]
+        try:
+            obstacle = stop_when_quiet(self._child.pid, self._scratch, pids, patience_s)
+        finally:
+            (self._scratch / markers.STOP).unlink(missing_ok=True)
+        self._killed = obstacle is None
+        return obstacle
+
+    def written_files(self, ours: Path | None) -> list[str]:
+        """Lists the files that have been written since the script began, except in `ours`."""
+        return written_files(self._scratch, self._started_ns, ours)
+
+    def _pass_on(self, number: int, frame: object) -> None:
         # A terminal sends Ctrl-C to the script too, and a second one could cut its clean-up short.
         if number != signal.SIGINT or not _in_foreground():
-            child.send_signal(number)
-
-    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
-    handlers = {number: signal.signal(number, interrupt) for number in numbers}
-    try:
-        status = child.wait()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    fault = scratch / FAULT_FILE
-    return Ending(
-        status if status >= 0 else 128 - status,
-        (scratch / STOPPED_FILE).exists(),
-        fault.read_text(errors="replace") if fault.exists() else None,
-    )
+            self._child.send_signal(number)
 
 
 def _in_foreground() -> bool:

@@ -17,8 +17,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from profiler.errors import InputError, summarise
 from profiler.jobs.caller_state import preserve_process_state, preserve_tensors
 from profiler.jobs.loops.assembling import assemble_run
-from profiler.jobs.loops.recorder import Phase, Recorder
+from profiler.jobs.loops.recorder import TIMING_S, Recorder, new_raw
 from profiler.jobs.loops.step_clock import StepClock
+from profiler.jobs.loops.tracing import Tracer
 from profiler.runs.folder import create_folder, tidy_folder
 from profiler.runs.records import EAGER, Run
 from profiler.torch_compat import map_tensors
@@ -26,6 +27,7 @@ from profiler.workload.building import module_tensors, tensors_in
 from profiler.workload.sources.live_object import names_used, reachable_from
 
 _TRAINING_HELPERS = (Optimizer, LRScheduler, torch.amp.GradScaler)
+_KEY = "function"
 
 
 def step_objects(fn: Callable[..., Any], call: Callable[[], object]) -> list[object]:
@@ -64,23 +66,24 @@ def measure_step(
             _preserve_training(reachable),
             torch.enable_grad(),
             StepClock() as clock,
+            Tracer(scratch, _KEY) as tracer,
         ):
-            recorder = None
+            raw = new_raw(_KEY, "A step ends with a call of the function.", device)
+            recorder = Recorder(scratch, raw, clock, tracer, timing_s=max_time_s or TIMING_S)
             try:
-                while not recorder or recorder.phase != Phase.DONE:
+                while not recorder.done:
                     try:
                         call()
                     except Exception as error:
                         raise InputError(f"Cannot run {name}: {summarise(error)}.") from None
-                    recorder = recorder or Recorder(
-                        scratch, clock, "a call of the function", timing_s=max_time_s, device=device
-                    )
                     recorder.end_step()
             finally:
-                if recorder:
-                    recorder.finish()
-        run = assemble_run(scratch, name, [], out, EAGER)
-    assert run
+                recorder.finish()
+        assembled = assemble_run(scratch, name, [], EAGER)
+        assert assembled
+        if out:
+            assembled.store(out)
+        run = assembled.run
     return run
 
 

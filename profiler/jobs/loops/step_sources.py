@@ -1,19 +1,20 @@
 """Finds where a loop's steps end, without any change to the loop."""
 
-import os
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from enum import IntEnum
-from functools import wraps
 from typing import Any
 from weakref import WeakValueDictionary, ref
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from profiler.jobs.loops.listeners import step_listeners
-from profiler.torch_compat import after_each_call, never_compiled
+from profiler.jobs.loops.listeners import listeners
+from profiler.jobs.loops.model_calls import ModuleCalls, is_model_call, makes_a_token
+from profiler.jobs.loops.patching import wrapped
+from profiler.runs.records import ONE_TOKEN
+from profiler.torch_compat import around_each_call, backward_entry, in_backward_pass, never_compiled
 
 _UPDATES_TO_TAKE_OVER = 20  # An optimiser takes over from one that has rested this long.
 
@@ -22,45 +23,70 @@ class Source(IntEnum):
     """What ends a step. A higher one overrides a lower one."""
 
     MODULE = 1
-    OPTIMISER = 2
-    EXPLICIT = 3
+    TOKEN = 2
+    OPTIMISER = 3
+    EXPLICIT = 4
 
     @property
-    def description(self) -> str:
-        """Completes the sentence "A step ends with …"."""
-        return ["a call of the outermost module", "an optimiser's update", "profiler.step()"][
-            self - 1
-        ]
+    def sentence(self) -> str:
+        """Tells the user what a step is."""
+        return {
+            Source.MODULE: "A step ends with a call of the outermost module.",
+            Source.TOKEN: ONE_TOKEN,
+            Source.OPTIMISER: "A step ends with an optimiser's update.",
+            Source.EXPLICIT: "A step ends with profiler.step().",
+        }[self]
 
 
 class StepSources(ExitStack):
-    """Calls `on_step` at the end of each step, until it is closed."""
+    """Calls `on_step` at the end of each step, and never inside autograd, until it is closed."""
 
-    def __init__(self, on_step: Callable[[Source], None], watch_modules: bool) -> None:
+    def __init__(self, on_step: Callable[[Source], None]) -> None:
         super().__init__()
-        self._on_step, self._pid = on_step, os.getpid()
-        self._best = Source.MODULE
+        self._on_step, self._best = on_step, Source.MODULE
         self._optimiser: Callable[[], object] = lambda: None
         self._other_updates = Counter[int]()
-        self._modules = self.enter_context(ExitStack())
-        step_listeners().append(self._explicit)
-        self.callback(step_listeners().remove, self._explicit)
-        self.enter_context(register_optimizer_step_post_hook(never_compiled(self._updated)))
-        if watch_modules:
-            self._watch_modules()
+        self._deferred: Source | None = None  # This ends a step once the backward pass returns.
+        self._watches_backward = False
+        self.listening = True
+        listeners("step").append(self._explicit)
+        self.callback(listeners("step").remove, self._explicit)
+        self._hook = register_optimizer_step_post_hook(never_compiled(self._updated))
+        self.callback(self._remove_hook)
+
+    def _remove_hook(self) -> None:
+        self._hook.remove()
 
     def _report(self, source: Source) -> None:
-        if source > self._best:
-            self._best = source
-            self._modules.close()
-        if source == self._best and os.getpid() == self._pid:  # A forked worker has the hooks too.
+        self._best = max(source, self._best)
+        if source < self._best:
+            return
+        if not in_backward_pass():
             self._on_step(source)
+        elif source >= Source.OPTIMISER:  # A module that is called there is being recomputed.
+            self._deferred = source
+            self.watch_backward()
+
+    def watch_backward(self) -> None:
+        """Lets a step end after a backward pass. Without this, the first such step is missed."""
+        if not self._watches_backward:
+            self._watches_backward = True
+            self.enter_context(wrapped(*backward_entry(), never_compiled(self._backward)))
+
+    def _backward(self, run: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        result = run(*args, **keywords)
+        if self._deferred and not in_backward_pass():
+            source, self._deferred = self._deferred, None
+            self._report(source)
+        return result
 
     def _explicit(self) -> None:
         self._report(Source.EXPLICIT)
 
     def _updated(self, optimiser: object, *_: object) -> None:
         """Where there are several optimisers, the first one's updates count."""
+        if not self.listening:
+            return
         self._other_updates[id(optimiser)] += 1
         if not self._optimiser() or self._other_updates[id(optimiser)] > _UPDATES_TO_TAKE_OVER:
             self._optimiser = ref(optimiser)
@@ -68,51 +94,75 @@ class StepSources(ExitStack):
             self._other_updates.clear()
             self._report(Source.OPTIMISER)
 
-    def _watch_modules(self) -> None:
-        """Looks for the model, until it is found or an optimiser shows that this is training."""
-        module_class: Any = torch.nn.Module
-        optimiser_class: Any = torch.optim.Optimizer
-        plain_call, plain_init = module_class.__call__, optimiser_class.__init__
-        seen = WeakValueDictionary[int, torch.nn.Module]()  # A module need not be hashable.
-        searching = True
 
-        def stop_searching() -> None:
-            nonlocal searching
-            searching, module_class.__call__ = False, plain_call
+class ScriptStepSources(StepSources):
+    """Also takes the calls of the model for steps, unless an optimiser shows that this is training.
 
-        def call(module: torch.nn.Module, /, *args: Any, **keywords: Any) -> Any:
-            if torch.compiler.is_compiling() or not searching:
-                return plain_call(module, *args, **keywords)
-            # Inner modules, and a compiler that looks at them, see torch as it always is.
-            module_class.__call__ = plain_call
-            try:
-                result = plain_call(module, *args, **keywords)
-            finally:
-                if searching:
-                    module_class.__call__ = call
-            if searching and _has_weights(module):
-                # A module that is called only once is part of the set-up.
-                was_seen, seen[id(module)] = id(module) in seen, module
-                if was_seen:
-                    stop_searching()
-                    self._modules.callback(
-                        after_each_call(module, lambda: self._report(Source.MODULE))
-                    )
-                    self._report(Source.MODULE)
-            return result
+    `on_call` is told when a call of the model begins, and `on_training` when an optimiser is made.
+    """
 
-        @wraps(plain_init)
-        def init(*args: Any, **keywords: Any) -> None:
-            self._modules.close()
-            plain_init(*args, **keywords)
+    def __init__(
+        self,
+        on_step: Callable[[Source], None],
+        on_call: Callable[[], None],
+        on_training: Callable[[], None],
+    ) -> None:
+        super().__init__(on_step)
+        self._on_call, self._on_training = on_call, on_training
+        self.calls = ModuleCalls()
+        self._seen = WeakValueDictionary[int, torch.nn.Module]()  # A module need not be hashable.
+        self._leave_model: Callable[[], None] | None = None
+        self._is_training = self._needs_calls = False
+        self.enter_context(wrapped(torch.optim.Optimizer, "__init__", self._make_optimiser))
+        self.enter_context(wrapped(torch, "compile", self._compile))
+        self.callback(self._forget_model)
+        self.calls.add(self._consider)
 
-        module_class.__call__, optimiser_class.__init__ = call, init
-        self._modules.callback(stop_searching)
-        self._modules.callback(setattr, optimiser_class, "__init__", plain_init)
+    def watch_calls(self) -> None:
+        """Keeps `on_call` informed, whatever ends the steps."""
+        self._needs_calls = True
+        if not self._leave_model:
+            self.calls.add(self._consider)
 
+    def _remove_hook(self) -> None:
+        # Torch may be going through its hooks, and a compiled update would compile again.
+        self.listening = False
 
-def _has_weights(module: torch.nn.Module) -> bool:
-    """Transforms and losses are modules too, but have none. Freezing hides a module's weights."""
-    with suppress(TypeError):  # Torch cannot list the parameters of a module that has no hash.
-        return isinstance(module, torch.jit.ScriptModule) or any(True for _ in module.parameters())
-    return True
+    def _make_optimiser(self, init: Callable[..., None], *args: Any, **keywords: Any) -> None:
+        if not self._is_training:
+            self._is_training = True
+            self._on_training()
+        if not self._needs_calls:
+            self._forget_model()
+        init(*args, **keywords)
+
+    def _compile(self, compile: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        """A model that is compiled after its first calls is called in another way from then on."""
+        if self._leave_model:
+            self._forget_model()
+            self.calls.add(self._consider)
+        return compile(*args, **keywords)
+
+    def _report(self, source: Source) -> None:
+        if source > self._best and source >= Source.OPTIMISER and not self._needs_calls:
+            self._forget_model()
+        super()._report(source)
+
+    def _consider(self, module: torch.nn.Module, inputs: object) -> None:
+        """The model is the first to be called twice. What is called once is part of the set-up."""
+        if self._leave_model or not is_model_call(module):
+            return
+        was_seen, self._seen[id(module)] = id(module) in self._seen, module
+        if was_seen:
+            source = Source.TOKEN if makes_a_token(inputs) else Source.MODULE
+            self.calls.remove(self._consider)
+            self._leave_model = around_each_call(
+                module, self._on_call, lambda: self._report(source)
+            )
+            self._report(source)
+
+    def _forget_model(self) -> None:
+        self.calls.remove(self._consider)
+        if self._leave_model:
+            self._leave_model()
+        self._leave_model = None

@@ -24,6 +24,7 @@ def collect_counters(
     launches: Sequence[DeviceEvent],
     compute_major: int,
     timeout_s: float,
+    card_name: str = "",
 ) -> dict[Work, Counters]:
     """Counts these launches. `program` takes a file that holds `job`, and makes one call."""
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
@@ -55,17 +56,19 @@ def collect_counters(
             reason = getattr(error, "strerror", f"it took over {timeout_s:.0f} s")
             raise NoCounters(f"Nsight Compute failed: {reason}.") from None
         text = (done.stdout + b"\n" + log.read_bytes()).decode(errors="replace")
-    return read_log(text, launches)
+    return read_log(text, launches, card_name)
 
 
-def read_log(text: str, launches: Sequence[DeviceEvent]) -> dict[Work, Counters]:
+def read_log(
+    text: str, launches: Sequence[DeviceEvent], card_name: str = ""
+) -> dict[Work, Counters]:
     """Returns the counters in Nsight Compute's output, or raises the reason why it has none."""
     if "ERR_NVGPUCTRPERM" in text:
         raise NoCounters(
             "This user may not read the GPU's counters. Run as root, or in a container with "
             "--cap-add SYS_ADMIN, or load the driver with NVreg_RestrictProfilingToAdminUsers=0."
         )
-    counted = parse_counters(text[max(text.find('"ID",'), 0) :])
+    counted = parse_counters(text[max(text.find('"ID",'), 0) :], card_name)
     if not counted:
         said = re.search(r"^==ERROR== (.*)", text, re.M)
         raise NoCounters(f"Nsight Compute gave none. {said[1][:300] if said else ''}".strip())

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +74,8 @@ def record_trace(
     """Writes a gzipped trace of `steps` calls. `warmup` runs first, in a step that is not kept."""
     # From torch 2.15, passing `with_modules` warns even when it is False.
     options: dict[str, Any] = {"with_modules": True} if with_modules else {}
+    if device.type == "cuda" and _has_other_threads():
+        options["experimental_config"] = all_threads_config()
     profiler = new_profiler(
         device,
         schedule=schedule(wait=0, warmup=1, active=steps, repeat=1),
@@ -98,8 +100,6 @@ def new_profiler(device: torch.device, **options: Any) -> profile:
     if device.type == "cuda":
         activities.append(ProfilerActivity.CUDA)
         os.environ["TEARDOWN_CUPTI"] = "1" if can_tear_down_cupti() else "0"
-        if _has_other_threads():
-            options["experimental_config"] = all_threads_config()
     return profile(activities=activities, record_shapes=True, **options)
 
 
@@ -115,14 +115,29 @@ def wait_for_cupti_teardown(device: torch.device) -> None:
         synchronise(device)
 
 
+def export_whole(profiler: profile, file: Path) -> None:
+    """Exports a trace, or raises the OSError that stopped it and leaves nothing of it behind."""
+    with suppress(RuntimeError):
+        profiler.export_chrome_trace(str(file))
+    if _ends_whole(file):
+        return
+    # Kineto does not say why a write failed, and an older one not even that it did. Writing a
+    # little more to what it left brings the system's own error.
+    remains = [file.with_name(f"{file.name}.tmp"), file]
+    try:
+        with max(remains, key=Path.exists).open("ab") as stream:
+            stream.write(bytes(1 << 20))
+    finally:
+        for each in remains:
+            each.unlink(missing_ok=True)
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 def _export(profiler: profile, file: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         with chdir(scratch):  # A trace records its own path, which should not name this machine's.
-            profiler.export_chrome_trace(file.stem)
-        # An older Kineto does not report a failed write. It leaves a cut-off file, or none.
-        if not _ends_whole(exported := Path(scratch, file.stem)):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        with exported.open("rb") as plain, gzip.open(file, "wb", 6) as packed:
+            export_whole(profiler, Path(file.stem))
+        with Path(scratch, file.stem).open("rb") as plain, gzip.open(file, "wb", 6) as packed:
             while lines := plain.readlines(1 << 20):
                 packed.write(for_tensorboard(b"".join(lines)))
 

@@ -38,7 +38,7 @@ def compare_results(a: Results, b: Results, fail_above: float | None = None) -> 
             for key, ours in a.facts.items()
             if ours is not None and (other := b.facts.get(key)) is not None and other != ours
         ],
-        notes=[note for side in (a, b) for note in _notes(side)],
+        notes=[*_notes(a, "A"), *_notes(b, "B")],
         warnings=assumptions + _one_process_warnings(a, b),
     )
 
@@ -61,12 +61,12 @@ def _unmatched(
     ]
 
 
-def _notes(side: Results) -> list[str]:
+def _notes(side: Results, name: str) -> list[str]:
     notes = []
     if side.missing:
-        notes.append(f"{side.path} was interrupted, and lacks {side.missing} cases.")
+        notes.append(f"{name} was interrupted, and lacks {side.missing} cases.")
     if side.kind == "run" and side.facts["device"] == "cpu":
-        notes.append(f"{side.path} has CPU times.")
+        notes.append(f"{name} has CPU times.")
     return notes
 
 

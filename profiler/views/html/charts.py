@@ -3,7 +3,7 @@
 import html
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from math import log10
+from math import ceil, floor, log10
 from typing import Any
 
 from profiler.explain.ops.conv_table import ConvRow
@@ -13,7 +13,7 @@ from profiler.explain.timeline import Timeline
 from profiler.runs.compare.records import Pair
 from profiler.runs.records import Case
 from profiler.views import units
-from profiler.views.compare_page import CANNOT_TELL, shown_verdict
+from profiler.views.compare_page import CANNOT_TELL, row_name, shown_verdict
 from profiler.views.html.parts import Chart
 from profiler.views.run_remarks import Namer
 
@@ -31,7 +31,7 @@ _PART_COLOURS = {
     loop.PYTHON: "#8a8f98",
 }
 _MAX_LABEL, _MAX_DETAIL = 56, 110
-_LOG = {"type": "log", "minorloglabels": "complete", "dtick": "D2"}
+_MANY_DECADES = 5
 _ROOM = 0.5  # The axis extends this many decades beyond the points.
 
 
@@ -158,7 +158,7 @@ def roofline_chart(rows: Iterable[tuple[str, str, ConvRow]]) -> list[Chart]:
     roofs = [pair for pair in peaks if _are_rates(*pair)]
     xs = [point[0] for points in series.values() for point in points]
     xs += [1e3 * tflops / gbps for gbps, tflops in roofs]
-    left, right = log10(min(xs)) - _ROOM, log10(max(xs)) + _ROOM
+    left, right = _around(xs)
     traces: list[dict[str, Any]] = [
         {
             "mode": "lines",
@@ -173,10 +173,11 @@ def roofline_chart(rows: Iterable[tuple[str, str, ConvRow]]) -> list[Chart]:
         x, y, sizes, texts = zip(*points, strict=True)
         marks = {"mode": "markers", "marker": {"size": sizes, "opacity": 0.75}, "hovertext": texts}
         traces.append({"name": _plain(group, _MAX_LABEL), "x": x, "y": y} | marks)
+    ys = [y for each in traces for y in each["y"]]
     layout = {
         "height": 420,
-        "xaxis": _axis("FLOP for each byte that must move", range=[left, right], **_LOG),
-        "yaxis": _axis("TFLOP/s", **_LOG),
+        "xaxis": _axis("FLOP for each byte that must move", range=[left, right], **_log(xs)),
+        "yaxis": _axis("TFLOP/s", range=_around(ys), **_log(ys)),
     }
     notes = ["A point is one convolution, helper kernels included. A larger one takes more time."]
     if not roofs:
@@ -193,17 +194,18 @@ def ratio_chart(rows: Sequence[Pair]) -> Chart:
         pairs = [row for row in rows[:_MAX_POINTS] if shown_verdict(row) == verdict]
         texts = [
             _lines(
-                f"{row.variant} {units.assignments(row.params)}",
+                row_name(row),
                 f"{units.duration(row.a_us)} → {units.duration(row.b_us)}",
             )
             for row in pairs
         ]
         points = {"x": [row.a_us for row in pairs], "y": [row.ratio for row in pairs]}
         traces.append({"mode": "markers", "name": verdict, "hovertext": texts} | points)
+    times = [row.a_us for row in rows[:_MAX_POINTS] if _are_rates(row.a_us)] or [1]
     level = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
     layout = {
         "height": 340,
-        "xaxis": _axis("time in A, µs", **_LOG),
+        "xaxis": _axis("time in A, µs", range=_around(times), **_log(times)),
         "yaxis": _axis("B ÷ A"),
         "shapes": [level | {"line": {"color": "gray", "width": 1}}],
     }
@@ -238,6 +240,20 @@ def timeline_chart(timeline: Timeline, caption: str = "") -> list[Chart]:
 def _are_rates(*values: float | None) -> bool:
     """Whether a logarithmic axis has a place for them."""
     return all(value and 1e-30 < value < 1e30 for value in values)
+
+
+def _around(values: Sequence[float]) -> list[float]:
+    """Returns a logarithmic axis's range. It spans a decade or more, and so always has ticks."""
+    return [log10(min(values)) - _ROOM, log10(max(values)) + _ROOM]
+
+
+def _log(values: Sequence[float]) -> dict[str, object]:
+    """Returns a logarithmic axis, with ticks at 1, 2 and 5, or only at 1 over many decades."""
+    low, high = _around(values)
+    steps = (1, 2, 5) if high - low < _MANY_DECADES else (1,)
+    ticks = [step * 10.0**power for power in range(floor(low), ceil(high)) for step in steps]
+    labels = [f"{tick:,.0f}" if tick >= 1 else f"{tick:g}" for tick in ticks]
+    return {"type": "log", "tickvals": ticks, "ticktext": labels}
 
 
 def _axis(title: str, **more: object) -> dict[str, object]:

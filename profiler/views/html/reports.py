@@ -16,11 +16,11 @@ from profiler.runs.records import Case, Run
 from profiler.runs.selection import varying
 from profiler.views.blocks import Block, Column, Line, Table
 from profiler.views.case_table import costs_table, fastest_variants, summary_table
-from profiler.views.compare_page import compare_page, gate_message, moved_kernels
+from profiler.views.compare_page import compare_page, gate_message, moved_kernels, without_folders
 from profiler.views.fusion_page import fusion_blocks
 from profiler.views.html import charts
 from profiler.views.html.parts import CaseList, Panels, Part, Report
-from profiler.views.loop_page import layer_blocks, rank_blocks, slowest_case
+from profiler.views.loop_page import kinds_of_step, layer_blocks, rank_blocks
 from profiler.views.module_table import module_tree
 from profiler.views.pivot import BROWSER, pivot
 from profiler.views.run_remarks import (
@@ -32,11 +32,11 @@ from profiler.views.run_remarks import (
     run_heading,
     unmeasured,
 )
-from profiler.views.run_verdict import run_verdict
+from profiler.views.run_verdict import case_in_verdict, run_verdict
 from profiler.views.steps_page import breakdown_blocks
 from profiler.views.sweep_page import finding_counts, is_grid, neighbour_tables
 from profiler.views.tables import Detail, alert, counters_table, primitives_table, rows_table
-from profiler.views.trace_page import trace_heading
+from profiler.views.trace_page import page_findings, trace_heading
 from profiler.views.tuning_page import gains_table, tuning_blocks
 from profiler.views.units import duration, plural
 
@@ -46,16 +46,20 @@ _NO_FINDING = Line("No finding: none of the known causes of lost time shows here
 
 
 def run_report(
-    run: Run, timelines: Sequence[Timeline | str], top: int | None, live: bool
+    run: Run, timelines: Sequence[Timeline | str], top: int | None, live: bool, folder: str | None
 ) -> Report:
-    """Builds a run's report. Each case comes with a timeline, or the reason why it has none."""
+    """Builds a run's report. Each case comes with a timeline, or the reason why it has none.
+
+    Commands name the run by `folder`, and are left out without one.
+    """
     cases, name, detail = run.cases, case_namer(run), Detail(top, in_browser=True)
     heading, *facts = run_heading(run, live)
     header: list[Part] = [heading, *facts, Line(f"Recorded {run.created}.")]
     if not cases:
         return Report(heading.text, header, {})
-    axes, fastest = varying([case.params for case in cases]), fastest_variants(cases)
-    header += [*run_verdict(run, detail.folder), *_outcome(cases, [] if axes else fastest)]
+    axes = varying([case.params for case in cases])
+    fastest = [] if run.is_loop else fastest_variants(cases)
+    header += [*run_verdict(run, folder), *_outcome(cases, [] if axes else fastest)]
     measured = [case for case in cases if case.status == "ok"]
     grid = is_grid(run)
 
@@ -85,7 +89,7 @@ def run_report(
         ]
 
     worst = worst_cases(cases) if grid else []
-    first = cases.index(worst[0].end if worst else (measured or cases)[0])
+    first = cases.index(case_in_verdict(run) if measured else cases[0])
     contents = list(map(panel, cases, timelines))
     in_full = 0 if axes else len(cases)  # A sweep's own findings are in each case's panel.
     fusing = any(case.fusion for case in measured)
@@ -109,11 +113,14 @@ def run_report(
         "Tuning": gains_table(cases, name, detail) if axes else [*chain(*map(tuning, cases))],
     }
     if run.is_loop:
-        slowest = slowest_case(run)
         header += rank_blocks(run)
         sections = {
             "Findings": sections["Findings"],
-            "Steps": [*_steps(slowest.breakdown, slowest.mean_us), *layer_blocks(slowest)],
+            "Steps": [
+                part
+                for title, case, mean_us in kinds_of_step(run)
+                for part in (*title, *_steps(case.breakdown, mean_us), *layer_blocks(case))
+            ],
             **{title: sections[title] for title in ("Kernels and timeline", "Roofline")},
         }
     return Report(heading.text, header, sections)
@@ -126,7 +133,7 @@ def trace_report(overview: Overview, top: int | None) -> Report:
     modules = [row for row in tables["module"] if isinstance(row, ModuleRow)]
     convs = [row for row in tables["conv"] if isinstance(row, ConvRow)]
     sections: dict[str, Sequence[Part]] = {
-        "Findings": [*map(alert, trace.findings)] or [_NO_FINDING],
+        "Findings": [*map(alert, page_findings(trace))] or [_NO_FINDING],
         "Steps": _steps(trace.breakdown, trace.mean_step_us),
         "Kernels": _table(tables["kernel"], "kernel", detail),
         "Convolutions": [*_table(convs, "", detail), *map(Line, trace.notes)],
@@ -145,6 +152,7 @@ def trace_report(overview: Overview, top: int | None) -> Report:
 
 def compare_report(result: Comparison, top: int | None) -> Report:
     """Builds a comparison's report."""
+    result = without_folders(result)
     blocks = compare_page(result, Detail(top))
     table = next(index for index, block in enumerate(blocks) if isinstance(block, Table))
     gate = [] if result.fail_above is None else [gate_message(result)]

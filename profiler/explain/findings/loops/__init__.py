@@ -6,7 +6,7 @@ takes, but at most the idle time that the causes before it have left unexplained
 
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings.finding import Finding
-from profiler.explain.findings.loops import compiling, replanning, waiting
+from profiler.explain.findings.loops import compiling, python_code, replanning, waiting
 from profiler.explain.findings.loops.step_costs import StepCosts
 
 _CHECKS = [
@@ -16,6 +16,7 @@ _CHECKS = [
     waiting.pageable_copies,
     waiting.host_syncs,
     compiling.graph_breaks,
+    python_code.slow_python,
 ]
 
 

@@ -11,7 +11,7 @@ from profiler.explain.steps.breakdown import IDLE
 from profiler.explain.steps.intervals import covered_by, union
 from profiler.explain.steps.loop import DATA, Loop, Window, on_device, starting_in
 from profiler.explain.steps.replay import unprofiled_sync_cost_us
-from profiler.trace.events import DeviceEvent, Op
+from profiler.trace.events import DeviceEvent, LiveFacts, Op
 from profiler.trace.spans import SpanKind
 
 _LARGE_COPY_BYTES = 1 << 16  # A smaller copy costs its wait, and not its bandwidth.
@@ -42,17 +42,40 @@ def input_bound(costs: StepCosts) -> Finding | None:
     costs.explained += waits
     # The workers must deliver a batch in the time that the rest of the step takes.
     speed_up = costs.step_us / max(costs.step_us - cost_us, costs.step_us / _MAX_WORKERS)
-    if any("_MultiProcessing" in wait.name for wait in waits):
-        goal = f"to about {ceil(live.workers * speed_up) + 1}" if live.workers else "further"
-        advice = (
-            f"Its workers cannot keep up. Raise num_workers {goal} if there are cores for that, or "
-            "make each sample cheaper to load. If epochs are short, set persistent_workers=True."
-        )
-    else:
-        advice = f"It has no workers. Give the DataLoader num_workers={ceil(speed_up) + 1} or more"
-        advice += ", and pin_memory=True." if loop.events else "."
+    has_workers = any("_MultiProcessing" in wait.name for wait in waits)
     message = f"The host waits for the DataLoader for {costs.share(wait_us)}."
+    advice = _more_workers(live, has_workers, speed_up)
+    if loop.events and not _loader_pins(costs):
+        advice += " Give it pin_memory=True too."
     return costs.finding("input_bound", message, cost_us, advice, waits)
+
+
+def _more_workers(live: LiveFacts, has_workers: bool, speed_up: float) -> str:
+    """Advises no more workers than there are cores, where those are known."""
+    cheaper = "make each sample cheaper to load"
+    persistent = " If epochs are short, set persistent_workers=True." if has_workers else ""
+    state = "Its workers cannot keep up." if has_workers else "It has no workers."
+    if has_workers and not live.workers:
+        return f"{state} Raise num_workers if there are cores for that, or {cheaper}.{persistent}"
+    wanted = ceil((live.workers or 1) * speed_up) + 1
+    if not live.cores:
+        action = f"Set num_workers={wanted} if there are cores for that, or {cheaper}."
+    elif wanted <= live.cores:
+        action = f"Set num_workers={wanted}, or {cheaper}."
+    elif live.cores > (live.workers or 0):
+        action = f"Set num_workers={live.cores}, one for each core that it has, and {cheaper}."
+    else:
+        action = f"No core is left for another, so {cheaper}, or use more cores."
+    return f"{state} {action}{persistent}"
+
+
+def _loader_pins(costs: StepCosts) -> bool:
+    """A trace alone shows it by its ops, or by the memory that the batches are copied from."""
+    if costs.live.pins_memory is not None:
+        return costs.live.pins_memory
+    uploads = [it.name for it in costs.loop.copies if "HtoD" in it.name and _is_large(it)]
+    pinned = bool(uploads) and all("Pinned" in name for name in uploads)
+    return pinned or any(op.name == "aten::pin_memory" for op in costs.loop.ops)
 
 
 def _input_without_a_loader(costs: StepCosts) -> Finding | None:
@@ -69,11 +92,13 @@ def _input_without_a_loader(costs: StepCosts) -> Finding | None:
     wait_us = costs.per_step_us(covered_by(gaps).total)
     if not (cost_us := costs.charge(wait_us, least=_MIN_PREPARING_SHARE)):
         return None
+    costs.explained += gaps
+    pinning = "" if all("Pinned" in it.name for it in uploads) else " and pin_memory=True"
     return costs.finding(
         "input_bound",
         f"Before it copies a batch to the GPU, the host works alone for {costs.share(wait_us)}.",
         cost_us,
-        "If that is making the batch, move it into a DataLoader with workers and pin_memory=True.",
+        f"If that is making the batch, move it into a DataLoader with workers{pinning}.",
         gaps,
     )
 
@@ -113,10 +138,13 @@ def pageable_copies(costs: StepCosts) -> Finding | None:
         by_direction["HtoD" in event.name] += event.duration
     if by_direction[True] >= by_direction[False]:
         direction = "from"
-        advice = (
-            "Give the DataLoader workers and pin_memory=True, or keep the data in a pinned tensor. "
-            "Then copy with non_blocking=True."
-        )
+        advice = "Give the DataLoader pin_memory=True, or keep the data in a pinned tensor."
+        if _loader_pins(costs):
+            advice = (
+                "The DataLoader pins already, but not these tensors: they are made or converted "
+                "after it, or lie in a class with no pin_memory method. Pin them."
+            )
+        advice += " Then copy with non_blocking=True."
     else:
         direction = "to"
         advice = "Copy into a pinned tensor with non_blocking=True, or keep the result on the GPU."

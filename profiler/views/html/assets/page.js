@@ -2,8 +2,10 @@
 
 const picker = document.getElementById("case");
 let unpacked;
+let drawing = 0;
 
 async function drawCharts() {
+  drawing += 1;
   document.body.ariaBusy = "true";
   for (const figure of document.querySelectorAll("figure:not(.drawn)")) {
     if (figure.closest("[hidden]")) continue;
@@ -14,7 +16,7 @@ async function drawCharts() {
     await (figure.dataset.kind === "timeline" ? drawTimeline(element, data) : plot(element, data.data, data.layout));
     element.on("plotly_click", ({ points: [{ customdata }] }) => customdata === undefined || goToCase(customdata));
   }
-  document.body.ariaBusy = "false";
+  document.body.ariaBusy = String(--drawing > 0);
 }
 
 async function unpack() {
@@ -65,4 +67,11 @@ matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
   for (const figure of document.querySelectorAll("figure")) figure.classList.remove("drawn");
   drawCharts();
 });
-(picker ? showCase : drawCharts)(); // a browser may have restored another choice
+// After Back, a browser restores the picker's choice and the searches late, and with no event.
+addEventListener("pageshow", () =>
+  setTimeout(() => {
+    if (picker) showCase();
+    for (const input of document.querySelectorAll("input[type=search]")) if (input.value) search(input);
+  }),
+);
+(picker ? showCase : drawCharts)();

@@ -27,14 +27,17 @@ function sortBy(header) {
   body.replaceChildren(...rows.map(({ row }) => row));
 }
 
-// A row stays if it has every word. "x" finds the × in a shape.
+// A row stays if it has every word. "x" finds the × in a shape, and "*" the ∗ between two.
 function search(input) {
-  const plain = (text) => text.toLowerCase().replaceAll("×", "x");
+  const plain = (text) => text.toLowerCase().replaceAll("×", "x").replaceAll("∗", "*").replaceAll("→", "->").replaceAll("µ", "u");
   const wanted = plain(input.value).split(/\s+/);
-  for (const row of input.closest(".table").querySelectorAll("tbody tr")) {
+  const table = input.closest(".table");
+  for (const row of table.querySelectorAll("tbody tr")) {
     const text = plain([...row.cells].map((cell) => cell.textContent).join(" "));
     row.hidden = !wanted.every((word) => text.includes(word));
   }
+  const found = table.querySelector("tbody tr:not([hidden])");
+  table.querySelector("[role=status]").textContent = found ? "" : `No row has “${input.value.trim()}”.`;
 }
 
 document.addEventListener("click", ({ target }) => {

@@ -63,13 +63,15 @@ function shortened(text, most) {
   return characters.length <= most ? text : `${characters.slice(0, most - 1).join("")}…`;
 }
 
-// Plotly puts a tooltip beside its point, where it would cover the span that it describes.
-function moveTooltipUnder(element, row, rows) {
-  const layer = element.querySelector(".hoverlayer");
-  layer.style.transform = "";
-  const area = element.querySelector(".nsewdrag").getBoundingClientRect();
-  const rowEnd = area.top + (area.height * (row + 1)) / rows;
-  layer.style.transform = `translateY(${rowEnd - layer.getBoundingClientRect().top}px)`;
+// Plotly puts its own tooltip beside the point, where it would cover the span that it describes.
+function showTooltip(tooltip, point, rows) {
+  const figure = tooltip.parentElement.getBoundingClientRect();
+  const area = tooltip.parentElement.querySelector(".nsewdrag").getBoundingClientRect();
+  tooltip.innerHTML = point.hovertext; // Its text was escaped when the page was made.
+  Object.assign(tooltip, { hidden: false }).style.left = "0";
+  const x = area.left - figure.left + point.xaxis.l2p(point.x);
+  tooltip.style.left = `${Math.max(Math.min(x, figure.width - tooltip.offsetWidth), 0)}px`;
+  tooltip.style.top = `${area.top - figure.top + (area.height * (point.y + 1)) / rows}px`;
 }
 
 async function drawTimeline(element, timeline) {
@@ -83,7 +85,6 @@ async function drawTimeline(element, timeline) {
       height: 90 + ROW * titles.length,
       margin: { l: TITLES },
       hoverdistance: ROW / 2,
-      hoverlabel: { showarrow: false },
       font: { size: 11 },
       dragmode,
       xaxis: { range: [from / scale, to / scale], title: { text: unit } },
@@ -98,8 +99,11 @@ async function drawTimeline(element, timeline) {
   }
 
   await draw(0, whole, "zoom");
-  element.on("plotly_hover", ({ points: [point] }) => moveTooltipUnder(element, point.y, titles.length));
+  const tooltip = element.parentElement.querySelector(".tooltip");
+  element.on("plotly_hover", ({ points: [point] }) => showTooltip(tooltip, point, titles.length));
+  element.on("plotly_unhover", () => (tooltip.hidden = true));
   element.on("plotly_relayout", () => {
+    tooltip.hidden = true;
     const { xaxis, dragmode } = element.layout;
     const [from, to] = xaxis.range.map((edge) => edge * scale);
     const all = xaxis.autorange || to <= 0 || from >= whole;

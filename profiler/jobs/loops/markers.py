@@ -1,0 +1,24 @@
+"""The files in the scratch folder through which `fuseprof run` and a script's processes signal."""
+
+import msgspec
+
+# The command makes these. The startup code, which can import nothing of fuseprof, names two again.
+WATCHING = "watching"  # The answer has not been given yet.
+STOP = "stop"  # Each measured process should halt at the end of a step.
+QUIET = "quiet"  # Nothing is being written on this machine.
+JOURNAL = "journal"  # Under --stop, every process notes here each file that it opens for writing.
+
+# A process makes these, after its key.
+DONE = ".done"
+FAULT = ".fault"
+TRAINS = ".trains"
+HALTED = ".halted"
+
+
+class Halted(msgspec.Struct):
+    """What a process says of itself while it waits to be stopped."""
+
+    pid: int
+    thread_ids: list[int]  # These are its main thread, and the one that is waiting.
+    text_files: list[str]  # It holds these open and has flushed them, and they are not growing.
+    all_ranks_agree: bool

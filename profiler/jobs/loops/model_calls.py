@@ -1,0 +1,82 @@
+"""Sees the calls of modules without hooks, which would make compiled code compile again."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import torch
+
+from profiler.torch_compat import is_module_call, map_tensors
+
+Listener = Callable[[torch.nn.Module, object], None]  # It gets the module and its inputs.
+
+
+class ModuleCalls:
+    """Tells its listeners when a call of a module has ended. It costs nothing while it has none.
+
+    It misses most calls that are made while another is under way.
+    """
+
+    def __init__(self) -> None:
+        self._listeners: list[Listener] = []
+        self._plain_call: Any = None
+
+        def call(module: torch.nn.Module, /, *args: Any, **keywords: Any) -> Any:
+            if torch.compiler.is_compiling() or not self._listeners:
+                return self._plain_call(module, *args, **keywords)
+            # Inner modules, and a compiler that looks at them, see torch as it always is.
+            self._install(False)
+            try:
+                result = self._plain_call(module, *args, **keywords)
+            finally:
+                self._install(bool(self._listeners))
+            for listener in self._listeners[:]:
+                listener(module, (args, keywords))
+            return result
+
+        self._call = call
+
+    def add(self, listener: Listener) -> None:
+        """Adds a listener, unless it is there already."""
+        if listener not in self._listeners:
+            self._listeners.append(listener)
+        self._install(True)
+
+    def remove(self, listener: Listener) -> None:
+        """Removes a listener, if it is there."""
+        with suppress(ValueError):
+            self._listeners.remove(listener)
+        self._install(bool(self._listeners))
+
+    def _install(self, wanted: bool) -> None:
+        module_class: Any = torch.nn.Module
+        self._plain_call = self._plain_call or module_class.__call__
+        if module_class.__call__ in (self._call, self._plain_call):  # Others may patch it too.
+            module_class.__call__ = self._call if wanted else self._plain_call
+
+
+def is_model_call(module: torch.nn.Module) -> bool:
+    """Returns whether a call that has just ended was that of an outermost module with weights."""
+    if any(map(is_module_call, _callers())):
+        return False
+    # Transforms and losses are modules too, but have no weights. Freezing hides a module's.
+    with suppress(TypeError):  # Torch cannot list the parameters of a module that has no hash.
+        return isinstance(module, torch.jit.ScriptModule) or any(True for _ in module.parameters())
+    return True
+
+
+def makes_a_token(inputs: object) -> bool:
+    """Returns whether a model's call comes from a `generate` function, and is given token ids."""
+    tensors: list[torch.Tensor] = []
+    map_tensors(tensors.append, inputs)
+    has_ids = any(it.dtype in (torch.int32, torch.int64) and it.dim() == 2 for it in tensors)
+    return has_ids and any(frame.f_code.co_name == "generate" for frame in _callers())
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = sys._getframe().f_back
+    while frame:
+        yield frame
+        frame = frame.f_back

@@ -1,0 +1,55 @@
+"""Makes one trace of the files that the profiler exported, and of what was noted beside them."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from profiler.jobs.loops.raw import Steps, lines_file
+from profiler.trace.categories import for_tensorboard
+from profiler.trace.spans import LINE_CATEGORY, LIVE_KEY
+
+_BASE_TIME = re.compile(rb'"baseTimeNanoseconds":\s*(\d+)')
+_EVENTS = re.compile(rb'"traceEvents":\s*\[')
+_TRACE_NAME = re.compile(rb'("traceName": ")[^"]*/')
+
+
+def marked_trace(scratch: Path, steps: Steps, pid: int) -> bytes:
+    """Returns the trace with its steps, the samples of the user's code and the live facts."""
+    first, *further = [(scratch / name).read_bytes() for name in steps.traces]
+    if not (found := _EVENTS.search(first)):
+        return first
+    base = _BASE_TIME.search(first)
+    base_ns = int(base[1]) if base else 0
+    added = [
+        msgspec.json.encode(
+            {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": thread}
+            | {"ts": (start - base_ns) / 1e3, "dur": (end - start) / 1e3, "args": {}}
+        )
+        for category, name, thread, start, end in _marks(scratch, steps)
+    ]
+    added += filter(None, map(_events_of, further))
+    live = b'"%b": %b,\n' % (LIVE_KEY.encode(), msgspec.json.encode(steps.live))
+    # The trace's own path would name the scratch folder.
+    head, rest = first[: found.start()], _TRACE_NAME.sub(rb"\1", first[found.end() :])
+    return for_tensorboard(b"".join([head, live, found[0], b"\n", b",\n".join(added), b",", rest]))
+
+
+def _marks(scratch: Path, steps: Steps) -> Iterator[tuple[str, str, int, int, int]]:
+    for step in steps.recorded:
+        name = f"ProfilerStep#{step.number}"
+        yield "user_annotation", name, step.thread_id, step.start_ns, step.end_ns
+    for name in steps.traces:
+        text = lines_file(scratch / name).read_bytes()
+        thread, lines = msgspec.json.decode(text, type=tuple[int, list[tuple[int, str]]])
+        for time, line in lines:
+            yield LINE_CATEGORY, line, thread, time, time
+
+
+def _events_of(text: bytes) -> bytes:
+    """Returns the items of a file's list of events, which is the last list in it."""
+    found = _EVENTS.search(text)
+    name = text.rfind(b'"traceName"')
+    end = text.rfind(b"]", 0, name if found and name > found.end() else None)
+    return text[found.end() : end].strip() if found else b""
