@@ -175,3 +175,33 @@ def test_a_models_class_takes_arguments_on_the_command_line():
     assert "'net.py:Net(width=…)'" in refused("model", "net.py:Net", *options)
     assert "plain values" in refused("model", "net.py:Net(open('x', 'w'))", *options)
     assert "unexpected keyword" in refused("model", "net.py:Net(5, size=1)", *options)
+
+
+def test_an_error_in_a_module_that_is_called_by_keyword_is_a_whole_sentence():
+    class Inner(torch.nn.Module):
+        def forward(self, ids=None):
+            raise ValueError("bad ids")
+
+    class Outer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Inner()
+
+        def forward(self, x):
+            return self.inner(ids=x)
+
+    with pytest.raises(profiler.InputError, match=r"\(inner\) cannot take its arguments: Value"):
+        profiler.profile(Outer(), torch.randn(2, 3), variants=["eager"])
+
+
+def test_under_cpu_autocast_torchscript_is_measured_in_that_dtype_or_skipped_with_the_reason():
+    def cases(*layers):
+        with torch.autocast("cpu", torch.bfloat16):
+            model, x = torch.nn.Sequential(*layers).eval(), torch.randn(2, 8, 32)
+            return profiler.profile(model, x, max_time=0.02).cases
+
+    for case in cases(torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv1d(8, 8, 3))):
+        assert (case.params["autocast"], case.convs[0].dtype) == ("bfloat16", "bfloat16")
+    eager, *scripted = cases(torch.nn.Conv1d(8, 8, 3), torch.nn.GroupNorm(2, 8))
+    assert (eager.status, [case.status for case in scripted]) == ("ok", ["skipped"] * 2)
+    assert all("rules of its own" in case.reason for case in scripted)

@@ -131,7 +131,7 @@ def explain(evidence: Evidence, shown: str, query: Query) -> Explanation:
                 use.events,
                 use.streams,
                 evidence.micros(use.busy),
-                max(total_us - evidence.micros(use.busy), 0),
+                max(total_us - evidence.micros(use.busy), 0) if trace.steps else use.idle / 1e3,
             )
             for use in evidence.activity
         ],

@@ -108,7 +108,10 @@ def _grid_verdict(cases: list[Case], slowest: Case, show: str | None) -> Verdict
     least_us = min(case.median_us or 0 for case in cases)
     span = " to ".join(map(units.duration, (least_us, slowest.median_us)))
     values = {axis: slowest.params.get(axis, "") for axis in axes}
-    time = f"{span}, in {len(cases):,} cases. The slowest has {units.assignments(values)}."
+    which = (
+        "command below shows the slowest" if show else f"slowest has {units.assignments(values)}"
+    )
+    time = f"{span}, in {len(cases):,} cases. The {which}."
     actions = [finding_action(group[0][1]) for group in causes_by_cost(cases)]
     picks = shlex.join(word for axis in axes for word in ("--set", f"{axis}={values[axis]}"))
     return Verdict([("Time", time), *action_lines(actions)], f"{show} {picks}" if show else "")

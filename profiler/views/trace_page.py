@@ -111,9 +111,12 @@ def _device(use: DeviceUse, explained: Explanation) -> str:
     card = f"GPU {use.device}, {use.name or 'unknown card'}: busy {units.duration(use.busy_us)}"
     streams = units.plural(use.streams, "stream")
     parts = mean_parts(explained.breakdown)
-    # Steps that were found by their updates do not cover the trace, and the page is about them.
-    if len(explained.devices) == 1 and parts and _has_steps(explained) and not explained.steps:
-        busy = 1 - idle_us(parts) / sum(parts.values())
-        return f"{card} ({units.percent(busy)} of each step), {streams}"
-    share = units.percent(use.busy_us / (use.busy_us + use.idle_us) if use.busy_us else None)
-    return f"{card} ({share}), idle {units.duration(use.idle_us)}, {streams}"
+    busy_us, idle = use.busy_us, use.idle_us
+    if len(explained.devices) == 1 and not explained.steps and any(parts.values()):
+        # A GPU is idle before its first event too, as the breakdown shows.
+        idle = idle_us(parts)
+        busy_us = sum(parts.values()) - idle
+        if _has_steps(explained):  # These were found by their updates, and do not cover the trace.
+            return f"{card} ({units.percent(busy_us / (busy_us + idle))} of a step), {streams}"
+    share = units.percent(busy_us / (busy_us + idle) if busy_us else None)
+    return f"{card} ({share}), idle {units.duration(idle)}, {streams}"

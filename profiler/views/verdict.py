@@ -36,6 +36,7 @@ _ACTIONS = {
     "host_syncs": "Wait for the GPU less often",
     "recompiles": "Stop recompiles and graph breaks",
     "cudnn_replanning": "Keep to a few shapes",
+    "gpu_shared": "Get the card to yourself",
     "slow_python": "Speed up your own function",
     "costly_step": "Lighten the step that comes round",
 }

@@ -143,6 +143,35 @@ def test_the_address_holds_the_run_through_reload_back_and_a_bookmark(board, pag
     expect(tab.get_by_role("status")).to_have_text("The log folder has no gone.json.")
 
 
+def test_the_bare_address_opens_our_tab(board, page):
+    page.goto(board.partition("#")[0])
+    page.frame_locator("iframe[src*=fuseprof]").locator("select").wait_for()
+
+
+def test_refresh_shows_what_has_arrived_and_keeps_the_case(board, logs, page):
+    from playwright.sync_api import expect
+
+    (folder := logs / "arriving").mkdir()
+    try:
+        shutil.copy(SAMPLE / "run.json", folder)
+        page.goto(f"{board}&run=arriving%2Frun.json")
+        tab = page.frame_locator("iframe[src*=fuseprof]")
+        report = tab.frame_locator("iframe")
+        report.locator("#case").select_option(label="frozen")
+        expect(report.locator("[data-panel]:visible")).to_contain_text("No timeline")
+        shutil.copytree(SAMPLE, folder, dirs_exist_ok=True, ignore=lambda *_: ["run.json"])
+        (folder / "rank1.pt.trace.json.gz").write_bytes(b"\x1f\x8b is all that arrived")
+        (folder / "empty.json").touch()
+        tab.get_by_role("button", name="Refresh").click()
+        report.locator("[data-panel='2']:visible [data-kind=timeline] .main-svg").first.wait_for()
+        expect(report.locator("#case")).to_have_value("2")
+        expect(tab.locator("header")).to_contain_text("2 unreadable files")
+        status, text = get(board, REPORT, path="arriving/rank1.pt.trace.json.gz")
+        assert (status, "gzip" in text) == (422, True)
+    finally:
+        shutil.rmtree(folder)
+
+
 def test_a_live_run_is_not_called_interrupted(board, logs):
     (folder := logs / "live").mkdir()
     save(RUN | {"complete": False, "cases": RUN["cases"][:1]}, folder / "run.json")
@@ -218,10 +247,11 @@ def test_a_new_trace_has_the_names_that_torch_tb_profiler_knows():
 
 
 def test_plain_tensorboard_has_the_tab(logs):
-    options = [f"--logdir={logs / 'theirs'}", "--host=127.0.0.1", "--port=0", "--load_fast=false"]
+    options = [f"--logdir={logs}", "--host=127.0.0.1", "--port=0", "--load_fast=false"]
     with served(sys.executable, "-m", "tensorboard.main", *options) as (address, _):
-        assert get_json(address, "plugins_listing")["fuseprof"]["enabled"]
-        assert "dgrad" in get(address, "plugin/fuseprof/report", path="worker0.json.gz")[1]
+        listing = get_json(address, "plugins_listing")
+        assert next(name for name in listing if listing[name]["enabled"]) == "fuseprof"
+        assert "dgrad" in get(address, "plugin/fuseprof/report", path="theirs/worker0.json.gz")[1]
 
 
 def test_too_many_traces_for_torch_tb_profiler_and_bad_input(board):

@@ -138,3 +138,10 @@ def test_counters_are_read_or_the_run_says_why_not():
     if reasons := [text for text in case["warnings"] if "installed" in text or "may not" in text]:
         pytest.skip(reasons[0])
     assert all(row["counters"]["limit"] for row in case["kernels"] if row["role"] == "forward")
+
+
+def test_a_geforce_at_half_of_its_pipe_is_at_its_limit():
+    log = LOG.replace('"93.74"', '"47.10"')
+    cards = "NVIDIA GeForce RTX 4090", "NVIDIA H100 80GB HBM3"
+    limits = [parse_counters(log, card)[-2][1].limit for card in cards]
+    assert limits == ["tensor cores", "idle tensor cores"]

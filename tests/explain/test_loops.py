@@ -14,6 +14,10 @@ def loop(name):
     return DATA / f"loops/{name}.pt.trace.json.gz"
 
 
+def busy_us(step):
+    return sum(time_us for name, time_us in step["parts"].items() if not name.startswith("idle"))
+
+
 def causes(report):
     return [each["code"] for each in report["findings"] if each["code"] in CODES]
 
@@ -51,6 +55,13 @@ def test_with_the_true_step_time_syncs_cost_what_the_profiler_hides():
     assert cost_us(1.05 * busy_us) == 0
 
 
+def test_on_a_shared_card_the_syncs_are_blamed_and_not_the_host():
+    shared, syncs = explained(loop("shared_card"))["findings"]
+    assert (shared["code"], syncs["code"]) == ("gpu_shared", "host_syncs")
+    assert syncs["where"] == "train.py(20): <module>"
+    assert syncs["cost_us"] == pytest.approx(239_000 - 11_100, rel=0.05)  # This is with it alone.
+
+
 @pytest.mark.parametrize("name", ["clean", "with_stack", "compiled"])
 def test_a_clean_loop_has_no_cause(name):
     assert causes(explained(loop(name))) == []
@@ -71,14 +82,16 @@ def test_the_parts_add_up_to_each_step_and_to_the_gpus_time(name):
     report, events = explained(loop(name)), load(loop(name))["traceEvents"]
     marks = [e for e in events if e.get("cat") == "user_annotation" and "ProfilerStep" in e["name"]]
     steps = report["breakdown"]
-    assert [step["total_us"] for step in steps] == pytest.approx([mark["dur"] for mark in marks])
+    total_us = marks[-1]["ts"] + marks[-1]["dur"] - marks[0]["ts"]
+    assert sum(step["total_us"] for step in steps) == pytest.approx(total_us, rel=0.005)
+    for step in steps:  # Each step has the work that it launched.
+        launched_us = explained(loop(name), f"--steps={step['step']}")["devices"][0]["busy_us"]
+        assert busy_us(step) == pytest.approx(launched_us, rel=0.02)
     assert [sum(step["parts"].values()) for step in steps] == pytest.approx(
         [step["total_us"] for step in steps]
     )
-    parts = [part for step in steps for part in step["parts"].items()]
-    busy_us = sum(time_us for name, time_us in parts if not name.startswith("idle"))
-    assert busy_us == pytest.approx(report["devices"][0]["busy_us"], rel=0.01)
-    assert {"forward", "backward", "optimiser", "copies"} <= {name for name, _ in parts}
+    assert sum(map(busy_us, steps)) == pytest.approx(report["devices"][0]["busy_us"], rel=0.01)
+    assert {"forward", "backward", "optimiser", "copies"} <= steps[1]["parts"].keys()
 
 
 def made_loop(step_events, steps=3):

@@ -56,11 +56,11 @@ def test_depths_and_classes_sum_the_same_time():
 def test_the_tree_rolls_up_unless_a_filter_has_left_modules_out():
     lines = cli("trace", WITH_STACK, "--by=module", "--top=1").stdout.splitlines()
     tree = [line.split(" ms")[0].split() for line in lines if "_0  " in line or "_3  " in line]
-    assert tree == [
-        ["Net_0", "63.9"],
-        ["·", "Sequential_0", "54.6"],
-        ["·", "·", "Block_3", "27.8"],
-        ["·", "·", "·", "Conv2d_3", "14.1"],
+    assert tree == [  # These are for one of the four steps.
+        ["Net_0", "16.0"],
+        ["·", "Sequential_0", "13.7"],
+        ["·", "·", "Block_3", "6.94"],
+        ["·", "·", "·", "Conv2d_3", "3.52"],
     ]
     page = cli("trace", WITH_STACK, "--by=module", "--filter=Conv2d_3").stdout
     assert "Net_0.Sequential_0.Block_3.Conv2d_3" in page

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tests.support import (
     SAMPLE,
     by_variant,
     cli,
+    cli_json,
     event,
     explained,
     recorded,
@@ -128,6 +130,10 @@ def test_a_resnet_trace(page):
     assert page.locator("#roofline .point").count() == len(column(convs, "calls")) == 46
     convs.get_by_role("searchbox").fill("64x3x7x7")
     assert len(column(convs, "calls")) == 2
+    convs.get_by_role("searchbox").fill("224 * 64x3x7x7")
+    assert len(column(convs, "calls")) == 2
+    convs.get_by_role("searchbox").fill("9x9")
+    assert convs.get_by_role("status").inner_text() == "No row has “9x9”."
     assert "ConvolutionBack" in zoom(page, 0.3, 0.312).text_content()
 
 
@@ -150,8 +156,9 @@ def test_a_sweep(page):
 
 def test_a_small_sweep_leads_from_its_heat_map_and_its_bars_to_a_case(page):
     cases = [
-        case | {"params": case["params"] | {"kernel": kernel}, "median_us": kernel * 1000 + index}
-        for kernel in (3, 5, 7)
+        case
+        | {"params": case["params"] | {"kernel": kernel}, "median_us": kernel * 1000 + index * lead}
+        for kernel, lead in ((3, 100), (5, 100), (7, 1))  # The last lead is within the noise.
         for index, case in enumerate(RUN["cases"][:2])
     ]
     cases[0] |= {"status": "failed", "reason": "it crashed", "median_us": None}
@@ -163,20 +170,22 @@ def test_a_small_sweep_leads_from_its_heat_map_and_its_bars_to_a_case(page):
         settle(page)
         return page.locator("#case option:checked").inner_text()
 
-    page.locator(".heat tr", has_text="7").locator("td").last.click()
-    assert shown() == "script kernel=7"
-    assert page.locator("[data-panel='5']").is_visible()
+    assert shown() == "script kernel=7"  # The verdict names it, as the slowest.
+    page.locator(".heat tr").last.locator("td").nth(1).click()
+    assert shown() == "eager kernel=7"
+    assert page.locator("[data-panel='4']").is_visible()
     page.locator("#cases .bars .point").nth(1).click(force=True)
     page.wait_for_selector("[data-panel='2']:visible")
     assert shown() == "eager kernel=5"
     marked = page.locator(".cases tr", has_text="fastest")
-    assert marked.evaluate_all("rows => rows.map(row => row.dataset.case)") == ["2", "4"]
+    assert marked.evaluate_all("rows => rows.map(row => row.dataset.case)") == ["2"]
 
 
-def test_a_run_names_its_fastest_variant_and_hides_no_finding_or_kernel(page):
+def test_a_run_names_a_tie_and_hides_no_finding_or_kernel(page):
     visit(page, "report", SAMPLE)
-    fastest = min(RUN["cases"], key=lambda case: case["median_us"])
-    assert f"Fastest: {fastest['variant']}," in page.locator("header").inner_text()
+    tie = "cuda_graph is within the noise of script_functional"
+    assert tie in page.locator("header").inner_text()
+    assert page.get_by_text("★").count() == 0
     findings = page.locator("#findings").inner_text()
     for case in RUN["cases"]:
         assert all(f"{case['variant']}: {each['message']}" in findings for each in case["findings"])
@@ -184,13 +193,110 @@ def test_a_run_names_its_fastest_variant_and_hides_no_finding_or_kernel(page):
     [per_call] = column(table(page, "per call"), "per call")
     assert micros(per_call) == pytest.approx(row["total_us"] / row["calls"], rel=0.01)
 
-    area = page.locator("[data-kind=timeline]:visible .nsewdrag")
+
+def test_only_a_variant_that_does_the_same_work_is_the_fastest(page):
+    eager, script, frozen = RUN["cases"][:3]
+    finding = {"code": "unequal_work", "message": "Less.", "cost_us": None, "advice": "Mend it."}
+    lighter = [row | {"flops": row["flops"] // 4} for row in script["convs"]]
+    script = script | {"median_us": 500, "findings": [finding], "convs": lighter}
+    visit(page, "report", save(RUN | {"cases": [eager, script, frozen | {"median_us": 1000}]}))
+    header = page.locator("header").inner_text()
+    assert ("Fastest: frozen," in header, "Use frozen" in header) == (True, True)
+    assert page.locator(".cases tr", has_text="★").get_attribute("data-case") == "2"
+
+
+def test_each_of_several_hovers_has_its_box_under_its_row(page):
+    visit(page, "report", SAMPLE)
+    figure = page.locator("[data-kind=timeline]:visible")
+    area, tooltip = figure.locator(".nsewdrag"), figure.get_by_role("tooltip")
     area.scroll_into_view_if_needed()
     box = area.bounding_box()
-    middle_of_last_row = box["y"] + box["height"] - 14
-    page.mouse.move(box["x"] + box["width"] / 2, middle_of_last_row)
-    tooltip = page.locator("[data-kind=timeline]:visible .hovertext").bounding_box()
-    assert tooltip["y"] > middle_of_last_row + 11
+    bottom = box["y"] + box["height"]
+    for share in (0.3, 0.5, 0.1, 0.4, 0.2):
+        x = box["x"] + share * box["width"]
+        page.mouse.move(x, bottom - 14)
+        until(figure, f"Math.abs(it.querySelector('.tooltip').getBoundingClientRect().x - {x}) < 9")
+        shown = tooltip.bounding_box()
+        assert shown["y"] == pytest.approx(bottom, abs=1)
+        assert re.search(r"\d µs", tooltip.inner_text())
+        assert (
+            tooltip.evaluate("it => getComputedStyle(it).backgroundColor") == "rgb(244, 246, 249)"
+        )
+    page.mouse.move(0, 0)
+    tooltip.wait_for(state="hidden")
+
+
+def test_after_back_the_picker_and_the_kernels_are_of_one_case(page):
+    visit(page, "report", SAMPLE)
+    page.select_option("#case", "2")
+    page.locator("[data-panel='2'] input").first.fill("no such kernel")
+    Path("other.html").write_text("<link rel=icon href=data:,>Another page")
+    page.goto(Path("other.html").resolve().as_uri())
+    page.go_back()
+    page.wait_for_selector("[data-panel='2']:visible .main-svg")
+    assert page.input_value("#case") == "2"
+    assert page.locator("[data-panel]:visible").count() == 1
+    page.locator("[data-panel='2']").get_by_text("No row has “no such kernel”.").wait_for()
+
+
+def test_a_timeline_starts_with_the_wait_for_the_loader(page):
+    trace = DATA / "loops/slow_loader.pt.trace.json.gz"
+    visit(page, "report", trace)
+    chart = page.locator("[data-kind=timeline] .chart")
+    labels = chart.evaluate("it => it.data.at(-1)")
+    drawn = [*zip(labels["x"], labels["y"], labels["text"], strict=True)]
+    start_ms, row, text = min(drawn)
+    assert (start_ms < 1, row, text.startswith("enumerate(DataLoader)#")) == (True, 0, True)
+    assert span(chart) > 41
+    chart.scroll_into_view_if_needed()
+    box = chart.locator(".nsewdrag").bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 4, box["y"] + 13)
+    assert re.search(r"DataLoader.*\s3\d(\.\d)? ms", page.get_by_role("tooltip").inner_text())
+
+
+def test_a_sweeps_findings_agree_with_its_verdict(page):
+    visit(page, "report", run := recorded_run("grid"))
+    costs = {}
+    for case in json.loads(run.read_text())["cases"]:
+        for each in case["findings"]:
+            costs[each["code"]] = max(costs.get(each["code"], 0), each["cost_us"])
+    ranked = sorted(costs, key=lambda code: -costs[code])
+    assert page.locator("#findings .finding b").all_text_contents() == ranked
+    verdict = page.locator(".verdict").inner_text()
+    for code, text in zip(ranked[:3], page.locator("#findings .finding").all(), strict=False):
+        [stake] = re.findall(r"At stake: ([\d.]+ \w+)", text.inner_text())
+        assert f"({code}): up to {stake}" in verdict
+    # The command can be pasted, and it shows the case that the page opens on.
+    command = shlex.split(page.locator(".verdict code").inner_text())
+    [case] = cli_json(*command[1:])["cases"]
+    picked = page.locator("#case option:checked").inner_text().split()
+    assert {f"{name}={value}" for name, value in case["params"].items()} >= set(picked)
+
+
+def test_a_loops_page_opens_on_the_slowest_rank_and_names_no_folder(page):
+    folder = DATA / "released/h200_lightning_script"
+    run = json.loads((folder / "run.json").read_text())
+    cases = [run["cases"][0] | {"params": {"rank": rank}} for rank in range(3)]
+    visit(page, "report", save(run | {"cases": cases, "slowest_rank": 2}))
+    assert page.locator("#case option:checked").inner_text() == "rank=2"
+    visit(page, "report", folder)
+    assert not re.search(f"RUN|{re.escape(str(DATA))}", page.locator("body").inner_text())
+
+
+def test_a_roofline_of_one_point_has_a_scale(page):
+    [case] = RUN["cases"][:1]
+    rows = [
+        row | {"peak_gbps": None, "peak_tflops": None, "tflops": 0.033} for row in case["convs"]
+    ]
+    visit(page, "report", save(RUN | {"cases": [case | {"convs": rows}]}))
+    assert page.locator("#roofline .ytick").all_text_contents() == ["0.02", "0.05", "0.1"]
+
+
+def test_two_traces_rows_are_named_by_their_work(page):
+    traces = [recorded(f"chain_script_c8_h244_k3_{layout}") for layout in ("nchw", "nhwc")]
+    visit(page, "compare", *traces)
+    assert "16×8×244×244 ∗ 8×8×3×3, pad 1, forward" in column(table(page, "B − A"), "one call of")
+    assert not re.search("(conv|pass|op)=", Path("page.html").read_text().partition("<footer")[0])
 
 
 def test_tuning_and_a_comparison(page):

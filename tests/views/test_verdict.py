@@ -57,6 +57,14 @@ def test_a_gain_from_a_noisy_median_is_not_claimed(noisy):
     assert "Use frozen" not in page
 
 
+def test_a_gain_far_beyond_the_noise_is_claimed():
+    run = json.loads(recorded_run("resnet50").read_text())
+    eager, _, frozen = run["cases"][:3]
+    eager |= {"steady": False, "iqr_us": 0.09 * eager["median_us"]}
+    frozen |= {"steady": False, "median_us": eager["median_us"] / 22, "iqr_us": 25}
+    assert "(22.00×), as measured" in cli("show", save(run)).stdout
+
+
 def test_a_trace_leads_with_its_costliest_cause():
     lines = cli("trace", DATA / "loops/slow_loader.pt.trace.json.gz").stdout.splitlines()
     assert any(line.startswith(" Do 1   Load data faster (input_bound)") for line in lines[:10])

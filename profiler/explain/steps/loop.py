@@ -23,6 +23,7 @@ _BACKWARD_OP = re.compile(r"^autograd::engine|Backward\d*$|::AccumulateGrad$")
 _COPY = re.compile(r"Memcpy (?!DtoD)|Copy(HostToDevice|DeviceToHost)")
 _COLLECTIVE = re.compile(r"(void )?(nccl|rccl)")
 _MAX_GAP_NS = 1_000_000  # A longer time between two forward ops is not the model's own.
+_MIN_STALL_NS = 300_000  # A card gives each process that shares it a millisecond or two.
 _WARM_UP_FACTOR = 3  # A first step that is this many times as long as the others is a warm-up.
 _START = attrgetter("start")
 _T = TypeVar("_T", Op, Launch)
@@ -125,6 +126,11 @@ class Loop:
         """The windows without a first step that is a warm-up."""
         lengths = [window.end - window.start for window in self.paced]
         return self.windows[1:] if is_warm_up(lengths) else self.windows
+
+    @property
+    def paced_steady(self) -> list[Window]:
+        """When the work of the steady steps was done."""
+        return self.paced[len(self.paced) - len(self.steady) :]
 
     def in_steady_steps(self, events: Sequence[_T]) -> list[_T]:
         """Returns those of the events, which are in order, that begin in a steady step."""
@@ -233,6 +239,20 @@ class Loop:
                 ends.append(end)
                 busy_until = end
         return {name: Intervals(*each) for name, each in times.items() if each[0]}
+
+    @cached_property
+    def stalls(self) -> Intervals:
+        """When the GPU ran none of this process's work, though it had been given some."""
+        # The two clocks can differ, and the shortest wait for a launch says by how much.
+        waits = (event.start - event.launch.start for event in self.events if event.launch)
+        latency, stalls, busy_until = min(waits, default=0), [], None
+        for event in self.events:
+            start = event.start
+            if busy_until is not None and start - busy_until > _MIN_STALL_NS and event.launch:
+                given = max(busy_until, event.launch.end + latency)
+                stalls += [(given, start)] if start - given > _MIN_STALL_NS else []
+            busy_until = max(start + event.duration, busy_until or start)
+        return union(stalls)
 
     def computing_within(self, start: int, end: int) -> int:
         """Returns how long the GPU computed between these times."""

@@ -21,9 +21,9 @@ from profiler.jobs.loops.raw import RawRecording, Steps, Timing, load_raws
 from profiler.jobs.loops.trace_text import marked_trace
 from profiler.runs.folder import save_file, save_run, trace_name
 from profiler.runs.records import COSTLY_STEP, STEP, Case, Run
-from profiler.trace.events import Trace
+from profiler.trace.events import Launch, Op, Trace
 from profiler.trace.reader import parse_trace
-from profiler.trace.spans import SpanKind
+from profiler.trace.spans import SpanKind, span_kind
 from profiler.trace.steps import select_steps
 
 STEPS_NEEDED = 20  # A loop with no workers is recorded within about this many.
@@ -164,15 +164,20 @@ def _explain(case: Case, raw: RawRecording, recorded: Steps, text: bytes) -> Non
 
 def _without_other_threads(trace: Trace, case: Case) -> Trace:
     """The GPU's events are recorded for every thread, but the ops only for the step's own."""
-    threads = {op.thread for op in trace.ops}
-    launches = {launch for launch in trace.launches if launch.op or launch.thread in threads}
+
+    def is_own(event: Launch | Op) -> bool:
+        return any(
+            it.thread == event.thread and it.start <= event.start < it.end for it in trace.steps
+        )
+
+    launches = {launch for launch in trace.launches if launch.op or is_own(launch)}
     events = [event for event in trace.events if event.launch in launches]
     if len(events) < len(trace.events):
         case.warnings.append(
             "Other threads used the GPU during the recorded steps. Their work is left out, so it "
             "shows as idle time."
         )
-    spans = [span for span in trace.spans if span.thread in threads]
+    spans = [span for span in trace.spans if span_kind(span.name) != SpanKind.SYNC or is_own(span)]
     own = [launch for launch in trace.launches if launch in launches]
     return replace(trace, events=events, launches=own, spans=spans, whole=None)
 

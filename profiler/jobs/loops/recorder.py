@@ -251,7 +251,7 @@ class Recorder:
 
     def _save(self) -> None:
         raw, log = self.raw, self._log
-        timed, every = log.times(Use.TIMING), [*log.times(*Use).values()][1:]
+        timed, every = log.true_times(Use.TIMING), [*log.times(*Use).values()][1:]
         if len(timed) < _MIN_TIMED_STEPS:  # The loop ended early, so these will have to do.
             settling = [*log.times(Use.SETTLING).items()]
             timed = dict(settling[1:]) | timed or dict(settling)

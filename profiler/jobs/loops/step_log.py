@@ -1,10 +1,12 @@
 """The steps that a recorder has seen, and what each is good for."""
 
 from enum import Enum, auto
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 from profiler.jobs.loops.step_clock import Mark, StepTime, step_time
+
+_BURSTS = 0.5
 
 
 class Use(Enum):
@@ -45,6 +47,18 @@ class StepLog:
             self._times.append(step_time(entry.start, entry.end))
         pairs = zip(self.entries, self._times, strict=False)
         return {entry.number: time for entry, time in pairs if entry.use in uses}
+
+    def true_times(self, use: Use) -> dict[int, StepTime]:
+        """Returns the steps of this use by the GPU's clock, unless that reaches them in bursts.
+
+        A card that is shared does, and then most steps would seem to take no time.
+        """
+        on_gpu = self.times(use)
+        on_host = {entry.number: entry.on_host for entry in self.entries if entry.use == use}
+        gpu_s, host_s = (
+            median([it.seconds for it in t.values()] or [0]) for t in (on_gpu, on_host)
+        )
+        return on_host if gpu_s < _BURSTS * host_s else on_gpu
 
     def costs_s(self, wait: bool) -> tuple[dict[int, float], dict[int, float]]:
         """Returns the seconds of the timed steps and of the others, to look for costly ones in.

@@ -25,7 +25,12 @@ from profiler.jobs.loops.line_sampler import LineSampler
 from profiler.jobs.loops.listeners import listeners
 from profiler.jobs.loops.patching import wrapped
 from profiler.jobs.loops.raw import RecordedStep, Steps, lines_file
-from profiler.measure.collectors.trace import export_whole, new_profiler, wait_for_cupti_teardown
+from profiler.measure.collectors.trace import (
+    export_whole,
+    new_profiler,
+    tear_down_at_stop,
+    wait_for_cupti_teardown,
+)
 from profiler.measure.environment import synchronise
 from profiler.torch_compat import (
     end_open_ranges,
@@ -221,6 +226,7 @@ class Recording:
             if start_first:
                 start_recording(self._profiler)
             end_open_ranges()
+            tear_down_at_stop(self._device)
             self._profiler.stop_trace()
             if self._device.type == "cuda":
                 wait_for_cupti_teardown(self._device)

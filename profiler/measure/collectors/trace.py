@@ -85,6 +85,7 @@ def record_trace(
     with ExitStack() as stack:
         with without_lazy_inductor_import():
             stack.enter_context(profiler)
+        tear_down_at_stop(device)
         for step in [warmup, *[call] * steps]:
             step()
             synchronise(device)
@@ -95,12 +96,19 @@ def record_trace(
 
 
 def new_profiler(device: torch.device, **options: Any) -> profile:
-    """Returns a profiler that records shapes, and leaves the process as fast as it found it."""
+    """Returns a profiler that records shapes. Call `tear_down_at_stop` once it has started."""
     activities = [ProfilerActivity.CPU]
     if device.type == "cuda":
         activities.append(ProfilerActivity.CUDA)
-        os.environ["TEARDOWN_CUPTI"] = "1" if can_tear_down_cupti() else "0"
+        # If an earlier profiler left CUPTI attached, a teardown now would empty the new trace.
+        os.environ["TEARDOWN_CUPTI"] = "0"
     return profile(activities=activities, record_shapes=True, **options)
+
+
+def tear_down_at_stop(device: torch.device) -> None:
+    """Makes the profiler that is running leave the process as fast as it found it."""
+    if device.type == "cuda" and can_tear_down_cupti():
+        os.environ["TEARDOWN_CUPTI"] = "1"
 
 
 def _has_other_threads() -> bool:

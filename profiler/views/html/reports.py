@@ -15,7 +15,7 @@ from profiler.runs.neighbours import Step, worst_cases
 from profiler.runs.records import Case, Run
 from profiler.runs.selection import varying
 from profiler.views.blocks import Block, Column, Line, Table
-from profiler.views.case_table import costs_table, fastest_variants, summary_table
+from profiler.views.case_table import costs_table, fastest_variants, leads, rivals, summary_table
 from profiler.views.compare_page import compare_page, gate_message, moved_kernels, without_folders
 from profiler.views.fusion_page import fusion_blocks
 from profiler.views.html import charts
@@ -59,7 +59,7 @@ def run_report(
         return Report(heading.text, header, {})
     axes = varying([case.params for case in cases])
     fastest = [] if run.is_loop else fastest_variants(cases)
-    header += [*run_verdict(run, folder), *_outcome(cases, [] if axes else fastest)]
+    header += [*run_verdict(run, folder), *_outcome(cases, not (axes or run.is_loop))]
     measured = [case for case in cases if case.status == "ok"]
     grid = is_grid(run)
 
@@ -172,8 +172,14 @@ def _steps(steps: Sequence[StepBreakdown], mean_us: float | None) -> list[Part]:
     return [*charts.steps_chart(steps), *breakdown_blocks(steps, mean_us)]
 
 
-def _outcome(cases: Sequence[Case], fastest: Sequence[Case]) -> list[Line]:
-    lines = [Line(f"Fastest: {c.variant}, {duration(c.median_us)}.", "plain") for c in fastest]
+def _outcome(cases: list[Case], are_variants: bool) -> list[Line]:
+    lines = []
+    if are_variants and len(ranked := rivals(cases)) > 1:
+        best, *others = ranked
+        text = f"Fastest: {best.variant}, {duration(best.median_us)}."
+        if tied := [case.variant for case in others if not leads(best, case)]:
+            text = f"No variant leads: {best.variant} is within the noise of {', '.join(tied)}."
+        lines.append(Line(text, "plain"))
     counts = Counter(case.status for case in cases if case.status != "ok")
     if counts:
         words = " and ".join(f"{count} {status}" for status, count in sorted(counts.items()))

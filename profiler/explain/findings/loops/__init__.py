@@ -15,6 +15,7 @@ _CHECKS = [
     waiting.input_bound,
     waiting.pageable_copies,
     waiting.host_syncs,
+    waiting.gpu_shared,
     compiling.graph_breaks,
     python_code.slow_python,
 ]

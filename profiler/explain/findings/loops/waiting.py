@@ -20,6 +20,7 @@ _PINNED_RATES = {7: 12, 8: 24, 9: 50}
 _MIN_SHARE_OF_GPU_TIME = 0.25
 _MIN_TRACED_SYNC_SHARE = 0.15  # The profiler makes each sync dearer than it is.
 _MIN_PREPARING_SHARE = 0.25
+_MIN_STALLED_SHARE = 0.15
 _MAX_WORKERS = 31
 _UNSCALE_OP = "aten::_amp_foreach_non_finite_check_and_unscale_"
 _START = attrgetter("start")
@@ -175,9 +176,12 @@ def host_syncs(costs: StepCosts) -> Finding | None:
             if sync.start not in explained and (op or not ends_step):
                 syncs[op or sync] = op.name if op else sync.name
     blocked_us = costs.per_step_us(union((it.start, it.end) for it in syncs).total)
+    # On a card that is shared, each sync also waits for another process's turn to end.
+    stalled_us = costs.per_step_us(loop.stalls.overlap(covered_by(syncs)))
     if costs.live.step_us and syncs:
-        step_us = costs.step_us - costs.charged_us
-        cost_us = costs.charge(unprofiled_sync_cost_us(loop, [*syncs], costs.explained, step_us))
+        step_us = costs.step_us - costs.charged_us - stalled_us
+        own_us = unprofiled_sync_cost_us(loop, [*syncs], costs.explained, step_us)
+        cost_us = costs.charge(own_us + stalled_us)
     else:
         cost_us = costs.charge(blocked_us, least=_MIN_TRACED_SYNC_SHARE)
     if not cost_us:
@@ -192,6 +196,22 @@ def host_syncs(costs: StepCosts) -> Finding | None:
     message = f"The host waits for the GPU {often}, mostly in {name}."
     mostly = [sync for sync in syncs if syncs[sync] == name]
     return costs.finding("host_syncs", message, cost_us, _sync_advice(loop, name), mostly)
+
+
+def gpu_shared(costs: StepCosts) -> Finding | None:
+    """Work that has been launched does not start, so it is not the host that the GPU waits for."""
+    stalled_us = costs.per_step_us(costs.loop.stalls.overlap(covered_by(costs.loop.paced_steady)))
+    if not (costs.loop.has_steps and stalled_us > _MIN_STALLED_SHARE * sum(costs.parts.values())):
+        return None
+    costs.charge(stalled_us, least=0)
+    return costs.finding(
+        "gpu_shared",
+        f"For {costs.share(stalled_us)} the GPU runs none of this process's work, though some is "
+        "waiting. Another process probably shares the card, which distorts every time here.",
+        None,
+        "See who else uses it with nvidia-smi, and measure again with the card to yourself.",
+        [],
+    )
 
 
 def _op_around(loop: Loop, sync: Op) -> Op | None:
