@@ -12,10 +12,12 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support import ROOT, TINY
 
 pytestmark = pytest.mark.install
+DECLARED = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 
 
 def run(*args, cwd=None):
@@ -27,12 +29,12 @@ def run(*args, cwd=None):
 
 @pytest.fixture(scope="module")
 def bin(tmp_path_factory):
-    """An environment with the user's own torch, and only the dependencies that are declared."""
+    """An environment with the user's own torch, and the oldest dependencies that are declared."""
     folder, lent = tmp_path_factory.mktemp("env"), tmp_path_factory.mktemp("lent")
     venv.create(folder, symlinks=True)
     torch = distribution("torch")
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    others = [each for each in declared if not each.startswith("torch>")]
+    others = [each.replace(">=", "==") for each in DECLARED if not each.startswith("torch>")]
+    others.append("setuptools<81")  # Until 2.21, TensorBoard imports pkg_resources.
     uv = [sys.executable, "-m", "uv", "pip", "install", "--python", folder / "bin/python"]
     run(*uv, *others, *torch.requires)
     # Linking torch is quicker than unpacking it. Outside the environment, pip cannot remove it.
@@ -41,6 +43,14 @@ def bin(tmp_path_factory):
     [packages] = folder.glob("lib/*/site-packages")
     (packages / "lent.pth").write_text(str(lent))
     return folder / "bin"
+
+
+def test_the_torch_of_nvidias_containers_is_accepted():
+    [torch] = [it for it in map(Requirement, DECLARED) if it.name == "torch"]
+    assert ("2.11.0a0+eb65b36914.nv26.2" in torch.specifier, "2.10.0" in torch.specifier) == (
+        True,
+        False,
+    )
 
 
 def wheel(source):
@@ -62,13 +72,14 @@ def git_url(source):
 @pytest.mark.parametrize(
     ("package", "program"), [(wheel, ["fuseprof"]), (git_url, ["python", "-m", "profiler"])]
 )
-def test_it_runs_from_a_folder_with_scenarios_of_its_own(package, program, bin, tmp_path):
+def test_it_runs_from_a_folder_with_scenarios_of_its_own(package, program, bin, tmp_path, request):
     source, elsewhere = tmp_path / "source", tmp_path / "elsewhere"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "traces", "__pycache__"))
     pip = [sys.executable, "-m", "pip", "--python", bin / "python"]
     run(*pip, "uninstall", "--yes", "fuseprof")
     run(*pip, "install", "--no-compile", package(source))
     assert list(bin.parent.glob("lib/*/site-packages/torch")) == []  # pip kept the user's own.
+    assert list(bin.parent.glob("lib/*/site-packages/numpy-1.*"))
     shutil.rmtree(source)
     (elsewhere / "scenarios").mkdir(parents=True)
     for name in ("__init__", "conv_add_relu"):
@@ -83,11 +94,18 @@ def test_it_runs_from_a_folder_with_scenarios_of_its_own(package, program, bin, 
     assert {case["variant"] for case in cases if case["median_us"]} >= {"eager", "script", "frozen"}
     if package is wheel:
         assert_pages_work(fuseprof, bin, elsewhere)
+        assert_page_draws(request.getfixturevalue("page"), elsewhere / "page.html")
     (elsewhere / "serve.py").write_text(
         "import torch\nnet = torch.nn.Conv2d(2, 2, 3).eval()\n"
         "for _ in range(30):\n    net(torch.ones(1, 2, 8, 8))\n"
     )
     assert json.loads(fuseprof("run", "--steps=2", "--format=json", "serve.py"))["breakdown"]
+
+
+def assert_page_draws(page, file):
+    page.goto(file.as_uri())
+    page.wait_for_selector("body[aria-busy=false]")
+    assert page.locator("[data-kind=timeline]:visible .textpoint").count()
 
 
 def assert_pages_work(fuseprof, bin, elsewhere):

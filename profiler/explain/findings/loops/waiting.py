@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from profiler.explain.findings.finding import Finding
 from profiler.explain.findings.loops.step_costs import StepCosts
-from profiler.explain.steps.breakdown import IDLE
+from profiler.explain.steps.breakdown import IDLE, idle_us
 from profiler.explain.steps.intervals import covered_by, union
 from profiler.explain.steps.loop import DATA, Loop, Window, on_device, starting_in
 from profiler.explain.steps.replay import unprofiled_sync_cost_us
@@ -202,6 +202,8 @@ def gpu_shared(costs: StepCosts) -> Finding | None:
     """Work that has been launched does not start, so it is not the host that the GPU waits for."""
     stalled_us = costs.per_step_us(costs.loop.stalls.overlap(covered_by(costs.loop.paced_steady)))
     if not (costs.loop.has_steps and stalled_us > _MIN_STALLED_SHARE * sum(costs.parts.values())):
+        return None
+    if 2 * stalled_us < idle_us(costs.parts):  # It mostly waits for the host all the same.
         return None
     costs.charge(stalled_us, least=0)
     return costs.finding(
