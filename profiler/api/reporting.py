@@ -11,6 +11,7 @@ from profiler.explain.timeline import MAX_SPANS, Timeline, step_timeline
 from profiler.files import shown_path
 from profiler.runs.compare.inputs import identify
 from profiler.runs.folder import RUN_FILE, is_being_measured, load_run
+from profiler.runs.mending import mended
 from profiler.runs.records import Case
 from profiler.runs.selection import pick_cases
 from profiler.trace.reader import read_trace
@@ -50,7 +51,7 @@ def report_of(path: Path, wanted: Wanted, served_from: Path | None = None) -> Re
         return trace_report(overview, wanted.top)
     if wanted.query != Query():
         raise InputError("--steps, --max-size and the peaks are for a trace. Leave them out.")
-    run = load_run(file)
+    run = mended(load_run(file), file.parent)
     run.cases = pick_cases(run.cases, wanted.values, wanted.variants)
     share = _SPANS_IN_A_PAGE // (sum(bool(case.trace) for case in run.cases) or 1)
     most = min(max(share, _MIN_SPANS), MAX_SPANS)

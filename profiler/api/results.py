@@ -15,6 +15,7 @@ from profiler.explain.findings import Finding
 from profiler.explain.steps.breakdown import StepBreakdown
 from profiler.files import shown_path
 from profiler.runs.compare.records import Comparison, Pair
+from profiler.runs.mending import mended
 from profiler.runs.records import Case, Environment, Run
 from profiler.runs.tuning import Tuning
 from profiler.views.blocks import Block, Line
@@ -94,7 +95,7 @@ class RunResult(_Result):
     def _page(self) -> list[Block]:
         warnings = [Line(f"Warning: {text}", "plain") for text in case_warnings(self._record)]
         detail = Detail(6, folder=shown_path(self.folder) if self.folder else None)
-        return [*run_page(self._record, "case", detail), *warnings]
+        return [*run_page(mended(self._record, self.folder), "case", detail), *warnings]
 
 
 class TraceResult(_Result):

@@ -12,6 +12,7 @@ from profiler.cli.output import complain, detail_for, print_blocks, print_text, 
 from profiler.explain.attribution.module_tree import cut_at_depth
 from profiler.files import shown_path
 from profiler.runs.classic import classic_table
+from profiler.runs.mending import mended
 from profiler.runs.records import Run
 from profiler.runs.selection import pick_cases
 from profiler.views.machine import run_grid, to_csv, to_json
@@ -32,6 +33,8 @@ def show(
     stored = profiler.load_run(path)
     run = stored._record
     run.cases = pick_cases(run.cases, parse_values(values), split(variants))
+    if showing.format in ("table", "markdown"):
+        run = mended(run, stored.folder)
     print_run(run, path or stored.folder, showing)
     remark(f"Recorded {run.created}, in {stored.folder}")
 

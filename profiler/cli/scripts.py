@@ -91,6 +91,8 @@ def run(
                 status = 0 if stop is False else 2
                 if not faults:
                     complain("error" if status and not script.status else "warning", _NO_STEPS)
+        assembled = None
+        script.free_space()
         if stop and script.status is None:
             _stop(script, folder)
         elif folder and script.status is None:

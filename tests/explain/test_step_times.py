@@ -27,7 +27,7 @@ def test_a_steady_loop_has_steady_steps_and_one_of_them_is_busy():
     [alone] = explained(CLEAN, "--steps=4")["breakdown"]
     assert alone == steps[2]
     assert idle_share(alone) < 0.02
-    assert "(100%)" in cli("trace", CLEAN, "--steps=4").stdout
+    assert "busy 16.2 ms (99%)" in cli("trace", CLEAN, "--steps=4").stdout
 
 
 @pytest.mark.parametrize("backlog_us", [0, 30_000], ids=["an idle GPU", "unrecorded earlier work"])
@@ -53,6 +53,8 @@ def test_under_lightning_the_passes_are_not_the_optimisers():
     for step in explained(trace)["breakdown"]:
         parts = step["parts"]
         assert parts["backward"] > parts["forward"] > 5 * parts["optimiser"] > 0
+    # The run stores "optimiser 98%".
+    assert re.search(r"Where +backward \d+%, forward", cli("show", trace.parent).stdout)
 
 
 @pytest.mark.parametrize("trace", [CLEAN, SLOW_LOADER, recorded("chain_script_c8_h244_k3_nchw")])

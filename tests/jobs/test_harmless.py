@@ -27,6 +27,18 @@ SERVERS = {
             thread.start()
             thread.join()
         """,
+    # The process ends in the middle of a recording.
+    "a daemon": """
+        def loop():
+            while True:
+                serve()
+                recorded.extend([1] * torch.autograd._profiler_enabled())
+                time.sleep(0.05)
+        recorded = []
+        threading.Thread(target=loop, daemon=True).start()
+        while len(recorded) < 3:
+            time.sleep(0.01)
+        """,
     # The thread ends in the middle of a recording.
     "a short life": """
         def loop():

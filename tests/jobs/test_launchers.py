@@ -67,6 +67,7 @@ def test_processes_that_the_script_starts_are_ranks(method, group):
         if {group}:
             torch.distributed.destroy_process_group()
     if __name__ == "__main__":
+        os.environ["PYTHONPATH"] = "its own"
         torch.multiprocessing.start_processes(main, nprocs=2, start_method={method!r})
     """
     )

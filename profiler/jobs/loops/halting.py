@@ -16,7 +16,9 @@ import msgspec
 from profiler.jobs.loops import markers
 from profiler.jobs.loops.ranks import Ranks
 
-_FIRST_HALT_S, _LONGEST_HALT_S, _POLL_S = 0.5, 4, 0.03
+_FIRST_HALT_S, _LONGEST_HALT_S, _POLL_S = 1, 4, 0.03
+_MAX_HALTS = 15  # The command gives up long before this, unless it has been killed.
+_STILL_S = 0.3  # A file that has not grown for this long is not being written by another thread.
 _BUFFERED = (io.BufferedWriter, io.BufferedRandom)
 
 
@@ -29,24 +31,27 @@ class Halter:
     def __init__(self, scratch: Path, key: str, ranks: Ranks) -> None:
         self._scratch, self._ranks, self._halt_s = scratch, ranks, _FIRST_HALT_S
         self._marker = scratch / f"{key}{markers.HALTED}"
+        self.halts_left = _MAX_HALTS
 
     def halt(self) -> None:
         """Waits to be killed, and returns if that does not happen."""
         streams, alone = _open_streams(), not self._ranks.elsewhere()
-        deadline, sizes = time.monotonic() + self._halt_s, _flush(streams)
+        deadline, first_seen = time.monotonic() + self._halt_s, dict[tuple[str, int], float]()
+        self.halts_left -= 1
         self._halt_s = min(2 * self._halt_s, _LONGEST_HALT_S)
         voted = committed = False
         try:
             while (self._scratch / markers.STOP).exists():
                 time.sleep(_POLL_S)
-                before, sizes = sizes, _flush(streams)
-                leaving = time.monotonic() > deadline
+                sizes, now = _flush(streams), time.monotonic()
+                ages = {it[0]: now - first_seen.setdefault(it, now) for it in sizes.items()}
+                leaving = now > deadline
                 if not (alone or committed):
                     votes = not leaving and (self._scratch / markers.QUIET).exists()
                     committed, voted = self._ranks.all_vote_to_stop(votes - voted), votes
-                if leaving and not committed:
+                if leaving and not (committed and now < deadline + _MAX_HALTS * _LONGEST_HALT_S):
                     return
-                still = [path for path, size in sizes.items() if before.get(path) == size]
+                still = [path for path, age_s in ages.items() if age_s >= _STILL_S]
                 threads = [os.getpid(), threading.get_native_id()]
                 halted = markers.Halted(os.getpid(), threads, still, alone or committed)
                 partial = self._marker.with_suffix(".halting")

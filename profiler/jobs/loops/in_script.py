@@ -52,7 +52,8 @@ class ScriptWatcher:
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _begin(self) -> None:
-        self._key, self._lock = uuid4().hex, threading.Lock()
+        self._key, self._lock = uuid4().hex, threading.RLock()
+        self._is_busy = False  # A signal's handler can take a step in the middle of our work.
         self._recorder: Recorder | None = None
         self._ranks: Ranks | None = None
         self._halter: Halter | None = None
@@ -70,10 +71,12 @@ class ScriptWatcher:
             self._begin()
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _guarded(self) -> Iterator[bool]:
+        """Gives whether the caller may go on, and turns its errors into a fault for the command."""
         with self._lock:
+            was_busy, self._is_busy = self._is_busy, True
             try:
-                yield
+                yield not (was_busy or self._left)
             except Exception as error:
                 with suppress(OSError):
                     cause = error.strerror if isinstance(error, OSError) else None
@@ -82,6 +85,8 @@ class ScriptWatcher:
                     self._marker(markers.DONE).touch()
                 with suppress(Exception):
                     self._leave()
+            finally:
+                self._is_busy = was_busy
 
     def _marker(self, suffix: str) -> Path:
         return self._scratch / f"{self._key}{suffix}"
@@ -92,13 +97,13 @@ class ScriptWatcher:
 
     def _on_call(self) -> None:
         if (recorder := self._recorder) and recorder.raw.per_call and not recorder.done:
-            with self._guarded():
-                if not (is_capturing() or in_backward_pass()):
+            with self._guarded() as free:
+                if free and not (is_capturing() or in_backward_pass()):
                     recorder.begin_step()
 
     def _on_step(self, source: Source) -> None:
-        with self._guarded():
-            if self._left or is_capturing():
+        with self._guarded() as free:
+            if not free or is_capturing():
                 return
             self._tracer.tidy()
             if self._halter:
@@ -172,7 +177,7 @@ class ScriptWatcher:
 
     def _halt_if_asked(self, halter: Halter) -> None:
         is_answered = not (self._scratch / markers.WATCHING).exists()
-        if (self._scratch / markers.STOP).exists():
+        if (self._scratch / markers.STOP).exists() and halter.halts_left:
             halter.halt()
         elif is_answered:
             self._leave()
@@ -195,7 +200,8 @@ class ScriptWatcher:
             self._sources.calls.remove(self._tidy)
 
     def _at_exit(self) -> None:
-        # A daemon thread may be in the middle of a step, or of a halt.
+        # A daemon thread may be in the middle of a recording, a step or a halt.
+        self._tracer.make_way()
         if self._lock.acquire(timeout=1):
             self._lock.release()
             with self._guarded():

@@ -6,6 +6,7 @@ import msgspec
 WATCHING = "watching"  # The answer has not been given yet.
 STOP = "stop"  # Each measured process should halt at the end of a step.
 QUIET = "quiet"  # Nothing is being written on this machine.
+RESERVE = "reserve"  # A process deletes this to make room for its times on a full disk.
 JOURNAL = "journal"  # Under --stop, every process notes here each file that it opens for writing.
 
 # A process makes these, after its key.

@@ -6,6 +6,7 @@ from typing import Self
 
 import msgspec
 
+from profiler.jobs.loops import markers
 from profiler.runs.folder import write_whole
 from profiler.runs.records import Environment
 from profiler.trace.events import LiveFacts
@@ -76,8 +77,12 @@ def lines_file(trace: Path) -> Path:
 
 def save_raw(scratch: Path, raw: RawRecording) -> None:
     """Replaces the process's file in one step, since it may be killed at any time."""
-    file = scratch / f"{raw.key}.raw"
-    write_whole(file, msgspec.json.encode(raw), file.with_suffix(".partial"))
+    file, content = scratch / f"{raw.key}.raw", msgspec.json.encode(raw)
+    try:
+        write_whole(file, content, file.with_suffix(".partial"))
+    except OSError:
+        (scratch / markers.RESERVE).unlink(missing_ok=True)
+        write_whole(file, content, file.with_suffix(".partial"))
 
 
 def load_raws(scratch: Path) -> list[RawRecording]:

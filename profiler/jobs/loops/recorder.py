@@ -160,6 +160,7 @@ class Recorder:
         self._restart_clock()
         for _ in range(warm_up):
             yield Use.NOTHING
+            recording.end_warm_up_step()
         if recording.abandoned or recording.stopped.is_set():
             return
         recording.start()

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from profiler.jobs.loops import markers
@@ -14,7 +14,7 @@ from profiler.jobs.loops.raw import RawRecording, load_raws
 from profiler.jobs.loops.stopping import stop_when_quiet
 from profiler.jobs.loops.written_files import written_files
 
-_POLL_S = 0.05
+_POLL_S, _RESERVE_BYTES = 0.05, 1 << 18
 # Once one process has been measured, the others have this long: those that have taken a step, and
 # those that have only made an optimiser.
 _STRAGGLERS_S, _FIRST_STEP_S = 60, 5
@@ -35,6 +35,8 @@ class Script(ExitStack):
         self._scratch, self._stop, self._killed = scratch, stop, False
         for name in (markers.JOURNAL, markers.WATCHING):
             (scratch / name).touch()
+        with suppress(OSError):
+            (scratch / markers.RESERVE).write_bytes(bytes(_RESERVE_BYTES))
         self._started_ns = (scratch / markers.WATCHING).stat().st_mtime_ns
         here = Path(__file__).parent
         settings = "\n".join(map(str, [here.parents[1], scratch, steps or 0, int(stop)]))
@@ -95,6 +97,11 @@ class Script(ExitStack):
         """Returns the ids of the processes that have made an optimiser, by their keys."""
         texts = {file.stem: file.read_text() for file in self._scratch.glob(f"*{markers.TRAINS}")}
         return {key: int(text) for key, text in texts.items() if text and is_alive(int(text))}
+
+    def free_space(self) -> None:
+        """Deletes the traces in the scratch folder, since the script may run on for days."""
+        for file in self._scratch.glob("*-*.json"):
+            file.unlink(missing_ok=True)
 
     def faults(self) -> list[str]:
         """Says how the watchers themselves have failed."""

@@ -64,8 +64,8 @@ class Tracer(ExitStack):
         for kind, name in profiler_starts():
             self.enter_context(wrapped(kind, name, self._before_theirs))
             self.enter_context(wrapped(kind, "__exit__", self._after_theirs))
-        listeners("record").append(self._make_way)
-        self.callback(listeners("record").remove, self._make_way)
+        listeners("record").append(self.make_way)
+        self.callback(listeners("record").remove, self.make_way)
 
     @property
     def is_theirs_on(self) -> bool:
@@ -123,7 +123,8 @@ class Tracer(ExitStack):
         """Gives Kineto a trace to stop, in place of the one that was displaced."""
         _on_a_new_thread(lambda: start_recording(self.prepared_profiler(torch.device("cpu"))))
 
-    def _make_way(self) -> None:
+    def make_way(self) -> None:
+        """Frees Kineto, even if the recording's own thread does not get round to that."""
         self.abandon()
         if (recording := self._recording) and not recording.stopped.wait(_HANDOVER_S):
             recording.displace()
@@ -132,7 +133,7 @@ class Tracer(ExitStack):
         if not getattr(self._thread, "is_preparing", False):
             self._theirs.add(profiler)
             self.their_starts += 1
-            self._make_way()
+            self.make_way()
         return start(profiler, *args)
 
     def _after_theirs(
@@ -154,7 +155,7 @@ class Recording:
         self._patience_ns = patience_s * 1e9
         self._pid, self._thread_id = os.getpid(), threading.get_native_id()
         self._sampler = LineSampler(self._goes_on)
-        self._step_start_ns = 0
+        self._step_start_ns, self._last_step_ns = 0, time.time_ns()
         self.steps: list[RecordedStep] = []
         self.stopped = threading.Event()
         self.abandoned = self._stopping = False
@@ -164,6 +165,8 @@ class Recording:
         self._environment.enter_context(quiet_profiler())
         end_open_ranges()
         self._profiler = tracer.prepared_profiler(device)
+        self.end_warm_up_step()
+        self._sampler.start()
 
     @property
     def is_on_this_thread(self) -> bool:
@@ -174,14 +177,18 @@ class Recording:
         """Begins the first recorded step. Earlier work is waited for, since it has no ops."""
         synchronise(self._device)
         start_recording(self._profiler)
-        self._step_start_ns = time.time_ns()
-        self._sampler.start()
+        self._step_start_ns = self._last_step_ns = time.time_ns()
+
+    def end_warm_up_step(self) -> None:
+        """Notes that the loop is still going."""
+        self._last_step_ns = time.time_ns()
 
     def end_step(self, number: int, is_last: bool = False) -> None:
         """Notes that a step ends now. The last one includes what the GPU has left to do."""
         if is_last:
             synchronise(self._device)
         start_ns, self._step_start_ns = self._step_start_ns, time.time_ns()
+        self._last_step_ns = self._step_start_ns
         self.steps.append(RecordedStep(number, start_ns, self._step_start_ns, self._thread_id))
 
     def forget_steps(self, first: int = 1) -> None:
@@ -201,8 +208,7 @@ class Recording:
                 if self._is_displaced:
                     self._tracer.revive_kineto()
                 self._stop_profiler(start_first=not self._step_start_ns)
-                if self._sampler.ident:
-                    self._sampler.join()
+                self._sampler.join()
                 if self.steps and not self._is_displaced:
                     self._save()
             except Exception as error:
@@ -250,9 +256,9 @@ class Recording:
 
     def _goes_on(self) -> bool:
         """A loop may end while it is recorded, and the trace would then fill the memory."""
-        if not self._stopping and time.time_ns() - self._step_start_ns > self._patience_ns:
+        if not self._stopping and time.time_ns() - self._last_step_ns > self._patience_ns:
             self._tracer.abandon()
-        return not (self._stopping or self.abandoned)
+        return not (self._stopping or self.abandoned or self.stopped.is_set())
 
 
 class _AtThreadsEnd:

@@ -63,6 +63,7 @@ class _Startup:
             return
         self._pass_on()
         _AfterImport("subprocess", self._watch_children)
+        _AfterImport("multiprocessing.util", self._watch_spawning)
         _AfterImport("torch", self._start_watcher)
         if self._stop:
             self._journal = f"{self._scratch}/journal"
@@ -96,6 +97,16 @@ class _Startup:
             plain_init(*args, **keywords)
 
         popen.__init__ = init
+
+    def _watch_spawning(self, util: Any) -> None:
+        """The script may have set PYTHONPATH since it started."""
+        plain_spawn = util.spawnv_passfds
+
+        def spawn(*args: Any) -> Any:
+            self._pass_on()
+            return plain_spawn(*args)
+
+        util.spawnv_passfds = spawn
 
     def _note_writing(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
