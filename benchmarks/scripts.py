@@ -24,7 +24,7 @@ CAUSES = {
     "cudnn_replanning": ("infer --widths=new", "infer --widths=padded"),
 }
 MAX_ANSWER_S, MAX_CLOCK_ERROR, MAX_COST_ERROR = 20, 0.02, 0.25
-STEPS = {"train": 150, "infer": 700}  # These outlast the recording, and then time themselves.
+STEPS = {"train": 230, "infer": 700}  # These outlast the recording, and then time themselves.
 
 
 @cache

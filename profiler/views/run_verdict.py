@@ -100,7 +100,9 @@ def _tuning_action(convs: list[ConvRow], step_us: float) -> list[Action]:
         return []
     worth_us = sum(row.total_us * (1 - (row.roofline_share or 0)) for row in slow)
     worth_us *= min(step_us / sum(row.total_us for row in convs), 1)  # Streams can overlap.
-    return [Action(f"Tune the slow convolutions: up to {units.duration(worth_us)}", worth_us)]
+    return [
+        Action(f"Tune the slow convolutions: up to {units.duration(worth_us)} a step", worth_us)
+    ]
 
 
 def _grid_verdict(cases: list[Case], slowest: Case, show: str | None) -> Verdict:

@@ -30,10 +30,11 @@ SERVERS = {
     # The process ends in the middle of a recording.
     "a daemon": """
         def loop():
-            while True:
+            while len(recorded) < 3 or torch.autograd._profiler_enabled():
+                time.sleep(0.05)
                 serve()
                 recorded.extend([1] * torch.autograd._profiler_enabled())
-                time.sleep(0.05)
+            time.sleep(300)  # Even plain Python aborts if it exits during a daemon's op.
         recorded = []
         threading.Thread(target=loop, daemon=True).start()
         while len(recorded) < 3:
@@ -100,6 +101,21 @@ def test_every_cycle_of_the_scripts_own_profiler_is_whole():
     result, output = run(name)
     assert output.count("counted 10\n") == output.count("counted") == 4
     assert conv_calls(result["cases"][0]) == [("forward", 1)]
+
+
+def test_a_profiler_that_leaves_only_short_gaps_has_whole_cycles_too():
+    name = script(
+        COUNTING
+        + """
+    with profile(schedule=schedule(wait=3, warmup=1, active=4), on_trace_ready=count) as theirs:
+        for _ in range(160):
+            step()
+            theirs.step()
+    """
+    )
+    result, output = run(name)
+    assert output.count("counted 4\n") == output.count("counted") == 20
+    assert (len(result["breakdown"]), conv_calls(result["cases"][0])) == (5, [("forward", 1)])
 
 
 def test_a_profiler_that_starts_while_ours_records_gets_its_own_trace():
@@ -226,6 +242,7 @@ def test_on_a_gpu_the_scripts_own_profiler_keeps_its_kernels():
             with profile() as theirs:
                 for _ in range(3):
                     net(x).sum().item()
+            assert "cudaEventRecord" not in " ".join(event.name for event in theirs.events())
             return sum(event.device_type.name == "CUDA" for event in theirs.events())
         while not torch.autograd._profiler_enabled():
             net(x)

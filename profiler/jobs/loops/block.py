@@ -40,8 +40,9 @@ class BlockRecorder:
         announce("record")
         with ExitStack() as stack:
             self._tracer = stack.enter_context(Tracer(scratch, _KEY))
-            if not (recording := self._tracer.open(self._device, self._steps, inf)):
+            if not self._tracer.is_free:
                 raise InputError("A profiler is already recording. Stop it first.")
+            recording = self._tracer.open(self._device, self._steps, inf)
             self._recording, self._clock = recording, stack.enter_context(StepClock())
             sources = stack.enter_context(StepSources(self._on_step))
             if "torch._dynamo" in sys.modules:  # Any optimiser loads it, and watching needs it.

@@ -98,12 +98,12 @@ class ScriptWatcher:
     def _on_call(self) -> None:
         if (recorder := self._recorder) and recorder.raw.per_call and not recorder.done:
             with self._guarded() as free:
-                if free and not (is_capturing() or in_backward_pass()):
+                if free and not (self._is_capturing() or in_backward_pass()):
                     recorder.begin_step()
 
     def _on_step(self, source: Source) -> None:
         with self._guarded() as free:
-            if not free or is_capturing():
+            if not free or self._is_capturing():
                 return
             self._tracer.tidy()
             if self._halter:
@@ -115,6 +115,10 @@ class ScriptWatcher:
                     self._hand_over()
             else:
                 self._leave()
+
+    def _is_capturing(self) -> bool:
+        """Under the script's own profiler we leave the GPU alone, and even asking would show."""
+        return not self._tracer.is_theirs_on and is_capturing()
 
     def _is_wanted(self) -> bool:
         """A model inside a DataLoader's worker is part of loading the data."""

@@ -31,7 +31,7 @@ _MIN_TIMED_STEPS, _MAX_TIMED_STEPS = 3, 1000
 _WATCHES = [(36, 15), (110, 5)]
 _SECOND_SIGHTING = 150, 30
 _STEPS_BETWEEN_LOOKS, _MAX_REFUTED = 8, 2
-_MAX_TRYING_S = 20  # It tries to record for this long, while other profilers are in the way.
+_MAX_TRYING_S = 20  # It waits this long for other profilers, and tries this long to record.
 _MIN_PATIENCE_S, _PATIENCE_IN_STEPS = 3, 10
 _OTHER_PROFILER = (
     "The program's own profiler was in use, and torch allows only one, so the steps were only "
@@ -81,6 +81,7 @@ class Recorder:
         self._wanted: Steps | None = None  # The next call that begins is recorded into this.
         self._cycle: Cycle | None = None
         self._usual, self._costly, self._their_starts = Steps(), Steps(), tracer.their_starts
+        self._yielded_s, self._gave_up = 0.0, False
         self._phases = self._all_phases()
         self._use = next(self._phases)
         self.done, raw.scratch_name = False, scratch.name
@@ -92,20 +93,24 @@ class Recorder:
             return
         if self._wanted and (recording := self._open(self._wanted)):
             recording.start()
-        self._thread.start = self._clock.mark(self._device)
+        self._thread.start = self._mark()
 
     def end_step(self) -> None:
         """Notes that a step has ended, and moves on to the next phase if it is time."""
         self.raw.steps_seen += 1
         start = vars(self._thread).pop("start", None) or self._start
-        self._start = end = self._clock.mark(self._device)
-        disturbed = self._tracer.is_theirs_on or self._tracer.their_starts != self._their_starts
-        disturbed |= self._use == Use.TIMING and self._tracer.is_open
+        self._start = end = self._mark()
+        theirs = self._tracer.is_theirs_on or self._tracer.their_starts != self._their_starts
         self._their_starts = self._tracer.their_starts
-        if start:
+        disturbed = theirs or (self._use == Use.TIMING and self._tracer.is_open)
+        if start and not (theirs and len(self._log.entries) > _MAX_TIMED_STEPS):
             use = Use.NOTHING if disturbed and self._use != Use.SETTLING else self._use
             self._log.entries.append(Entry(self.raw.steps_seen, use, start, end))
-        if following := next(self._phases, None):
+        if self._tracer.is_theirs_on:  # Whatever we did now would show in its trace.
+            self._yielded_s += end.host_s - (start or end).host_s
+            if self._yielded_s > _MAX_TRYING_S:
+                self.finish()
+        elif following := next(self._phases, None):
             self._use = following
         else:
             self.finish()
@@ -136,14 +141,13 @@ class Recorder:
             yield from self._watch(schedule)
 
     def _record_usual(self, schedule: Schedule) -> Phase:
-        usual, deadline = self._usual, time.monotonic() + _MAX_TRYING_S
-        least = schedule.recorded if self.raw.per_call else min(schedule.recorded, 2)
-        while len(usual.recorded) < least and time.monotonic() < deadline:
-            if self._recording and self._recording.failure:
+        """A recording that is cut short keeps its whole steps, and the next one adds to them."""
+        deadline = time.monotonic() + _MAX_TRYING_S
+        while (missing := schedule.recorded - len(self._usual.recorded)) > 0:
+            self._gave_up = time.monotonic() > deadline
+            if self._gave_up or (self._recording and self._recording.failure):
                 return
-            if not self.raw.per_call:  # A recording that was cut short is replaced.
-                usual.traces, usual.recorded = [], []
-            yield from self._record(usual, schedule.draining, schedule.recorded)
+            yield from self._record(self._usual, schedule.draining, missing)
 
     def _record(self, into: Steps, warm_up: int, count: int) -> Phase:
         """Makes one attempt. If no recording can be opened, one step passes."""
@@ -172,11 +176,12 @@ class Recorder:
         self._restart_clock()
 
     def _open(self, into: Steps) -> Recording | None:
+        if not self._tracer.is_free:
+            return None
         longest_s = max((it.on_host.seconds for it in self._log.entries[-200:]), default=0)
         patience_s = max(_MIN_PATIENCE_S, _PATIENCE_IN_STEPS * longest_s)
-        recording = self._tracer.open(self._device, into, patience_s)
-        self._recording = recording or self._recording
-        return recording
+        self._recording = self._tracer.open(self._device, into, patience_s)
+        return self._recording
 
     def _end_recorded_step(self, recording: Recording, is_last: bool) -> bool:
         """Returns whether the recording goes on."""
@@ -186,9 +191,13 @@ class Recorder:
             recording.stop()
         return not recording.stopped.is_set()
 
+    def _mark(self) -> Mark:
+        """Under the program's own profiler, the GPU is left alone."""
+        return self._clock.mark(torch.device("cpu") if self._tracer.is_theirs_on else self._device)
+
     def _restart_clock(self) -> None:
         """Keeps a pause of our own out of the next step."""
-        self._start = self._clock.mark(self._device)
+        self._start = self._mark()
 
     def _recover(self, schedule: Schedule) -> Phase:
         """Lets the workers' lead be used up, and the other ranks finish saving their traces."""
@@ -278,11 +287,10 @@ class Recorder:
             return [self._recording.failure]
         if self._usual.recorded:
             return []
-        if self._tracer.their_starts:
+        if self._yielded_s:
             slowed = ["That profiler was on in the timed steps, so the median is too high."]
             return [_OTHER_PROFILER, *([] if timed_alone else slowed)]
-        gave_up = self._recording and self.raw.steps_seen > _MAX_TIMED_STEPS // 10
-        return [_CUT_SHORT] if gave_up else []
+        return [_CUT_SHORT] if self._gave_up else []
 
 
 def _lone_sighting(timed: dict[int, float]) -> bool:

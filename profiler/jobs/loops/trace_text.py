@@ -17,7 +17,9 @@ _TRACE_NAME = re.compile(rb'("traceName": ")[^"]*/')
 
 def marked_trace(scratch: Path, steps: Steps, pid: int) -> bytes:
     """Returns the trace with its steps, the samples of the user's code and the live facts."""
-    first, *further = [(scratch / name).read_bytes() for name in steps.traces]
+    # The program's own profiler marks its steps even while it is off, and those are not ours.
+    texts = ((scratch / name).read_bytes() for name in steps.traces)
+    first, *further = [text.replace(b'"ProfilerStep#', b'"its own step #') for text in texts]
     if not (found := _EVENTS.search(first)):
         return first
     base = _BASE_TIME.search(first)

@@ -77,13 +77,16 @@ class Tracer(ExitStack):
         """Whether a recording of ours is warming up or recording."""
         return self._recording is not None and not self._recording.stopped.is_set()
 
-    def open(self, device: torch.device, into: Steps, patience_s: float) -> "Recording | None":
-        """Starts the profiler's warm-up on this thread, unless any profiler is in use.
+    @property
+    def is_free(self) -> bool:
+        """Whether no profiler is in use, so that a recording can be opened."""
+        return not (self.is_open or self.is_theirs_on or is_profiling())
+
+    def open(self, device: torch.device, into: Steps, patience_s: float) -> "Recording":
+        """Starts the profiler's warm-up on this thread.
 
         The recording is given up if a step takes longer than `patience_s`.
         """
-        if self.is_open or self.is_theirs_on or is_profiling():
-            return None
         file = self._scratch / f"{self._key}-{uuid4().hex[:8]}.json"
         recording = Recording(self, device, file, into, patience_s)
         self._recording, self._thread.ending = recording, _AtThreadsEnd(recording)
