@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import completeness, helpers, host, maths
-from profiler.explain.findings.finding import Finding, scaled_to
+from profiler.explain.findings.finding import Finding, true_cost_us
 from profiler.explain.findings.loops import find_loop_causes
 
 __all__ = ["Finding", "costliest_first", "find_causes"]
@@ -32,7 +32,8 @@ def find_causes(evidence: Evidence) -> list[Finding]:
     true_us = evidence.median_us or (
         costs.step_us * steps if costs and costs.live.step_us else None
     )
-    found += [scaled_to(finding, evidence, true_us) for it in checks if (finding := it(evidence))]
+    for finding in filter(None, (check(evidence) for check in checks)):
+        found.append(replace(finding, cost_us=true_cost_us(evidence, finding.cost_us, true_us)))
     if bound := host.host_bound(evidence) if costs is None else host.host_bound_loop(costs):
         found.append(bound)
     if evidence.program:

@@ -23,13 +23,12 @@ def matters(evidence: Evidence, cost_us: float, least: float = _WORTH_TELLING) -
     return cost_us > 0 and cost_us >= least * _total_us(evidence)
 
 
-def scaled_to(finding: Finding, evidence: Evidence, true_us: float | None) -> Finding:
+def true_cost_us(evidence: Evidence, cost_us: float | None, true_us: float | None) -> float | None:
     """Makes a cost the same share of the true time as of the traced one, if that is shorter."""
-    if not (finding.cost_us and true_us):
-        return finding
+    if not (cost_us and true_us):
+        return cost_us
     # oneDNN's own log, which some costs come from, is of other calls than the trace.
-    traced_us = max(_total_us(evidence), finding.cost_us)
-    return msgspec.structs.replace(finding, cost_us=finding.cost_us * min(true_us / traced_us, 1))
+    return cost_us * min(true_us / max(_total_us(evidence), cost_us), 1)
 
 
 def share(evidence: Evidence, cost_us: float) -> str:

@@ -15,6 +15,7 @@ from profiler.explain.attribution.executed_graph import (
     called_ops,
 )
 from profiler.explain.evidence import Evidence
+from profiler.explain.findings.finding import true_cost_us
 from profiler.explain.fusion.groups import ACTIVATIONS, generated_group, library_groups
 from profiler.explain.tables import per_call
 from profiler.trace.events import Op, in_backward
@@ -68,6 +69,8 @@ def fusion_report(evidence: Evidence, graph: ExecutedGraph | None) -> FusionRepo
         unfused = _from_graph(graph, graph.chains, times)
     else:
         unfused = _from_trace(times, "inductor" if graph else "eager")
+    for chain in unfused:
+        chain.cost_us = true_cost_us(evidence, chain.cost_us, evidence.median_us)
     checked = [group for group in groups if group.by != "oneDNN"]
     trained = any(map(in_backward, evidence.trace.ops))  # The backward graph cannot be read.
     agrees = all(g.in_graph == g.in_trace or (trained and g.in_graph is None) for g in checked)
