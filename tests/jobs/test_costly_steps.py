@@ -26,3 +26,8 @@ def test_noise_and_pauses_that_do_not_come_round_are_no_cycle(seed):
     steps = noisy_steps(seed, 200)
     assert find_cycle(steps, {}) is None
     assert find_cycle(steps | {40: 30, 63: 30, 101: 30}, {}) is None
+
+
+def test_costly_steps_need_not_be_alike():
+    steps = noisy_steps(0, 80) | {25: 2000, 50: 30, 75: 200}
+    assert find_cycle(steps, {}) == Cycle(25, 0)

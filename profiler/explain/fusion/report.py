@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from math import inf
 
 import msgspec
 
@@ -69,8 +70,9 @@ def fusion_report(evidence: Evidence, graph: ExecutedGraph | None) -> FusionRepo
         unfused = _from_graph(graph, graph.chains, times)
     else:
         unfused = _from_trace(times, "inductor" if graph else "eager")
-    for chain in unfused:
-        chain.cost_us = true_cost_us(evidence, chain.cost_us, evidence.median_us)
+    for chain in unfused:  # The profiler can make a chain take longer than the whole call does.
+        if chain.cost_us and chain.cost_us > (evidence.median_us or inf):
+            chain.cost_us = true_cost_us(evidence, chain.cost_us, evidence.median_us)
     checked = [group for group in groups if group.by != "oneDNN"]
     trained = any(map(in_backward, evidence.trace.ops))  # The backward graph cannot be read.
     agrees = all(g.in_graph == g.in_trace or (trained and g.in_graph is None) for g in checked)

@@ -64,7 +64,10 @@ def share_of(cycle: Cycle, timed: Mapping[int, float], others: Mapping[int, floa
     if not (own and rest):
         return 0
     usual, costly = median(rest), median(own)
-    share = (costly - usual) / (costly + (cycle.period - 1) * usual)
+    typical_share = (costly - usual) / (costly + (cycle.period - 1) * usual)
     shortest = min(own + [seconds for number, seconds in others.items() if cycle.holds(number)])
-    stands_out = costly > _MIN_FACTOR * usual and shortest - usual > (costly - usual) / 3
-    return share if stands_out and share >= _MIN_SHARE else 0
+    # They need not be alike: the first pays for its own warm-up, and a shared card varies.
+    stands_out = shortest > usual * max(_MIN_FACTOR, 1 + cycle.period * _MIN_SHARE / 2)
+    if not stands_out or typical_share < _MIN_SHARE:
+        return 0
+    return (sum(own) - usual * len(own)) / sum(timed.values())

@@ -210,6 +210,7 @@ class ScriptWatcher:
             self._lock.release()
             with self._guarded():
                 if self._recorder and not self._recorder.done:
+                    self._recorder.raw.is_exiting = True
                     self._recorder.finish()
                     self._hand_over()
                 self._leave()

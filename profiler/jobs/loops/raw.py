@@ -63,6 +63,7 @@ class RawRecording(msgspec.Struct, kw_only=True):
     is_inference: bool = False
     per_call: bool = False  # The steps came on several threads, so each was measured alone.
     steps_seen: int = 0
+    is_exiting: bool = False  # The process ended before it had been measured in full.
     settled: bool = True
     usual: Steps = msgspec.field(default_factory=Steps)
     costly: Steps | None = None

@@ -30,6 +30,7 @@ _MIN_TIMED_STEPS, _MAX_TIMED_STEPS = 3, 1000
 # The watch for a costly step lasts for each of these numbers of steps, or else its seconds.
 _WATCHES = [(36, 15), (110, 5)]
 _SECOND_SIGHTING = 150, 30
+_LEAST_RECORDED_SHARE = 0.2  # A recorded step with less of the expected extra time was not costly.
 _STEPS_BETWEEN_LOOKS, _MAX_REFUTED = 8, 2
 _MAX_TRYING_S = 20  # It waits this long for other profilers, and tries this long to record.
 _MIN_PATIENCE_S, _PATIENCE_IN_STEPS = 3, 10
@@ -253,11 +254,12 @@ class Recorder:
         (timed, others), cycle = self._log.costs_s(wait=True), self._cycle
         if not share_of(cycle, timed, others):
             return False
-        extra_s = median(s for n, s in timed.items() if cycle.holds(n)) - median(timed.values())
+        extra_s = min(s for n, s in timed.items() if cycle.holds(n)) - median(timed.values())
         traced = [it for it in self._usual.recorded if not cycle.holds(it.number)]
         usual_ns = median([it.end_ns - it.start_ns for it in traced] or [0])
         [step] = self._costly.recorded
-        return cycle.holds(step.number) and step.end_ns - step.start_ns - usual_ns > extra_s * 5e8
+        traced_extra_s = (step.end_ns - step.start_ns - usual_ns) / 1e9
+        return cycle.holds(step.number) and traced_extra_s > _LEAST_RECORDED_SHARE * extra_s
 
     def _save(self) -> None:
         raw, log = self.raw, self._log

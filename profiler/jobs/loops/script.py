@@ -18,6 +18,7 @@ _POLL_S, _RESERVE_BYTES = 0.05, 1 << 18
 # Once one process has been measured, the others have this long: those that have taken a step, and
 # those that have only made an optimiser.
 _STRAGGLERS_S, _FIRST_STEP_S = 60, 5
+_EXITING_S = 10
 _STOPPING_S, _STOPPING_STEPS = 15, 4
 _PASSED_ON = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 
@@ -68,7 +69,7 @@ class Script(ExitStack):
             raws, trainers = self._own_raws(), self._live_trainers()
             # A helper's few steps, or its inference beside a process that trains, are no answer.
             answers = [
-                raw.priority
+                raw
                 for raw in raws
                 if raw.key in done
                 and (raw.usual.recorded or raw.warnings)
@@ -78,10 +79,13 @@ class Script(ExitStack):
                 continue
             first_done_s = first_done_s or time.monotonic()
             waited_s = time.monotonic() - first_done_s
-            behind = [it.pid for it in raws if it.key not in done and it.priority >= max(answers)]
+            priority = max(raw.priority for raw in answers)
+            behind = [it.pid for it in raws if it.key not in done and it.priority >= priority]
             starting = {*trainers.values()} - {self._child.pid, *(raw.pid for raw in raws)}
             stragglers = any(map(is_alive, behind)) and waited_s < _STRAGGLERS_S
-            if not (stragglers or (starting and waited_s < _FIRST_STEP_S)):
+            # A script that is ending gets to finish its output, and to give its status.
+            ending = all(raw.is_exiting for raw in answers) and waited_s < _EXITING_S
+            if not (stragglers or ending or (starting and waited_s < _FIRST_STEP_S)):
                 break
         if self._stop and self.status is None:
             (self._scratch / markers.STOP).touch()
