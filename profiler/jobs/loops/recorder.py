@@ -216,7 +216,12 @@ class Recorder:
             steps, seconds = self.raw.steps_seen - first, time.monotonic() - began
             over = all(steps >= most or seconds >= most_s for most, most_s in watches)
             over &= steps % (self._clock.loading.workers or 1) == 0
-            searching = not (self._timing_s or self._cycle) and len(refuted) < _MAX_REFUTED
+            if over and self._cycle and not self._costly_step_stands():
+                refuted.append(self._cycle)
+                self._cycle = None
+            # Early on, noise can pass for a cycle. Some attempts are kept for when all is known.
+            attempts = _MAX_REFUTED * (2 if over else 1)
+            searching = not (self._timing_s or self._cycle) and len(refuted) < attempts
             if searching and (over or steps % _STEPS_BETWEEN_LOOKS == 0):
                 timed, others = self._log.costs_s(wait=over)
                 if cycle := find_cycle(timed, others, refuted):
