@@ -7,6 +7,7 @@ from profiler.explain.steps.loop import is_warm_up
 from profiler.views import units
 from profiler.views.blocks import Block, Column, Line, Table
 
+_MUCH_SLOWER = 1.25
 _MIN_SHARE = 0.01  # Smaller parts share one row.
 
 
@@ -46,6 +47,8 @@ def breakdown_blocks(steps: Sequence[StepBreakdown], unprofiled_us: float | None
 def _profilers_share(total_us: float, idle: float, unprofiled_us: float) -> str:
     added_us = total_us - unprofiled_us
     plain = f"With no profiler, the mean step takes {units.duration(unprofiled_us)}"
+    if unprofiled_us > _MUCH_SLOWER * total_us:
+        return f"{plain}. The recorded steps were faster, so they show only part of that time."
     if added_us <= 0:
         return f"{plain}, so the profiler adds nothing that shows."
     if not idle:

@@ -62,6 +62,19 @@ def test_on_a_shared_card_the_syncs_are_blamed_and_not_the_host():
     assert syncs["cost_us"] == pytest.approx(239_000 - 11_100, rel=0.05)  # This is with it alone.
 
 
+@pytest.mark.parametrize("mean_us", [11_300, 20_000, 60_000, 900_000])
+@pytest.mark.parametrize("name", ["own_card", "shared_card"])
+def test_the_syncs_are_found_however_the_card_was_shared_in_the_timed_steps(name, mean_us):
+    live = {"fuseprofLiveFacts": {"step_us": mean_us, "mean_step_us": mean_us}}
+    report = explained(trace := save(load(loop(name)) | live))
+    costs = {each["code"]: each["cost_us"] or 0 for each in report["findings"]}
+    recorded_us = report["total_us"] / len(report["steps"])
+    assert "host_syncs" in costs
+    assert sum(costs.values()) < min(mean_us, recorded_us)
+    page = " ".join(cli("trace", trace).stdout.split())
+    assert ("show only part of that time" in page) == (mean_us > 1.25 * recorded_us)
+
+
 @pytest.mark.parametrize("name", ["clean", "with_stack", "compiled"])
 def test_a_clean_loop_has_no_cause(name):
     assert causes(explained(loop(name))) == []

@@ -9,10 +9,9 @@ from profiler.explain.findings.finding import Finding
 from profiler.explain.findings.loops import compiling, python_code, replanning, waiting
 from profiler.explain.findings.loops.step_costs import StepCosts
 
-_CHECKS = [
-    compiling.recompiles,
-    replanning.cudnn_replanning,
-    waiting.input_bound,
+# The steps that were timed with no profiler can show these causes where the recorded ones do not.
+_TIMED_CHECKS = [compiling.recompiles, replanning.cudnn_replanning, waiting.input_bound]
+_RECORDED_CHECKS = [
     waiting.pageable_copies,
     waiting.host_syncs,
     waiting.gpu_shared,
@@ -27,8 +26,10 @@ def find_loop_causes(evidence: Evidence) -> tuple[list[Finding], StepCosts | Non
     if not evidence.is_loop or trace.truncated or not evidence.loop.windows:
         return [], None
     costs = StepCosts(evidence)
+    results = [check(costs) for check in _TIMED_CHECKS]
+    costs.keep_to_the_recorded_steps()
+    results += [check(costs) for check in _RECORDED_CHECKS]
     found: dict[str, Finding] = {}
-    for check in _CHECKS:
-        if finding := check(costs):
-            found.setdefault(finding.code, finding)
+    for finding in filter(None, results):
+        found.setdefault(finding.code, finding)
     return [*found.values()], costs

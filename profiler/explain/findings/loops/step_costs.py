@@ -27,6 +27,16 @@ class StepCosts:
         self.explained: list[Timed] = []  # A wait inside any of these is no cause of its own.
         self.kernels_are_trials = False  # The trace is full of kernels that an autotuner tried.
 
+    def keep_to_the_recorded_steps(self) -> None:
+        """Leaves out time that the recorded steps do not have, since its cause is unknown.
+
+        The timed steps can be much the slower, as when another process used the card meanwhile.
+        """
+        excess_us = self.step_us - self.charged_us - sum(self.parts.values())
+        if excess_us > 0:
+            self.step_us -= excess_us
+            self.unexplained_us = max(self.unexplained_us - excess_us, 0)
+
     def per_step_us(self, nanoseconds: float) -> float:
         """Converts a total over the steady steps to microseconds of one."""
         return nanoseconds / 1e3 / len(self.loop.steady)
