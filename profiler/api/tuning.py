@@ -13,6 +13,7 @@ from profiler.api.results import TuningResult
 from profiler.errors import InputError, check_seconds
 from profiler.jobs.caller_state import preserve_process_state, preserve_tensors
 from profiler.measure.environment import describe_environment
+from profiler.runs.folder import replace_file
 from profiler.runs.records import Environment
 from profiler.tuning.runtime.dispatch import Dispatcher, is_training
 from profiler.tuning.runtime.drop_in import DropIn
@@ -61,7 +62,7 @@ class Tuned(DropIn):
         if self._emitted_source is None:
             raise InputError("No rewrite gained anything, so there is no file. Use the original.")
         try:
-            Path(path).write_text(self._emitted_source, encoding="utf-8")
+            replace_file(Path(path), self._emitted_source.encode())
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}. Give another path.") from None
 

@@ -1,7 +1,5 @@
 """The HTML file that `report` and `compare` write."""
 
-import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +7,7 @@ import typer
 
 from profiler.cli.output import remark
 from profiler.errors import InputError
-from profiler.runs.folder import write_whole
+from profiler.runs.folder import replace_file
 from profiler.views import units
 from profiler.views.html.parts import Report
 
@@ -40,12 +38,9 @@ def save_page(report: Report, file: Path) -> None:
     from profiler.views.html.rendering import render
 
     content = render(report).html.encode()
-    partial = file.with_name(f".fuseprof-{os.getpid()}.partial")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, content, partial)
+        replace_file(file, content)
     except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
         raise InputError(f"Cannot write {file}: {error.strerror}. Give -o another path.") from None
     remark(f"Wrote {file} ({units.size(len(content))})")

@@ -130,6 +130,17 @@ def write_whole(file: Path, content: bytes, partial: Path) -> None:
     partial.replace(file)
 
 
+def replace_file(file: Path, content: bytes) -> None:
+    """Writes a file of the user's, through any link. If that fails, the old one stays whole."""
+    file = file.resolve()
+    partial = file.with_name(f".fuseprof-{os.getpid()}.partial")
+    try:
+        write_whole(file, content, partial)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
 def save_file(folder: Path, name: str, content: bytes, way_out: str = _RESUME) -> None:
     """Writes one file of a run, or raises InputError."""
     try:

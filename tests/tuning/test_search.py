@@ -3,6 +3,8 @@
 import csv
 import runpy
 import time
+from pathlib import Path
+from resource import RLIMIT_FSIZE, getrlimit, setrlimit
 
 import pytest
 import torch
@@ -85,6 +87,14 @@ def test_each_example_gets_a_plan_of_its_own():
     assert [it["kept_original"] for it in searches] == [False, False]
     assert "for 4x8x40x31 float32" in repr(tuned.report)
     tuned.save("fix.py")
+    saved, limits = Path("fix.py").read_bytes(), getrlimit(RLIMIT_FSIZE)
+    setrlimit(RLIMIT_FSIZE, (len(saved) // 2, limits[1]))
+    try:
+        with pytest.raises(profiler.InputError, match="File too large"):
+            tuned.save("fix.py")
+    finally:
+        setrlimit(RLIMIT_FSIZE, limits)
+    assert (Path("fix.py").read_bytes(), [*Path().glob(".*")]) == (saved, [])
     for fast in (tuned, runpy.run_path("fix.py")["apply"](net, inputs[1])):
         for x in (*inputs, torch.randn(3, 8, 40, 31)):
             torch.testing.assert_close(fast(x), net(x), atol=1e-4, rtol=0)
