@@ -296,6 +296,17 @@ def test_a_slow_function_is_named_with_its_line():
     assert 0.5 * result["step_us"] < first["cost_us"] <= result["cases"][0]["mean_us"]
 
 
+def test_the_warning_for_a_trace_that_cannot_be_saved_is_whole_and_names_no_folder():
+    name = script("""
+        os.mkdir("o/001-step.pt.trace.json.gz")
+        for _ in range(40):
+            net(torch.randn(2, 3, 8, 8))
+        """)
+    [case] = run("--out=o", name)[0]["cases"]
+    warning = "Cannot write to the run folder: Is a directory. Its trace is left out."
+    assert warning in case["warnings"]
+
+
 def test_with_no_room_for_the_trace_the_cause_is_named_and_the_times_are_shown():
     name = script("""
         for _ in range(300):

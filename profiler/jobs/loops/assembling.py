@@ -45,8 +45,8 @@ class Assembled(NamedTuple):
                 if text:
                     save_file(folder, name, gzip.compress(text, 6), "Its trace is left out.")
                     case.trace = name
-            except InputError as error:
-                case.warnings.append(str(error).replace(str(folder), "the run folder"))
+            except InputError as error:  # The warning is stored and shared, so it names no path.
+                case.warnings.append(str(error).replace(f" {folder}:", " the run folder:", 1))
         save_run(folder, self.run, "Free some space, or give another folder with --out.")
 
 
