@@ -60,5 +60,6 @@ def profile(
         variants=variants,
         settings=Settings(cold=cold, graph=graph, max_time=max_time),
     )
-    with torch.autocast(device.type, enabled=False):  # Each variant enters it where it may.
+    # The caller's autocast is now one of the case's values, so each variant turns it on itself.
+    with torch.autocast(device.type, enabled=False):
         return RunResult(measure_in_process(job, model, device, folder), folder)

@@ -35,7 +35,7 @@ def run(
         list[str],
         typer.Argument(
             metavar="SCRIPT.py [ARGS…]",
-            help="As you would give to python. Or a launcher, such as torchrun.",
+            help="Your script, or a launcher such as torchrun, and its arguments.",
         ),
     ],
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
@@ -91,7 +91,7 @@ def run(
                 status = 0 if stop is False else 2
                 if not faults:
                     complain("error" if status and not script.status else "warning", _NO_STEPS)
-        assembled = None
+        assembled = None  # This frees the traces' text, since the script may run on for days.
         script.free_space()
         if stop and script.status is None:
             _stop(script, folder)

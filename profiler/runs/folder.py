@@ -123,22 +123,22 @@ def save_run(folder: Path, run: Run, way_out: str = _RESUME) -> None:
 
 def write_whole(file: Path, content: bytes, partial: Path) -> None:
     """Replaces the file in one step, so that a reader or a crash never meets half of it."""
-    with partial.open("wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(file)
+    try:
+        with partial.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise
 
 
 def replace_file(file: Path, content: bytes) -> None:
     """Writes a file of the user's, through any link. If that fails, the old one stays whole."""
     file = file.resolve()
-    partial = file.with_name(f".fuseprof-{os.getpid()}.partial")
-    try:
-        write_whole(file, content, partial)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    write_whole(file, content, file.with_name(f".fuseprof-{os.getpid()}.partial"))
 
 
 def save_file(folder: Path, name: str, content: bytes, way_out: str = _RESUME) -> None:
@@ -146,8 +146,6 @@ def save_file(folder: Path, name: str, content: bytes, way_out: str = _RESUME) -
     try:
         write_whole(folder / name, content, folder / _PARTIAL)
     except OSError as error:
-        with suppress(OSError):
-            (folder / _PARTIAL).unlink()
         raise InputError(f"Cannot write to {folder}: {error.strerror}. {way_out}") from None
 
 

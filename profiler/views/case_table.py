@@ -68,8 +68,8 @@ def fastest_variants(cases: list[Case]) -> list[Case]:
 def rivals(cases: list[Case]) -> list[Case]:
     """Returns the cases whose times compare, the fastest first. Each does the same work."""
     cases = [it for it in cases if it.median_us and not (it.tuning and it.tuning.kept_original)]
-    # A finding about the work of other parameters is one that all these share.
     equal = [it for it in cases if all(found.code != "unequal_work" for found in it.findings)]
+    # `unequal_work` can also come from a comparison with other parameters, so the FLOPs decide.
     most = max((case.flops or 0 for case in cases if not case.tuning), default=0)
     equal += [it for it in cases if it not in equal and it.flops and not unequal(it.flops, most)]
     return sorted(equal, key=lambda case: case.median_us or 0)

@@ -7,7 +7,7 @@ from profiler.explain.steps.loop import is_warm_up
 from profiler.views import units
 from profiler.views.blocks import Block, Column, Line, Table
 
-_MUCH_SLOWER = 1.25
+_MUCH_SLOWER = 1.25  # The page says so if the timed steps exceed the recorded ones by this factor.
 _MIN_SHARE = 0.01  # Smaller parts share one row.
 
 

@@ -24,7 +24,7 @@ def matters(evidence: Evidence, cost_us: float, least: float = _WORTH_TELLING) -
 
 
 def true_cost_us(evidence: Evidence, cost_us: float | None, true_us: float | None) -> float | None:
-    """Makes a cost the same share of the true time as of the traced one, if that is shorter."""
+    """Scales a cost down by as much as the time with no profiler is below the traced time."""
     if not (cost_us and true_us):
         return cost_us
     # oneDNN's own log, which some costs come from, is of other calls than the trace.

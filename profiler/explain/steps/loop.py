@@ -94,7 +94,8 @@ class Loop:
         """Updates that run inside a backward pass, from its hooks, end with that pass."""
         if not (updates := self.spans[SpanKind.UPDATE]):
             return []
-        backward, ends = self._passes[1], set()
+        _, backward = self._passes
+        ends = set()
         for start, end in covered_by(it for it in updates if it.name == updates[0].name):
             ends.add(
                 backward.ends[bisect_right(backward.ends, start)] if start in backward else end
@@ -192,7 +193,8 @@ class Loop:
         A closure ends with its backward pass. A further one, as in L-BFGS, begins with the next op
         that autograd has numbered, since the optimiser's own ops run without gradients.
         """
-        backward, own = self._passes[1], []
+        _, backward = self._passes
+        own = []
         for start, end in updates:
             first, last = (bisect_left(backward.starts, time) for time in (start, end))
             for index in range(first, last - 1):
@@ -258,13 +260,18 @@ class Loop:
         """Returns how long the GPU computed between these times."""
         return sum(each.within(start, end) for each in self.computing.values())
 
+    @cached_property
+    def samples_and_frames(self) -> tuple[list[Op], list[Op]]:
+        """The user's lines that were sampled at one moment, and those that span a whole call."""
+        samples = [line for line in self.lines if line.start == line.end]
+        return samples, [line for line in self.lines if line.start < line.end]
+
     def users_line(self, events: Sequence[Timed]) -> str | None:
         """Returns the place in the user's code that these events mostly ran under, if known."""
         lines, votes = self.lines, Counter[str]()
         longest = sorted(events, key=lambda event: event.start - event.end)[:500] if lines else []
         # A sample lies inside its event, and a recorded frame lies around it.
-        samples = [line for line in lines if line.start == line.end]
-        frames = [line for line in lines if line.start < line.end]
+        samples, frames = self.samples_and_frames
         for event in longest:
             votes.update(sample.name for sample in starting_in(samples, event))
             earlier = range(bisect_right(frames, event.start, key=_START) - 1, -1, -1)

@@ -25,7 +25,7 @@ class Cycle(NamedTuple):
         return number + (self.remainder - number) % self.period
 
 
-def costly_sightings(timed: Mapping[int, float]) -> list[int]:
+def _costly_sightings(timed: Mapping[int, float]) -> list[int]:
     """Returns the steps that would matter if they came round, the longest first."""
     usual = median(timed.values()) if timed else 0
     longest = sorted(timed, key=lambda number: -timed[number])[:_TRIED]
@@ -35,6 +35,12 @@ def costly_sightings(timed: Mapping[int, float]) -> list[int]:
         if timed[number] > _MIN_FACTOR * usual
         and (timed[number] - usual) * len(longest) > _MIN_SHARE * sum(timed.values())
     ]
+
+
+def is_worth_waiting(timed: Mapping[int, float]) -> bool:
+    """Returns whether one step was so costly that it is worth waiting for it to come again."""
+    usual, total = median(timed.values() or [0]), sum(timed.values())
+    return any(timed[number] - usual > _MIN_SHARE * total for number in _costly_sightings(timed))
 
 
 def find_cycle(
@@ -49,7 +55,7 @@ def find_cycle(
     longest = sorted(every, key=lambda number: -every[number])[:_TRIED]
     cycles = {
         Cycle(period, first % period)
-        for first in costly_sightings(timed)
+        for first in _costly_sightings(timed)
         for second in longest
         if (period := abs(first - second)) >= _MIN_PERIOD
     }

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from profiler.files import shown_path
 from profiler.jobs.loops import markers
 from profiler.jobs.loops.ranks import Ranks
 
@@ -52,8 +53,8 @@ class Halter:
                 if leaving and not (committed and now < deadline + _MAX_HALTS * _LONGEST_HALT_S):
                     return
                 still = [path for path, age_s in ages.items() if age_s >= _STILL_S]
-                threads = [os.getpid(), threading.get_native_id()]
-                halted = markers.Halted(os.getpid(), threads, still, alone or committed)
+                thread_id = threading.get_native_id()
+                halted = markers.Halted(os.getpid(), thread_id, still, alone or committed)
                 partial = self._marker.with_suffix(".halting")
                 partial.write_bytes(msgspec.json.encode(halted))
                 partial.replace(self._marker)
@@ -85,5 +86,5 @@ def _flush(streams: list[Any]) -> dict[str, int]:
         with suppress(OSError, ValueError):
             stream.flush()
             path = Path(f"/proc/self/fd/{stream.fileno()}").readlink()
-            sizes[os.fsencode(path).decode(errors="replace")] = os.fstat(stream.fileno()).st_size
+            sizes[shown_path(path)] = os.fstat(stream.fileno()).st_size
     return sizes

@@ -2,7 +2,9 @@
 
 import msgspec
 
-# The command makes these. The startup code, which can import nothing of fuseprof, names two again.
+# The startup code can import nothing of fuseprof, so it repeats some of these names.
+
+# The command makes these.
 WATCHING = "watching"  # The answer has not been given yet.
 STOP = "stop"  # Each measured process should halt at the end of a step.
 QUIET = "quiet"  # Nothing is being written on this machine.
@@ -20,6 +22,6 @@ class Halted(msgspec.Struct):
     """What a process says of itself while it waits to be stopped."""
 
     pid: int
-    thread_ids: list[int]  # These are its main thread, and the one that is waiting.
+    thread_id: int  # This thread is the one that waits. The main thread's id is the pid.
     text_files: list[str]  # It holds these open and has flushed them, and they are not growing.
     all_ranks_agree: bool

@@ -15,7 +15,7 @@ from statistics import median
 import torch
 from msgspec.structs import replace
 
-from profiler.jobs.loops.costly_steps import Cycle, costly_sightings, find_cycle, share_of
+from profiler.jobs.loops.costly_steps import Cycle, find_cycle, is_worth_waiting, share_of
 from profiler.jobs.loops.live_facts import live_facts
 from profiler.jobs.loops.raw import RawRecording, Steps, Timing, save_raw
 from profiler.jobs.loops.schedule import Schedule, is_steady, schedule_after
@@ -27,9 +27,10 @@ from profiler.measure.environment import describe_environment, device_uuid
 
 TIMING_S = 1.5
 _MIN_TIMED_STEPS, _MAX_TIMED_STEPS = 3, 1000
-# The watch for a costly step lasts for each of these numbers of steps, or else its seconds.
+# Each pair is steps and seconds. The watch for a costly step ends once every pair has reached one
+# of its two limits.
 _WATCHES = [(36, 15), (110, 5)]
-_SECOND_SIGHTING = 150, 30
+_SECOND_SIGHTING = 150, 30  # After one costly step, the watch goes on this much longer for another.
 _LEAST_RECORDED_SHARE = 0.2  # A recorded step with less of the expected extra time was not costly.
 _STEPS_BETWEEN_LOOKS, _MAX_REFUTED = 8, 2
 _MAX_TRYING_S = 20  # It waits this long for other profilers, and tries this long to record.
@@ -228,7 +229,7 @@ class Recorder:
                     yield from self._record_costly(cycle, schedule)
                     refuted += [] if self._cycle else [cycle]
                     continue
-                if over and not sighted and (sighted := _lone_sighting(timed)):
+                if over and not sighted and (sighted := is_worth_waiting(timed)):
                     watches.append((steps + _SECOND_SIGHTING[0], seconds + _SECOND_SIGHTING[1]))
                     over = False
                 self._restart_clock()
@@ -298,9 +299,3 @@ class Recorder:
             slowed = ["That profiler was on in the timed steps, so the median is too high."]
             return [_OTHER_PROFILER, *([] if timed_alone else slowed)]
         return [_CUT_SHORT] if self._gave_up else []
-
-
-def _lone_sighting(timed: dict[int, float]) -> bool:
-    """Returns whether one step was so costly that it is worth waiting for it to come again."""
-    usual_s, sightings = median(timed.values() or [0]), costly_sightings(timed)
-    return any(timed[number] - usual_s > 0.1 * sum(timed.values()) for number in sightings)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from profiler.jobs.loops.step_clock import Mark, StepTime, step_time
 
-_BURSTS = 0.5
+_MIN_GPU_TO_HOST = 0.5  # A lower ratio of the two clocks' medians shows that work comes in bursts.
 
 
 class Use(Enum):
@@ -49,16 +49,16 @@ class StepLog:
         return {entry.number: time for entry, time in pairs if entry.use in uses}
 
     def true_times(self, use: Use) -> dict[int, StepTime]:
-        """Returns the steps of this use by the GPU's clock, unless that reaches them in bursts.
+        """Returns the steps of this use by the GPU's clock, or on a shared card by the host's.
 
-        A card that is shared does, and then most steps would seem to take no time.
+        A shared card runs several steps in one burst, so most would seem to take no time.
         """
         on_gpu = self.times(use)
         on_host = {entry.number: entry.on_host for entry in self.entries if entry.use == use}
         gpu_s, host_s = (
             median([it.seconds for it in t.values()] or [0]) for t in (on_gpu, on_host)
         )
-        return on_host if gpu_s < _BURSTS * host_s else on_gpu
+        return on_host if gpu_s < _MIN_GPU_TO_HOST * host_s else on_gpu
 
     def costs_s(self, wait: bool) -> tuple[dict[int, float], dict[int, float]]:
         """Returns the seconds of the timed steps and of the others, to look for costly ones in.

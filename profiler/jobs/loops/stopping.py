@@ -30,9 +30,11 @@ def stop_when_quiet(
         time.sleep(_POLL_S)
         # Two quiet looks with no opening between them show that no save is between two files.
         journal, halted = read_journal(scratch), _halted(scratch, stepping)
-        family = processes.family_of(root, mark)
-        if halted is None or (found := _obstacle(scratch, family, halted, journal)):
-            obstacle, quiet_at = obstacle if halted is None else found or obstacle, None
+        found = None
+        if halted:
+            found = _obstacle(scratch, processes.family_of(root, mark), halted, journal)
+        if halted is None or found:
+            obstacle, quiet_at = found or obstacle, None
             (scratch / markers.QUIET).unlink(missing_ok=True)
         elif quiet_at != len(journal):
             obstacle, quiet_at = "it kept writing files", len(journal)
@@ -80,12 +82,13 @@ def _obstacle(
     for each in halted:
         own = processes.files_being_written(each.pid)
         logs.update(path for descriptor, path in own.items() if descriptor <= 2)
-        logs.update(it for it in each.text_files if openers.get((each.pid, it)) in each.thread_ids)
+        main_and_waiting = each.pid, each.thread_id
+        logs.update(it for it in each.text_files if openers.get((each.pid, it)) in main_and_waiting)
     for pid in family:
         for path in processes.files_being_written(pid).values():
             if path not in logs and is_users_file(path, scratch):
                 return f"{path} was open for writing"
-    resting = {thread for each in halted for thread in each.thread_ids[1:]}
+    resting = {each.thread_id for each in halted}
     for (pid, thread), path in {(it.pid, it.thread_id): it.path for it in journal}.items():
         if thread not in resting and processes.thread_state(pid, thread) in ("R", "D"):
             return f"the thread or child that wrote {path} was still at work"

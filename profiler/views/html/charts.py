@@ -158,7 +158,7 @@ def roofline_chart(rows: Iterable[tuple[str, str, ConvRow]]) -> list[Chart]:
     roofs = [pair for pair in peaks if _are_rates(*pair)]
     xs = [point[0] for points in series.values() for point in points]
     xs += [1e3 * tflops / gbps for gbps, tflops in roofs]
-    left, right = _around(xs)
+    left, right = _log_range(xs)
     traces: list[dict[str, Any]] = [
         {
             "mode": "lines",
@@ -176,8 +176,8 @@ def roofline_chart(rows: Iterable[tuple[str, str, ConvRow]]) -> list[Chart]:
     ys = [y for each in traces for y in each["y"]]
     layout = {
         "height": 420,
-        "xaxis": _axis("FLOP for each byte that must move", range=[left, right], **_log(xs)),
-        "yaxis": _axis("TFLOP/s", range=_around(ys), **_log(ys)),
+        "xaxis": _log_axis("FLOP for each byte that must move", xs),
+        "yaxis": _log_axis("TFLOP/s", ys),
     }
     notes = ["A point is one convolution, helper kernels included. A larger one takes more time."]
     if not roofs:
@@ -205,7 +205,7 @@ def ratio_chart(rows: Sequence[Pair]) -> Chart:
     level = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
     layout = {
         "height": 340,
-        "xaxis": _axis("time in A, µs", range=_around(times), **_log(times)),
+        "xaxis": _log_axis("time in A, µs", times),
         "yaxis": _axis("B ÷ A"),
         "shapes": [level | {"line": {"color": "gray", "width": 1}}],
     }
@@ -242,18 +242,18 @@ def _are_rates(*values: float | None) -> bool:
     return all(value and 1e-30 < value < 1e30 for value in values)
 
 
-def _around(values: Sequence[float]) -> list[float]:
+def _log_range(values: Sequence[float]) -> list[float]:
     """Returns a logarithmic axis's range. It spans a decade or more, and so always has ticks."""
     return [log10(min(values)) - _ROOM, log10(max(values)) + _ROOM]
 
 
-def _log(values: Sequence[float]) -> dict[str, object]:
+def _log_axis(title: str, values: Sequence[float]) -> dict[str, object]:
     """Returns a logarithmic axis, with ticks at 1, 2 and 5, or only at 1 over many decades."""
-    low, high = _around(values)
+    low, high = _log_range(values)
     steps = (1, 2, 5) if high - low < _MANY_DECADES else (1,)
     ticks = [step * 10.0**power for power in range(floor(low), ceil(high)) for step in steps]
     labels = [f"{tick:,.0f}" if tick >= 1 else f"{tick:g}" for tick in ticks]
-    return {"type": "log", "tickvals": ticks, "ticktext": labels}
+    return _axis(title, range=[low, high], type="log", tickvals=ticks, ticktext=labels)
 
 
 def _axis(title: str, **more: object) -> dict[str, object]:

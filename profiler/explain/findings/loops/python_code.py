@@ -36,7 +36,7 @@ def slow_python(costs: StepCosts) -> Finding | None:
         f"The host works or waits outside torch's ops for {costs.share(time_us)}, at {where}.",
         cost_us,
         "Run that code less often, do its work with tensor ops, or move it to another process. If "
-        "it makes the batch, a DataLoader with workers can.",
+        "it prepares the batch, do that in a DataLoader with workers.",
         per_step=costs.loop.has_steps,
         where=where,
     )
@@ -63,8 +63,7 @@ def _gaps(costs: StepCosts) -> list[Window]:
 
 def _time_by_line(loop: Loop, gaps: list[Window]) -> Iterator[tuple[str, int]]:
     """Shares each gap among the samples in it, or else among the innermost frames around it."""
-    samples = [line for line in loop.lines if line.start == line.end]
-    frames = [line for line in loop.lines if line.start < line.end]
+    samples, frames = loop.samples_and_frames
     for gap in gaps:
         length = gap.end - gap.start
         if inside := starting_in(samples, gap):

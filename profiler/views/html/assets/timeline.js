@@ -68,7 +68,8 @@ function showTooltip(tooltip, point, rows) {
   const figure = tooltip.parentElement.getBoundingClientRect();
   const area = tooltip.parentElement.querySelector(".nsewdrag").getBoundingClientRect();
   tooltip.innerHTML = point.hovertext; // Its text was escaped when the page was made.
-  Object.assign(tooltip, { hidden: false }).style.left = "0";
+  tooltip.hidden = false;
+  tooltip.style.left = "0"; // At the left edge it has its full width, which is measured next.
   const x = area.left - figure.left + point.xaxis.l2p(point.x);
   tooltip.style.left = `${Math.max(Math.min(x, figure.width - tooltip.offsetWidth), 0)}px`;
   tooltip.style.top = `${area.top - figure.top + (area.height * (point.y + 1)) / rows}px`;
