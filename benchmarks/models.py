@@ -1,6 +1,6 @@
-"""Are real networks explained rightly, and tuned well? Needs a GPU, torchvision and timm.
+"""Are real networks explained rightly? Needs a GPU, torchvision and timm.
 
-Run it as `python -m benchmarks.models [PART…] [--keep DIR] [--jobs N]`. It exits with 1 if a check
+Run it as `python -m benchmarks.models [PART…] [--keep DIR]`. It exits with 1 if a check
 fails.
 """
 
@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import profiler
-from benchmarks.against_recipe import NAMES, ModelCase, catches_wrong_rewrites, compare_with_recipe
 from profiler.explain.ops.convolution import Convolution
 
 TRACE = (
@@ -118,25 +117,13 @@ def check_rows(runs: Path) -> bool:
     return met
 
 
-def check_tuning(names: list[str], batches: list[int], jobs: int, runs: Path) -> bool:
-    """Returns whether every tuned model meets its targets against the expert's recipe."""
-    cases = [ModelCase(name, n, runs / f"tuned-{name}-{n}") for n in batches for name in names]
-    waves = [compare_with_recipe(cases[at : at + jobs]) for at in range(0, len(cases), jobs)]
-    return all(waves)
-
-
 if __name__ == "__main__":
     parts = {f"{name}-{way}": partial(check_model, name, way) for name in MODELS for way in WAYS}
     parts |= {"layers": partial(check_layers), "rows": partial(check_rows)}
-    parts["wrong"] = partial(catches_wrong_rewrites)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}, tuned")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}")
     parser.add_argument("--keep", type=Path, help="a new folder for the runs")
-    parser.add_argument("--jobs", type=int, default=1, help="how many models to tune at a time")
-    parser.add_argument("--models", nargs="+", default=NAMES, help="which models to tune")
-    parser.add_argument("--batches", nargs="+", type=int, default=[64, 1])
     options = parser.parse_args()
-    parts["tuned"] = partial(check_tuning, options.models, options.batches, options.jobs)
     with tempfile.TemporaryDirectory() as scratch:
         results = [parts[name](options.keep or Path(scratch)) for name in options.parts or parts]
     print("Every check passes." if all(results) else "A check fails.")

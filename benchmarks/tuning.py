@@ -1,190 +1,238 @@
-"""What does --tune gain, beside what a user would try first? Needs a GPU.
+"""What does tuning gain over eager mode, an expert's torch.compile and an earlier release?
 
-Run it as `python -m benchmarks.tuning [PART…] [--keep DIR]`. With the same DIR, it goes on where
-it stopped. It exits with 1 if a target is missed. --rehearse runs small cases on the CPU, to try
-the script itself.
+Run it as `python -m benchmarks.tuning [GROUP…] [--jobs N] [--earlier DIR]`, on a GPU with
+torchvision, timm and transformers. Each side of each case has a process of its own. --jobs of them
+search and compile side by side, and are then timed one by one while the others wait.
+
+The results replace their rows in results/tuning.jsonl, from which `benchmarks.tuning_tables` makes
+the tables of docs/benchmarks.md. It exits with 1 if a side fails or a target is missed.
 """
 
 import argparse
-import shlex
+import fcntl
+import json
+import os
+import runpy
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 import profiler
-from benchmarks.against_rewrites import (
-    GRID,
-    OTHER_SIZES,
-    compare_case,
-    compare_cases,
-    max_autotune_gain,
-)
-from benchmarks.against_rewrites import SAMPLE as CHAINS
-from benchmarks.models import REPORTED
-from profiler.runs.folder import RUN_FILE, load_run
-from profiler.runs.records import Case
-from profiler.views import units
+from benchmarks.tuning_cases import CASES, Case
+from benchmarks.tuning_tables import RESULTS, Row, read_rows, write_rows
 
-CHAIN = ["scenario", "conv_add_relu"]
-SAMPLE = [
-    ["--set=kernel=3", "--set=channels=8", "--set=layout=contiguous"],
-    ["--set=kernel=7", "--set=channels=7", "--set=layout=channels_last"],
-]
-# These are for the patch layer and the 31×31 layer.
-LEAST_GAINS = dict(zip(REPORTED, [15, 7], strict=False))
-ODD_SIZES, LEAST_ODD_SHARE = (227, 251), 0.7
-UNCOMPILED = ["--tune", "--budget=20"]  # A chain of 100 layers cannot be compiled in this time.
-LEAST_MEAN, LONGEST_LAYER_SEARCH = 6, 30
+ROOT = Path(__file__).parents[1]
+SIDES = ["tuned", "expert", "earlier"]
+MAX_SLOWDOWN, MAX_EXTRA_US = 1.05, 60  # These are against the earlier release.
+SHARE_OF_EXPERT = {"latency": 0.8, "SegFormer-B0": 0.97}
+_BLOCKS, _BLOCK_S = 9, 0.03
 
 
-@dataclass
-class Runs:
-    """Makes runs in one folder, and reuses or resumes those that are already there."""
+def build(case: Case) -> tuple[nn.Module, Tensor]:
+    """Returns the model and its input, which are the same in every process."""
+    torch.manual_seed(0)
+    dtype = torch.float32 if case.training else case.dtype
+    model, x = case.make().train(case.training), torch.randn(case.shape)
+    layout = torch.channels_last if case.channels_last else torch.preserve_format
+    return model.to("cuda", dtype, memory_format=layout), x.to("cuda", dtype, memory_format=layout)  # type: ignore[call-overload]
 
-    folder: Path
-    rehearse: bool
 
-    def measure(self, name: str, *arguments: str) -> Sequence[Case]:
-        """Each run has its own worker, so no cuDNN plan is left from another."""
-        out = self.folder / name
-        begun = (out / RUN_FILE).exists()
-        if not (begun and load_run(out / RUN_FILE).complete):
-            device = "--device=cpu" if self.rehearse else "--device=cuda"
-            given = [*arguments, device, "--max-time=0.3", f"--out={out}"]
-            command = ["scenario", f"--resume={out}"] if begun else given
-            done = subprocess.run(
-                [sys.executable, "-m", "profiler", *command],
-                stdout=subprocess.DEVNULL,
-            )
-            if done.returncode > 1:
-                sys.exit(done.returncode)
-        return profiler.load_run(out).cases
+def call_of(case: Case, model: Any, x: Tensor, copies_output: bool = False) -> Callable[[], object]:
+    """Returns a call as a user writes it. A training step has no optimiser."""
+    upstream: list[Tensor] = []
 
-    def chain(self, size: str = "244", small_size: str = "24") -> list[str]:
-        """Returns the arguments for a chain of depth 100, or for a tiny one in a rehearsal."""
-        small = ["--set=batch=2", f"--set=size={small_size}", "--set=depth=3"]
-        return CHAIN + (small if self.rehearse else [f"--set=size={size}", "--set=depth=100"])
+    def infer() -> object:
+        y = model(x)
+        return getattr(y, "logits", y).clone() if copies_output else y
 
-    def shape(self, *sizes: int) -> str:
-        """Formats an input's shape, which a rehearsal makes small."""
-        return "x".join(
-            map(
-                str,
-                [1, sizes[1], *(min(size, 32) for size in sizes[2:])] if self.rehearse else sizes,
-            )
+    def step() -> None:
+        model.zero_grad()
+        with torch.autocast("cuda", case.dtype):
+            y = model(x)
+        upstream.extend([] if upstream else [torch.randn_like(y)])
+        y.backward(upstream[0])
+
+    return step if case.training else infer
+
+
+def as_expert(case: Case, model: nn.Module, x: Tensor) -> Callable[[], object]:
+    """Channels last, cudnn.benchmark, CUDA graphs and, for inference, freezing and a copy."""
+    torch.backends.cudnn.benchmark = True
+    config: Any = import_module("torch._inductor.config")
+    config.freezing = not case.training
+    if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim()):
+        model, x = model.to(memory_format=layout), x.to(memory_format=layout)  # type: ignore[call-overload]
+    return call_of(case, torch.compile(model, mode="reduce-overhead"), x, copies_output=True)
+
+
+def tuned_calls(case: Case, side: str, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the calls to time, and what the search found. An earlier release's file is timed."""
+    model, x = build(case)
+    with torch.autocast("cuda", case.dtype, enabled=case.training):
+        tuned, found = profiler.tune(model, x, backward=case.training), {}
+        report = tuned.report.to_dict()
+        (folder / "report.json").write_text(json.dumps(report))
+        if tuned.gain and side == "earlier":
+            tuned.save(folder / "tuned.py")
+            del tuned
+            tuned = runpy.run_path(str(folder / "tuned.py"))["apply"](model, x)
+    steps = [step.split()[0] for layer in report["layers"] for step in layer["rewrites"]]
+    found = {key: report.get(key) for key in ("weights_us", "untried")}
+    found |= {
+        "search_s": round(report["seconds"]),
+        "rewrites": sorted({*steps, *report["rewrites"]}),
+    }
+    eager = {"eager": call_of(case, model, x)} if side == "tuned" else {}
+    return {side: call_of(case, tuned, x), **eager}, found
+
+
+def time_us(call: Callable[[], object]) -> float:
+    """Returns the median of several blocks of calls in a row."""
+
+    def block_s(count: int) -> float:
+        torch.cuda.synchronize()
+        start = perf_counter()
+        for _ in range(count):
+            call()
+        torch.cuda.synchronize()
+        return (perf_counter() - start) / count
+
+    count = max(round(_BLOCK_S / block_s(3)), 2)
+    return round(1e6 * median(block_s(count) for _ in range(_BLOCKS)), 1)
+
+
+def measure(case: Case, side: str, folder: Path) -> None:
+    """Prepares one side of a case, waits until no other process works, and writes its rows."""
+    with (folder.parent / "busy.lock").open("a") as busy:
+        fcntl.flock(busy, fcntl.LOCK_SH)
+        torch.set_grad_enabled(case.training)
+        calls, found = (
+            ({side: as_expert(case, *build(case))}, {})
+            if side == "expert"
+            else tuned_calls(case, side, folder)
         )
+        for call in [*calls.values()] * 4:
+            call()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        fcntl.flock(busy, fcntl.LOCK_EX)
+        setup = {
+            "card": torch.cuda.get_device_name(),
+            "torch": torch.__version__,
+            "cudnn": torch.backends.cudnn.version(),
+            "triton": import_module("triton").__version__,
+        }
+        name = {"group": case.group, "case": case.name, "input": "×".join(map(str, case.shape))}
+        rows = [
+            {
+                **name,
+                "dtype": str(case.dtype).removeprefix("torch."),
+                "side": key,
+                "time_us": time_us(call),
+                **(found if key == side else {}),
+                **setup,
+            }
+            for key, call in calls.items()
+        ]
+        (folder / "rows.json").write_text(json.dumps(rows))
 
 
-def gain(base: Case, case: Case) -> float:
-    """0 for a case that did not run, which then misses every target."""
-    return base.median_us / case.median_us if base.median_us and case.median_us else 0
+def run_wave(jobs: Sequence[tuple[int, str]], scratch: Path, earlier: Path | None) -> list[Row]:
+    """Runs these sides of these cases at once, each with empty caches."""
+    started = []
+    for number, side in jobs:
+        (folder := scratch / f"{number}-{side}").mkdir()
+        paths = [
+            *([earlier] if side == "earlier" else []),
+            ROOT,
+            os.environ.get("PYTHONPATH", ROOT),
+        ]
+        variables = os.environ | {
+            "FUSEPROF_CARD_LOCK": str(scratch / "card.lock"),
+            "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache"),
+            "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        }
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "benchmarks.tuning",
+            "--one",
+            str(number),
+            side,
+            str(folder),
+        ]
+        with (folder / "log").open("w") as log:
+            started.append(
+                (folder, subprocess.Popen(command, env=variables, stdout=log, stderr=log))
+            )
+    rows = []
+    for folder, process in started:
+        if process.wait():
+            print(f"{folder.name} failed:\n{(folder / 'log').read_text()[-1500:]}", flush=True)
+        else:
+            rows += json.loads((folder / "rows.json").read_text())
+    return rows
 
 
-def slower(base: Case, case: Case) -> bool:
-    """Where the original was kept, both ran the same code, and any gap is noise."""
-    return gain(base, case) < 1 and not (case.tuning and case.tuning.kept_original)
+def meets_targets(rows: Sequence[Row]) -> bool:
+    """Prints each case's times, and returns whether none misses a target."""
+    met = True
+    for group, name, shape in dict.fromkeys((it["group"], it["case"], it["input"]) for it in rows):
+        times = {
+            it["side"]: it["time_us"]
+            for it in rows
+            if (it["group"], it["case"], it["input"]) == (group, name, shape)
+        }
+        limits = [MAX_SLOWDOWN * times["earlier"] + MAX_EXTRA_US] if "earlier" in times else []
+        if (share := SHARE_OF_EXPERT.get(group) or SHARE_OF_EXPERT.get(name)) and "expert" in times:
+            limits.append(times["expert"] / share)
+        is_met = "tuned" in times and all(times["tuned"] <= limit for limit in limits)
+        print(f"{group}, {name}, {shape}: {times}{'' if is_met else ' misses its target'}")
+        met &= is_met
+    return met
 
 
-def tuned_text(base: Case, case: Case) -> str:
-    """Describes a tuned case beside its baseline."""
-    if not case.tuning:
-        return f"{case.status}: {case.reason}"
-    floors = [row.total_us * (row.roofline_share or 0) for row in base.convs]
-    share = sum(floors) / case.median_us if floors and all(floors) and case.median_us else None
-    return (
-        f"{units.duration(base.median_us)} → {units.duration(case.median_us)}, "
-        f"{gain(base, case):.2f}×, {units.percent(share)} of the roofline, "
-        f"tuned in {case.tuning.seconds:.0f} s: {', '.join(case.tuning.used) or 'the original'}"
+def main() -> bool:
+    """Returns whether every side ran, and every target is met."""
+    groups = [*dict.fromkeys(case.group for case in CASES)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"of {', '.join(groups)}")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes work at a time")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument(
+        "--earlier", type=Path, help="a folder with an earlier release's `profiler`"
     )
-
-
-def grid(runs: Runs, name: str = "grid", sizes: str = "244") -> bool:
-    """Tunes conv_add_relu's grid, and returns whether the mean gain meets its target."""
-    cases = runs.measure(name, *runs.chain(sizes), "--sweep", "--variants=script", "--tune")
-    scripts = [case for case in cases if case.variant == "script"]
-    pairs = list(zip(scripts, [case for case in cases if case.variant == "tuned"], strict=True))
-    for base, case in pairs:
-        values = {key: case.params[key] for key in ("size", "kernel", "channels", "layout")}
-        print(f"{units.assignments(values)}: {tuned_text(base, case)}")
-    gains = [gain(*pair) for pair in pairs]
-    mean = geometric_mean(gains) if all(gains) else 0
-    print(f"{len(gains)} cases: geometric mean {mean:.2f}× over script, least {min(gains):.2f}×")
-    return mean >= LEAST_MEAN and not any(slower(*pair) for pair in pairs)
-
-
-def kernels(runs: Runs) -> bool:
-    """Returns whether the generated kernels pay on conv_add_relu's grid."""
-    return compare_cases(GRID[:: 15 if runs.rehearse else 1], runs.rehearse)
-
-
-def others(runs: Runs) -> bool:
-    """Prints a sample's gains at other sizes and in float16, and what max-autotune gains."""
-    gains = [min(compare_case(p, runs.rehearse)) for p in OTHER_SIZES]
-    for p in CHAINS:
-        max_autotune_gain(p, runs.rehearse)
-    return min(gains) >= 1
-
-
-def layers(runs: Runs) -> bool:
-    """Tunes the reported layers, and returns whether each meets its target."""
-    met = True
-    for index, arguments in enumerate(REPORTED):
-        text, _, shape, *flags = shlex.split(arguments)
-        shape = runs.shape(*map(int, shape.split("x")))
-        base, case = runs.measure(
-            f"layer-{index}",
-            "layer",
-            text,
-            f"--input={shape}",
-            *flags,
-            "--variants=eager",
-            "--tune",
-        )
-        print(f"{text} on {shape}: {tuned_text(base, case)}")
-        met &= gain(base, case) >= LEAST_GAINS.get(arguments, 0) and not slower(base, case)
-        met &= bool(case.tuning and case.tuning.seconds < LONGEST_LAYER_SEARCH)
-    return met
-
-
-def odd(runs: Runs) -> bool:
-    """Returns whether odd sizes gain nearly as much as the even ones just above them."""
-    met = True
-    for index, values in enumerate(SAMPLE):
-        sizes = ",".join(str(size + step) for size in ODD_SIZES for step in (0, 1))
-        chain = runs.chain(sizes, small_size="23,24")
-        cases = runs.measure(f"odd-{index}", *chain, *values, "--variants=script", *UNCOMPILED)
-        gains = [gain(*pair) for pair in zip(cases[::2], cases[1::2], strict=True)]
-        for case, at_odd, at_even in zip(cases[::4], gains[::2], gains[1::2], strict=True):
-            print(
-                f"{' '.join(values).replace('--set=', '')}, size {case.params['size']}: "
-                f"{at_odd:.2f}×, and {at_even:.2f}× at the next size"
+    parser.add_argument("--keep", type=Path, help="a new folder for the logs and the reports")
+    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.one:
+        measure(CASES[int(options.one[0])], options.one[1], Path(options.one[2]))
+        return True
+    if unknown := set(options.groups) - set(groups):
+        parser.error(f"there is no group {min(unknown)}")
+    sides = [side for side in options.sides if side != "earlier" or options.earlier]
+    numbers = [n for n, case in enumerate(CASES) if case.group in (options.groups or groups)]
+    jobs, rows = [(number, side) for number in numbers for side in sides], []
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := (options.keep or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
+        for at in range(0, len(jobs), options.jobs):
+            rows += run_wave(
+                jobs[at : at + options.jobs], folder, options.earlier and options.earlier.resolve()
             )
-            met &= at_odd >= LEAST_ODD_SHARE * at_even
-    return met
+            write_rows([*read_rows(), *rows])
+    print(f"The rows are in {RESULTS}.")
+    return meets_targets(rows) and sum(row["side"] != "eager" for row in rows) == len(jobs)
 
 
 if __name__ == "__main__":
-    usual: dict[str, Callable[[Runs], bool]] = {
-        part.__name__: part for part in (kernels, others, layers, odd)
-    }
-    parts = usual | {
-        "whole-grid": lambda runs: grid(runs, "whole-grid", "100,244,512"),
-        "grid": grid,
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all but the last two")
-    parser.add_argument("--keep", type=Path, help="a folder for the runs")
-    parser.add_argument("--rehearse", action="store_true")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        runs = Runs(options.keep or Path(scratch), options.rehearse)
-        results = [parts[name](runs) for name in options.parts or usual]
-    if options.rehearse:
-        print("A rehearsal on the CPU. Its figures say nothing about the targets.")
-    else:
-        print("Every target is met." if all(results) else "A target is missed.")
-        sys.exit(not all(results))
+    sys.exit(not main())

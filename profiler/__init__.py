@@ -11,7 +11,7 @@ _ON_FIRST_USE = {  # These are imported on first use, so that a command loads on
     "profile": "profiling",
     "record": "recording",
     "step": "stepping",
-    **dict.fromkeys(["tune", "Tuned"], "tuning"),
+    **dict.fromkeys(["apply", "tune", "Tuned", "with_plan"], "tuning"),
     **dict.fromkeys(["compare", "load_run", "read_trace"], "reading"),
     **dict.fromkeys(["CompareResult", "RunResult", "TraceResult"], "results"),
 }
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from profiler.api.recording import record
     from profiler.api.results import CompareResult, RunResult, TraceResult
     from profiler.api.stepping import step
-    from profiler.api.tuning import Tuned, tune
+    from profiler.api.tuning import Tuned, apply, tune, with_plan
 else:
 
     def __getattr__(name: str) -> object:
@@ -42,6 +42,7 @@ __all__ = [
     "Variant",
     "Workload",
     "__version__",
+    "apply",
     "compare",
     "load_run",
     "profile",
@@ -49,6 +50,7 @@ __all__ = [
     "record",
     "step",
     "tune",
+    "with_plan",
 ]
 
 

@@ -1,7 +1,6 @@
 """All use of torch's private API, and everything that differs between its versions.
 
-When a new torch breaks fuseprof, look here first. The code that goes into an emitted file cannot
-import this module, so it has its own in `tuning/runtime/torch_private.py`.
+When a new torch breaks fuseprof, look here first.
 """
 
 import gc
@@ -9,15 +8,17 @@ import io
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from operator import attrgetter
 from types import FrameType, ModuleType
 from typing import IO, TYPE_CHECKING, Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import register_pytree_node, tree_map_only
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 if TYPE_CHECKING:  # Importing these starts the CUDA driver, which a user's script must do itself.
     from torch.utils.benchmark import Measurement, Timer
@@ -25,6 +26,18 @@ if TYPE_CHECKING:  # Importing these starts the CUDA driver, which a user's scri
 ConvolutionModule = torch.nn.modules.conv._ConvNd
 # This is for generated code. The public `record_function` would add 25 µs to the op around it.
 FAST_RECORD_FUNCTION = "torch._C._profiler._RecordFunctionFast"
+CONVOLUTION_OPS = (torch.ops.aten.convolution.default, torch.ops.aten._convolution.default)
+
+# This turns autocast off for every device, and is much quicker to enter than torch.autocast.
+autocast_disabled = torch._C._DisableAutocast
+# Inside a backward pass, this says whether it was called with `retain_graph`.
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+# Inside a backward pass's hook, this returns the node that the hook is on.
+running_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
+# This says whether torch's profiler is recording this thread's ops.
+is_being_profiled = torch._C._autograd._profiler_enabled
+# This reads the counter that most in-place updates of a tensor increment.
+version_of = attrgetter("_version")
 
 _EXPECTED_WARNINGS = (
     r"`torch\.jit\.\w+` is deprecated|.*with_modules.* is deprecated|.*Profiler clears events"
@@ -118,10 +131,10 @@ def preserve_backend_flags() -> Iterator[None]:
 
 
 @contextmanager
-def cudnn_disabled() -> Iterator[None]:
+def cudnn_disabled(disabled: bool = True) -> Iterator[None]:
     """Turns cuDNN off. Unlike `cudnn.flags`, this leaves the other flags alone."""
     cudnn: Any = torch.backends.cudnn
-    before, cudnn.enabled = cudnn.enabled, False
+    before, cudnn.enabled = cudnn.enabled, cudnn.enabled and not disabled
     try:
         yield
     finally:
@@ -444,3 +457,191 @@ def watch_inductor(
         patch.object(CppScheduling, "define_kernel", commented),
     ):
         yield
+
+
+def hook_dicts(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    """Returns the live dicts of a module's hooks, for both passes."""
+    forward = module._forward_pre_hooks, module._forward_hooks
+    return *forward, module._backward_pre_hooks, module._backward_hooks
+
+
+def has_global_hooks() -> bool:
+    """Returns whether a hook is registered for all modules."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Returns whether FSDP manages this module's parameters."""
+    return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
+def is_being_traced() -> bool:
+    """Returns whether a tracer, or a transform such as vmap, needs to see every op."""
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    )
+
+
+def is_plain_backward(grad: torch.Tensor) -> bool:
+    """Returns whether this backward pass has neither `is_grads_batched` nor `create_graph`."""
+    is_batched = torch._C._functorch.is_legacy_batchedtensor(grad)
+    return not (is_batched or torch.is_grad_enabled())
+
+
+def is_recomputed() -> bool:
+    """Returns whether this call is inside a checkpoint, or other hooks for saved tensors."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or in_backward_pass()
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor that autograd knows this one as a view of, or else the tensor itself."""
+    return x if x._base is None else x._base
+
+
+def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Copies many tensors with a few kernels."""
+    return torch._foreach_mul(tensors, 1) if tensors else []
+
+
+def stream_if_current(device: int) -> int | None:
+    """Returns the handle of this card's current stream, or None if another card is current."""
+    is_current = device == torch._C._cuda_getDevice()
+    return torch._C._cuda_getCurrentRawStream(device) if is_current else None
+
+
+def close_graph_pool(device: torch.device, pool: Any) -> None:
+    """Stops the allocator from using a pool, which a capture that fails leaves open."""
+    with suppress(RuntimeError):  # The capture has closed it.
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
+def op_schema(node: torch.fx.Node) -> Any:
+    """Returns the schema of the ATen op that a node calls, or None for any other node."""
+    return getattr(node.target, "_schema", None)
+
+
+def sets_grad_mode(node: torch.fx.Node) -> bool:
+    """Returns whether a node from Dynamo begins or ends a block such as `no_grad`."""
+    return node.target is torch._C._set_grad_enabled
+
+
+def make_fx(function: Callable[..., Any], tracing_mode: str) -> Callable[..., torch.fx.GraphModule]:
+    """Does what torch's `make_fx` does. The function may use real constants."""
+    from torch.fx.experimental import proxy_tensor
+
+    tracer: Any = proxy_tensor.make_fx
+    return tracer(function, tracing_mode=tracing_mode, _allow_non_fake_inputs=True)  # type: ignore[no-any-return]
+
+
+def graph_being_traced() -> torch.fx.Graph | None:
+    """Returns the graph that `make_fx` is adding nodes to."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return mode.tracer.graph if (mode := get_proxy_mode()) else None
+
+
+def compile_lock() -> Any:
+    """Returns the lock that Dynamo holds while it compiles.
+
+    In torch 2.11 the compilers' settings belong to the whole process, so they change only under it.
+    """
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
+
+
+def with_dynamo(
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    may_compile: Callable[[], bool],
+    on_error: Callable[[Exception], None],
+) -> Callable[..., Any]:
+    """Does what torch.compile does, for fixed sizes, and with settings that reach no other call.
+
+    A frame whose guards fail runs uncompiled unless `may_compile`, and so does one whose compiling
+    raises. If the input is at fault, the model then raises its own error.
+    """
+    from torch._dynamo import config, optimize, trace_rules
+    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+    settings = {
+        "automatic_dynamic_shapes": False,
+        "specialize_float": True,
+        # These count by code object, so other models of the same class would use them up.
+        "recompile_limit": 4096,
+        "accumulated_recompile_limit": 4096,
+        # By default Dynamo misses a new hook. Torch 2.11 also misses a parameter that has been
+        # unfrozen, or converted to another dtype or layout.
+        "skip_nnmodule_hook_guards": False,
+        "skip_tensor_guards_with_matching_dict_tags": False,
+        "skip_fsdp_guards": False,
+        "optimize_ddp": False,
+    }
+    context: Any = optimize(backend)
+    convert = context.callback
+
+    def callback(frame: Any, *args: Any) -> Any:
+        if trace_rules.check(frame.f_code):  # This is one of torch's own, which is never compiled.
+            return convert(frame, *args)
+        try:
+            if may_compile():
+                with compile_lock(), config.patch(settings):
+                    return convert(frame, *args)
+        except Exception as error:
+            on_error(error)
+        return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
+
+    vars(callback)["_torchdynamo_orig_backend"], context.callback = convert, callback
+    return context(function)  # type: ignore[no-any-return]
+
+
+def with_aten_graph(
+    graph: torch.fx.GraphModule,
+    examples: Sequence[torch.Tensor],
+    compiler: Callable[[torch.fx.GraphModule], Callable[..., Any]],
+) -> Callable[..., Any]:
+    """Returns a function like a graph from Dynamo, which needs no gradient.
+
+    `compiler` gets it as ATen ops, of which only the last may write in place, to the inputs.
+    """
+    from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
+
+    def boxed(aten_graph: torch.fx.GraphModule, _: Any) -> Any:
+        return make_boxed_func(compiler(aten_graph))
+
+    compile_graph: Any = aot_module_simplified
+    return compile_graph(graph, [*examples], boxed, keep_inference_input_mutations=True)  # type: ignore[no-any-return]
+
+
+def compile_for_inference(
+    graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor], **settings: object
+) -> Callable[..., Any]:
+    """Compiles an ATen graph with these settings of Inductor's. The result is cached on disk."""
+    from torch._inductor import config, standalone_compile
+
+    with config.patch(settings):
+        return standalone_compile(graph, [*examples], dynamic_shapes="from_example_inputs")
+
+
+def compile_for_training(
+    graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor], **settings: object
+) -> Callable[..., Any]:
+    """Compiles both passes of a graph from Dynamo, with these settings of Inductor's."""
+    from torch import _inductor
+    from torch._functorch import config
+
+    # By default, torch takes the backward pass to run under the forward pass's autocast, gives a
+    # checkpoint other random numbers than eager mode does, and cannot retain the graph.
+    as_in_eager = {
+        "backward_pass_autocast": "off",
+        "graphsafe_rng_functionalization": False,
+        "donated_buffer": False,
+    }
+    with config.patch(as_in_eager):
+        return _inductor.compile(graph, [*examples], settings)  # type: ignore[no-any-return]

@@ -20,7 +20,7 @@ from profiler.jobs.worker_process import WORKER_ENVIRONMENT
 @cache
 def _context():
     context = multiprocessing.get_context("forkserver")
-    modules = ["profiler.jobs.worker_setup", "profiler.tuning.backend", "torch._dynamo", __name__]
+    modules = ["profiler.jobs.worker_setup", "profiler.tuning.variant", "torch._dynamo", __name__]
     context.set_forkserver_preload(modules)
     with pytest.MonkeyPatch.context() as patch:
         for name, value in WORKER_ENVIRONMENT.items():

@@ -11,6 +11,7 @@ from torch import nn
 import profiler
 from profiler.jobs.loops.block import MAX_RECORDED_STEPS
 from tests.support import cli_json, refused
+from tests.tuning.support import clock
 
 QUICK = {"variants": ["eager"], "max_time": 0.1}
 
@@ -130,7 +131,8 @@ def test_profile_and_tune_take_keywords_lists_and_dicts():
     assert [case.status for case in cases] == ["ok", "skipped", "skipped"]
     assert [row.name for row in cases[0].modules if row.flops] == ["conv"]
     assert profiler.profile(net, **inputs, backward=True, **QUICK).cases[0].status == "ok"
-    tuned = profiler.tune(net, **inputs, out=2.0)
+    with clock():
+        tuned = profiler.tune(net, **inputs, out=2.0)
     with torch.autograd.profiler.profile() as profile:
         y = tuned(**inputs, out=2.0)
     assert "aten::conv2d" not in {event.name for event in profile.function_events}

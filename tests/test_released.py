@@ -20,6 +20,7 @@ def test_a_released_program_and_its_emitted_file(program):
     assert (done.returncode, done.stdout) == (0, "ok\n"), done.stderr
 
 
+@pytest.mark.filterwarnings("ignore:This module was tuned by an earlier release")
 @pytest.mark.parametrize("kind", ["inference", "training"])
 def test_a_saved_module_opens_with_its_weights(kind):
     saved = RELEASED / "saved_modules"

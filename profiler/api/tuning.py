@@ -1,137 +1,195 @@
-"""Tunes a copy of the caller's module, in the caller's process."""
+"""Tunes a model in the caller's process, and applies plans."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import torch
 from rich.console import Console
 
-from profiler.api.results import TuningResult
+from profiler.api.tuned import Tuned
 from profiler.errors import InputError, check_seconds
 from profiler.jobs.caller_state import preserve_process_state, preserve_tensors
 from profiler.measure.environment import describe_environment
-from profiler.runs.folder import replace_file
-from profiler.runs.records import Environment
-from profiler.tuning.runtime.dispatch import Dispatcher, is_training
-from profiler.tuning.runtime.drop_in import DropIn
-from profiler.tuning.runtime.module_copy import shared_hooks
-from profiler.tuning.search import TuningOutcome, tune_workload
-from profiler.tuning.search_log import SearchLog
-from profiler.tuning.training_runtime.trainable import TrainingDispatcher
+from profiler.runs.tuning import Allowed
+from profiler.tuning.copies import copy_of_inputs, copy_of_model
+from profiler.tuning.plan import Plan
+from profiler.tuning.plan_files import read_plan
+from profiler.tuning.runtime.in_place import (
+    attach,
+    callable_for,
+    detach,
+    sharing_state,
+    untuned,
+    untuned_copy,
+)
+from profiler.tuning.runtime.preparing import checked_runner, prepare, require_weights
+from profiler.tuning.runtime.runner import Runner
 from profiler.views.progress import status_line
-from profiler.workload.building import set_mode
-from profiler.workload.copying import copy_inputs, copy_module
+from profiler.workload.building import name_of_dtype, set_mode
 from profiler.workload.input_errors import find_eager_failure
+from profiler.workload.keywords import Keywords
 from profiler.workload.lazy import materialise
 from profiler.workload.scenario import Skip, Workload
 from profiler.workload.sources.live_object import load_live_object
 
-_ALLOWED_DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
-
-
-class Tuned(DropIn):
-    """Stands in for the original. `report` prints what was tried and what won."""
-
-    gain: float | None
-    report: TuningResult
-    _emitted_source: str | None
-
-    def __init__(self, original: Any, outcome: TuningOutcome, environment: Environment) -> None:
-        dispatcher = TrainingDispatcher if outcome.record.training else Dispatcher
-        super().__init__(original, outcome.plans, dispatcher)
-        outcome.hand_over(self)
-        # Plain assignment would go to the original, which may have attributes of these names.
-        vars(self).update(
-            gain=None if outcome.record.kept_original else outcome.record.gain,
-            report=TuningResult(outcome.record, environment),
-            _emitted_source=outcome.source,
-        )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_dispatcher" in state:
-            super().__setstate__(state)
-        else:  # Version 1 could be pickled only if it had kept the original.
-            DropIn.__init__(self, state["_modules"].get("best", state.get("best")), [])
-            vars(self).update(gain=None, report=state["report"], _emitted_source=None)
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write the Python file that applies the same rewrites with torch alone."""
-        if self._emitted_source is None:
-            raise InputError("No rewrite gained anything, so there is no file. Use the original.")
-        try:
-            replace_file(Path(path), self._emitted_source.encode())
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}. Give another path.") from None
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+PlanSource = str | PathLike[str] | dict[str, Any]
 
 
 def tune(
     module_or_fn: Callable[..., Any],
     /,
     *inputs: Any,
-    allow: torch.dtype | None = None,
+    allow: torch.dtype | str | Sequence[torch.dtype | str] | None = None,
     budget: float | None = None,
     also: Sequence[Any] = (),
     backward: bool = False,
     kwargs: Mapping[str, Any] | None = None,
     **keywords: Any,
-) -> Tuned:
+) -> Any:
     """Search for rewrites that make this call faster, under torch's current flags and autocast.
 
-    A module is copied, and put in eval mode. With `backward`, the call is a training step, and the
-    result trains the module's own parameters. `allow` and `budget` are those of `--tune`. `also`
-    lists further examples, each a tuple of inputs or a single input. Any other keyword is an input.
-    `kwargs` holds those whose names are taken by these options.
+    It returns a `Tuned`. A module is copied, and put in eval mode. With `backward`, the call is a
+    training step, and the result trains the module's own parameters. `allow` and `budget` are those
+    of `--tune`. `also` lists further examples, each a tuple of inputs or a single input. Any other
+    keyword is an input. `kwargs` holds those whose names are taken by these options.
     """
-    if allow is not None and allow not in _ALLOWED_DTYPES:
-        raise InputError(f"allow takes torch.float16 or torch.bfloat16, not {allow!r}.")
-    if allow and backward:
-        raise InputError("allow is for inference. Call tune under torch.autocast instead.")
+    # Applying a plan needs none of the search.
+    from profiler.tuning.search.examples import tune_workload
+    from profiler.tuning.search.log import SearchLog
+
+    allowed = _allowed(allow)
+    if allowed.dtype and backward:
+        raise InputError(
+            "A dtype in allow is for inference. Call tune under torch.autocast instead."
+        )
     check_seconds("budget", budget)
     if backward and isinstance(module_or_fn, torch.nn.parallel.DistributedDataParallel):
         raise InputError(
             "The ranks' searches would wait for each other. Tune the module first, and wrap the "
             "result in DistributedDataParallel."
         )
-    if isinstance(module_or_fn, DropIn):
-        module_or_fn = module_or_fn._dispatcher.original
-    keywords = {**(kwargs or {}), **keywords}
-    model, device = load_live_object(module_or_fn, inputs, keywords)
-    further = _further_examples(also, module_or_fn, keywords, device)
+    fn, keywords = untuned(module_or_fn), {**(kwargs or {}), **keywords}
+    model, device = load_live_object(fn, inputs, keywords)
+    example = _example(fn, inputs, keywords, device, backward)
+    further = _further_examples(also, fn, keywords, device)
+    with _own_calls(example, further, device, model.name):
+        with preserve_tensors(model.captured_tensors), status_line(Console(stderr=True)) as show:
+            example = replace(example, fn=untuned_copy(fn))
+            if isinstance(fn, torch.nn.Module):
+                # A model that is in the right mode keeps its submodules' own modes.
+                if fn.training != backward:
+                    set_mode(example)
+                materialise(example, None, None)
+            environment = describe_environment(device, None, cold=False)
+            log = SearchLog(lambda step, *_: show(f"Tuning {model.name}: {step}"))
+            try:
+                record, runner = tune_workload(
+                    example, device, environment, log, allowed.text, budget, further, Tuned
+                )
+            except Skip as skip:
+                raise InputError(
+                    f"{model.name}: {skip}. Change that, or leave out backward."
+                ) from None
+        runner.found = msgspec.json.encode((record, environment))
+        is_copy = isinstance(fn, torch.nn.Module) and not backward
+        tuned = attach(example.fn if is_copy else sharing_state(fn), runner)
+        prepare(tuned, runner)
+    return tuned
+
+
+def apply(model: _Model, plan: PlanSource | None, /, *inputs: Any, **keywords: Any) -> _Model:
+    """Change a model in place so that it runs under a plan, and return it. `None` undoes that.
+
+    `plan` is the path of a plan's JSON. With inputs, the plan is compiled and checked for a call
+    like this one at once, under torch's current flags and autocast.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"apply changes a module in place, and cannot change a {type(model).__name__}. For a "
+            "method, give the module that it belongs to."
+        )
+    if plan is None:
+        detach(model)
+    else:
+        _apply(model, model, read_plan(plan), inputs, keywords)
+    return model
+
+
+def with_plan(model: Callable[..., Any], plan: PlanSource, /, *inputs: Any, **keywords: Any) -> Any:
+    """Return what `tune` returned when it found this plan, and leave the model as it is.
+
+    That is a copy for inference, and has the model's own parameters for training.
+    """
+    found, fn = read_plan(plan), untuned(model)
+    if is_copied := isinstance(fn, torch.nn.Module) and not found.training:
+        fn = untuned_copy(fn)
+    return _apply(fn, fn if is_copied else sharing_state(fn), found, inputs, keywords)
+
+
+def _apply(
+    model: Any, target: Any, plan: Plan, inputs: Sequence[Any], keywords: Mapping[str, Any]
+) -> Any:
+    """Checks a plan against the model, and then tunes `target`, which has the model's state."""
+    runner = Runner(plan, Tuned)
+    attach(sharing_state(model), runner)  # This raises if the model lacks the plan's method.
+    if not (inputs or keywords):
+        require_weights(model, plan)
+        return attach(target, runner)
+    fn = callable_for(sharing_state(model), runner)
+    found, device = load_live_object(fn, inputs, keywords)
+    example = _example(fn, inputs, keywords, device, plan.training)
+    with _own_calls(example, [], device, found.name):
+        with preserve_tensors(found.captured_tensors):
+            runner = checked_runner(model, runner, example, device)
+        prepare(tuned := attach(target, runner), runner)
+    return tuned
+
+
+def _allowed(allow: Any) -> Allowed:
+    values = allow if isinstance(allow, list | tuple | set) else [] if allow is None else [allow]
+    return Allowed.of(
+        *(name_of_dtype(it) if isinstance(it, torch.dtype) else str(it) for it in values)
+    )
+
+
+def _example(
+    fn: Any, args: Sequence[Any], keywords: Mapping[str, Any], device: torch.device, backward: bool
+) -> Workload:
+    """The call keeps the form that the user gave it, since Dynamo compiles each form apart."""
     casting = torch.is_autocast_enabled(device.type)
+    with torch.inference_mode(False):
+        inputs = copy_of_inputs((*args, Keywords(keywords)) if keywords else args)
     autocast = torch.get_autocast_dtype(device.type) if casting else None
+    return Workload(fn, inputs, autocast=autocast, pass_="forward_backward" if backward else None)
+
+
+@contextmanager
+def _own_calls(
+    example: Workload, further: Sequence[Sequence[Any]], device: torch.device, name: str
+) -> Iterator[None]:
+    """Keeps the caller's state, and explains an error that the model raises by itself."""
     with (
         preserve_process_state(device),
         torch.no_grad(),
-        preserve_tensors(model.captured_tensors),
         torch.autocast(device.type, enabled=False),
-        status_line(Console(stderr=True)) as show,
     ):
-        copy = copy_module(module_or_fn, shared_hooks(module_or_fn))
-        workload = Workload(copy, copy_inputs(model.example_inputs), autocast=autocast)
-        if backward:
-            workload = replace(workload, pass_="forward_backward")
-        if not (backward and is_training(copy)):  # Frozen batch norms must stay in eval mode.
-            set_mode(workload)
-        materialise(workload, None, None)
-        environment = describe_environment(device, None, cold=False)
-        log = SearchLog(lambda step, *_: show(f"Tuning {model.name}: {step}"))
-        dtype = _ALLOWED_DTYPES[allow] if allow else None
         try:
-            outcome = tune_workload(workload, device, environment, log, dtype, budget, further)
-        except Skip as skip:
-            remedy = (
-                "Change that, or leave out backward" if backward else "Tune the parts around that"
-            )
-            raise InputError(f"{model.name}: {skip}. {remedy}.") from None
-        except Exception:
-            for each in (workload.inputs, *further):
-                if failure := find_eager_failure(replace(workload, inputs=each), None):
-                    raise InputError(f"Cannot run {model.name}: {failure.message}.") from None
+            yield
+        except InputError:
             raise
-    return Tuned(module_or_fn if backward else workload.fn, outcome, environment)
+        except Exception:
+            for inputs in (example.inputs, *further):
+                copy = replace(
+                    example, fn=copy_of_model(example.fn), inputs=copy_of_inputs(inputs), pass_=None
+                )
+                if failure := find_eager_failure(copy, None):
+                    raise InputError(f"Cannot run {name}: {failure.message}.") from None
+            raise
 
 
 def _further_examples(
@@ -145,8 +203,7 @@ def _further_examples(
         args, own = example if isinstance(example, tuple) else (example,), keywords
         if keywords and args and isinstance(args[-1], dict):
             args, own = args[:-1], {**keywords, **args[-1]}
-        model, found_on = load_live_object(fn, args, own)
-        if found_on != device:
+        if load_live_object(fn, args, own)[1] != device:
             raise InputError(f"The first example is on {device}. Put those in `also` there too.")
-        examples.append(copy_inputs(model.example_inputs))
+        examples.append(_example(fn, args, own, device, backward=False).inputs)
     return examples

@@ -18,19 +18,18 @@ _SOURCE_NODES = re.compile(r"\s*# Topologically Sorted Source Nodes: \[(.*?)\]")
 _BACKWARD = re.compile(r"\s*# AOT ID: .*_backward")
 _LIBRARY = re.compile(r"extern_kernels\.|torch\.ops\.|triton_tem_")
 _LAUNCH = re.compile(rf"{_LIBRARY.pattern}|cpp_fused|\w+\.run$")
-# Tuning's recipe calls a copy of the model, under this name.
+# A tuned model is traced on a copy, under this name.
 _COPY_OF_ROOT = re.compile(r"L\['module'\]((?:\.|\[).*)?")
 
 
 class InductorOrigins:
     """Watches a model being compiled, and can then mark its modules in the generated code."""
 
-    def __init__(self, root: object, known: Callable[[Node], Origin | None] | None = None) -> None:
-        """`known` gives the origins of nodes that do not come from Dynamo."""
+    def __init__(self, root: object, is_tuned: bool = False) -> None:
         modules = [*root.named_modules()] if isinstance(root, torch.nn.Module) else []
         self._by_path = {path: (path, type(module).__name__) for path, module in modules}
         self._by_id = {str(id(module)): self._by_path[path] for path, module in modules}
-        self._known = known
+        self._is_tuned = is_tuned
         self._graphs: list[tuple[dict[str, Origin | None], list[ModuleType]]] = []
 
     @contextmanager
@@ -38,7 +37,7 @@ class InductorOrigins:
         """Notes the origins in each graph that is compiled meanwhile."""
 
         def before(graph: torch.fx.Graph) -> Callable[[list[ModuleType]], None]:
-            origins = {node.name: self._origin(node) for node in graph.nodes}
+            origins = {node.name: self.origin_of(node) for node in graph.nodes}
             return lambda generated: self._graphs.append((origins, generated))
 
         with watch_inductor(before):
@@ -49,7 +48,7 @@ class InductorOrigins:
         """Runs each launch in an annotation that names the module of its last op."""
         # Dynamo gives no module to an op in the function that it started from. Without a graph
         # break, that function is the model's own.
-        outermost = self._by_path.get("") if len(self._graphs) == 1 and not self._known else None
+        outermost = self._by_path.get("") if len(self._graphs) == 1 else None
         with ExitStack() as stack:
             for origins, modules in self._graphs:
                 complete = {name: origin or outermost for name, origin in origins.items()}
@@ -57,9 +56,10 @@ class InductorOrigins:
                     stack.enter_context(_marked_launches(generated, complete))
             yield
 
-    def _origin(self, node: Node) -> Origin | None:
+    def origin_of(self, node: Node) -> Origin | None:
+        """Returns the innermost module around a node."""
         if not (stack := node.meta.get("nn_module_stack")):
-            return self._known(node) if self._known else None
+            return self._by_path.get("") if self._is_tuned and stack is not None else None
         # Each entry has a module's id, then "@" for a later call, and the code that reaches it.
         for key, (code, _) in reversed(stack.items()):
             if origin := self._by_id.get(key.partition("@")[0]):

@@ -48,8 +48,8 @@ class Prepared:
     # The rest is set only for a tuned variant.
     tuning: Tuning | None = None
     files: dict[str, bytes] = field(default_factory=dict)  # These go into the run folder.
-    # This replaces the usual check of the outputs. It returns why it failed, or else the error.
-    own_check: Callable[[], tuple[str | None, float | None]] | None = None
+    # The search has checked this very program, which replaces the usual check of the outputs.
+    is_checked: bool = False
     # It keeps this much between calls, beyond the original weights. None means that it is unknown.
     extra_memory_bytes: int | None = 0
     prepare_time_s: float | None = None  # This replaces the measured time, which has the search.

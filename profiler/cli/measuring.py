@@ -25,6 +25,7 @@ from profiler.errors import InputError
 from profiler.runs.classic import layout_for
 from profiler.runs.folder import RUN_FILE, find_run, is_abandoned, load_run
 from profiler.runs.records import Job, Params, Settings, stored_source
+from profiler.runs.tuning import Allowed
 from profiler.views.progress import progress
 from profiler.workload.sources.input_text import parse_inputs
 from profiler.workload.sources.layer_text import parse_layers
@@ -122,8 +123,8 @@ def _inputs(flagged: list[str] | None, more: list[str] | None) -> str:
 
 
 def _refuse_allow_in_training(measuring: Measuring, backward: bool) -> None:
-    if measuring.allow and backward:
-        raise InputError("--allow is for inference. In training, autocast lowers the precision.")
+    if backward and Allowed.of(*measuring.allow or ()).dtype:
+        raise InputError("A dtype in --allow is for inference. In training, use --autocast.")
 
 
 def _measure_user_model(job: Job, running: Running, measuring: Measuring, showing: Showing) -> None:

@@ -15,6 +15,7 @@ from profiler.cli.output import Depth, FormatName, FullNames, top_option
 from profiler.errors import InputError, check_seconds, unknown
 from profiler.jobs.placement import Placement
 from profiler.runs.records import Settings
+from profiler.runs.tuning import Allowed
 from profiler.views.run_page import RunBy
 from profiler.views.units import printable
 from profiler.workload.sources.input_text import dtype_name, parse_inputs
@@ -65,8 +66,11 @@ class Measuring:
         bool, typer.Option("--tune", help="Search for exact rewrites, and write the winner out.")
     ] = False
     allow: Annotated[
-        Literal["float16", "bfloat16"] | None,
-        typer.Option(help="With --tune, also tune at this lower precision."),
+        list[str] | None,
+        typer.Option(
+            metavar="float16|bfloat16|fft",
+            help="With --tune, also tune with these inexact rewrites. Repeatable.",
+        ),
     ] = None
     budget: Annotated[
         float | None,
@@ -134,7 +138,7 @@ class Measuring:
             graph=graph,
             recompile=self.recompile,
             tune=self.tune,
-            allow=self.allow,
+            allow=Allowed.of(*self.allow or ()).text,
             budget=self.budget,
             processes=self.processes,
             also=also or None,

@@ -108,10 +108,8 @@ class CaseRunner:
         """Makes one warmed call of a case, for a profiler that runs this process."""
         call_for_counters(self._spec(request, lambda progress: None))
 
-    def _rerun(self, request: CaseRequest, emitted_source: str | None) -> tuple[list[str], bytes]:
-        again = CaseRequest(
-            request.params, request.variant, repeat=1, emitted_source=emitted_source
-        )
+    def _rerun(self, request: CaseRequest, plan: str | None) -> tuple[list[str], bytes]:
+        again = CaseRequest(request.params, request.variant, repeat=1, plan=plan)
         program = [sys.executable, "-c", _COUNTED_PROGRAM, *sys.path]
         return program, msgspec.json.encode((self._job, again))
 
@@ -139,11 +137,11 @@ class CaseRunner:
 
     def _tuning_backend(self, request: CaseRequest, on_progress: OnProgress) -> Backend:
         # Tuning imports much more of torch, which other runs should not have to wait for.
-        from profiler.tuning.backend import emitted_backend, tuning_backend
-        from profiler.tuning.search_log import SearchLog
+        from profiler.tuning.search.log import SearchLog
+        from profiler.tuning.variant import planned_backend, tuning_backend
 
         if request.repeat:
-            return emitted_backend(request.emitted_source)
+            return planned_backend(request.plan)
 
         def on_step(step: str, time_limit_s: float | None, latest: list[Try]) -> None:
             on_progress(Progress(f"tuning: {step}", time_limit_s, latest))

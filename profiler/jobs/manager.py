@@ -142,9 +142,7 @@ def _measure_remaining(
         store()
     for repeat in range(1, max_processes(run)):
         remaining = {
-            case.key: replace(
-                requests[case.key], repeat=repeat, emitted_source=_emitted(folder, case)
-            )
+            case.key: replace(requests[case.key], repeat=repeat, plan=_plan_of(folder, case))
             for case in run.cases
             if needs_repeat(run, case)
         }
@@ -155,6 +153,6 @@ def _measure_remaining(
     return any_built
 
 
-def _emitted(folder: Path, case: Case) -> str | None:
-    name = case.tuning and case.tuning.file
+def _plan_of(folder: Path, case: Case) -> str | None:
+    name = case.tuning and case.tuning.plan
     return (folder / Path(name).name).read_text(encoding="utf-8") if name else None

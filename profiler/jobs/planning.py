@@ -47,7 +47,7 @@ def _chosen_variants(
 ) -> list[str]:
     for name in job.variants:
         if name not in variants and name.startswith(TUNED):
-            raise InputError(f"The variant {name!r} needs --tune, and a lower precision --allow.")
+            raise InputError(f"The variant {name!r} needs --tune, and an inexact one --allow.")
         if name not in variants:
             raise unknown("variant", name, variants)
     defaults = scenario.default_variants or [

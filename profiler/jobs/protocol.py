@@ -23,7 +23,7 @@ class CaseRequest(msgspec.Struct):
     tuning_elapsed_s: float = 0
     # A repeat only times the case. Each round of repeats gets fresh processes.
     repeat: int = 0
-    emitted_source: str | None = None  # A tuned case is repeated by applying its emitted file.
+    plan: str | None = None  # A tuned case is repeated by applying its plan's JSON.
 
 
 class Ready(msgspec.Struct, tag=True):

@@ -20,6 +20,7 @@ from profiler.measure.inspection import Inspector
 from profiler.measure.new_shape import new_shape_seconds
 from profiler.measure.output_check import check_outputs, check_required_kernels
 from profiler.runs.records import BUSY_WAIT_SHARE, Case
+from profiler.runs.tuning import Allowed
 from profiler.workload.building import build_workload
 
 _MAX_REPEAT_S = 1  # More samples would add little, since processes differ by more than they do.
@@ -62,10 +63,11 @@ def measure_case(
             files = {spec.trace_name: trace_file.read_bytes(), **prepared.files}
 
         on_stage(Stage.CHECKING)
-        if prepared.own_check:
-            check = CheckResult(*prepared.own_check())
+        if prepared.tuning and prepared.is_checked:
+            check = CheckResult(None, prepared.tuning.relative_error)
         else:
-            check = check_outputs(outputs, spec, prepared.tuning.allow if prepared.tuning else None)
+            allowed = Allowed.of(prepared.tuning.allow if prepared.tuning else None)
+            check = check_outputs(outputs, spec, allowed.dtype)
         if check.only_dtypes_differ and prepared.why_other_dtypes:
             return case.without_figures("skipped", prepared.why_other_dtypes), {}
         failure = check.failure or check_required_kernels(case, workload.must_run)

@@ -28,6 +28,6 @@ class CaseSpec:
     limits: TimingLimits
     gpu_health: GpuHealth | None
     trace_name: str
-    # Given a tuned case's emitted file, this returns a program that calls the case once in another
+    # Given a tuned case's plan as JSON, this returns a program that calls the case once in another
     # process, and the content of the file that is its last argument.
     rerun: Callable[[str | None], tuple[list[str], bytes]]

@@ -78,8 +78,8 @@ def _counters(
         return {}
     if not (launches := launches_to_count(trace, kernel_rows(trace), steps)):
         return {}
-    emitted = prepared.tuning and prepared.files.get(prepared.tuning.file or "")
-    program, job = spec.rerun(emitted.decode() if emitted else None)
+    plan = prepared.tuning and prepared.files.get(prepared.tuning.plan or "")
+    program, job = spec.rerun(plan.decode() if plan else None)
     timeout_s = _COUNTERS_TIMEOUT_S + 2 * (case.first_call_us or 0) / 1e6
     torch.cuda.empty_cache()
     try:

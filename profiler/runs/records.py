@@ -57,9 +57,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def tuned_variants(self) -> dict[str, str | None]:
-        """The variants that --tune adds, each with the lower precision that it may use."""
-        lower = {f"{TUNED}_{self.allow}": self.allow} if self.allow else {}
-        return {TUNED: None, **lower} if self.tune else {}
+        """The variants that --tune adds, each with what it may use beyond the exact rewrites."""
+        inexact = {f"{TUNED}_{self.allow.replace(',', '_')}": self.allow} if self.allow else {}
+        return {TUNED: None, **inexact} if self.tune else {}
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):

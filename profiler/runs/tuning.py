@@ -1,8 +1,40 @@
 """What tuning found, as a run records it. docs/formats.md describes each key."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
+
+from profiler.errors import InputError, unknown
+
+_DTYPES, _INEXACT_REWRITES = ("float16", "bfloat16"), ("fft",)
+
+
+class Allowed(NamedTuple):
+    """What a search may use beyond the exact rewrites."""
+
+    dtype: str | None = None
+    rewrites: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, *texts: str | None) -> "Allowed":
+        """Reads names that are separated by commas. Raises InputError for any other."""
+        names = {name.strip() for text in texts if text is not None for name in text.split(",")}
+        if others := names - {*_DTYPES, *_INEXACT_REWRITES}:
+            raise unknown("value for allow", min(others), [*_DTYPES, *_INEXACT_REWRITES])
+        if names >= {*_DTYPES}:
+            raise InputError("Allow float16 or bfloat16, not both.")
+        dtype = next((name for name in _DTYPES if name in names), None)
+        return cls(dtype, tuple(name for name in _INEXACT_REWRITES if name in names))
+
+    @property
+    def text(self) -> str | None:
+        """The form that a run records."""
+        return ",".join(filter(None, [self.dtype, *self.rewrites])) or None
+
+
+def plan_name(python_file: str) -> str:
+    """Returns the name of the JSON that goes with a file such as tuned_002.py."""
+    return f"plan{python_file.removeprefix('tuned').removesuffix('.py')}.json"
 
 
 class Try(msgspec.Struct, kw_only=True):
@@ -36,6 +68,14 @@ class TunedLayer(msgspec.Struct, kw_only=True):
     moved_to_tf32: bool
 
 
+class UntunedLayer(msgspec.Struct, kw_only=True):
+    """Convolutions that no rewrite could reach."""
+
+    layer: str
+    count: int
+    reason: str
+
+
 class Tuning(msgspec.Struct, kw_only=True):
     """The record of the search for one example."""
 
@@ -67,6 +107,12 @@ class Tuning(msgspec.Struct, kw_only=True):
     # These are the forward pass's part of a step.
     original_forward_us: float | None = None
     tuned_forward_us: float | None = None
+    live_weights: bool = False  # Without this, a plan for inference and its recipe froze them.
+    plan: str | None = None  # The file that holds the plan as JSON.
+    compile_s: float | None = None  # Inductor took this long for the winner.
+    weights_us: float | None = None  # Each call spends this long on preparing the weights.
+    left_as_written: list[UntunedLayer] = []
+    fallbacks: dict[str, int] = {}  # These count the user's calls that ran in a slower way.
 
     @property
     def used(self) -> list[str]:

@@ -1,1 +1,1 @@
-"""Searches for rewrites that make a call faster, checks them, and emits the winner as a file."""
+"""Searches for a plan of rewrites that makes a call faster, checks it, and applies it."""

@@ -1,45 +1,49 @@
-"""What a trace of a winning plan needs: its modules marked, and its call without the CUDA graph."""
+"""What a trace of a tuned model needs: its modules marked, and its call without CUDA graphs."""
 
 import ast
-import inspect
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
-
-from torch.fx import GraphModule
 
 from profiler.backends.inductor_origins import InductorOrigins
 from profiler.backends.marking import Origin, marked
-from profiler.tuning.final_race import Winner
-from profiler.tuning.rewrites.cuda_graph import cuda_graph
-from profiler.tuning.runtime.origins import ORIGIN
+from profiler.tuning.runtime.inference_pass import RewrittenGraph
+from profiler.tuning.runtime.program import Program
 from profiler.workload.passes import Call
 
 
-def plan_origins(module: object) -> InductorOrigins:
-    """Returns a watcher for the plans that a search compiles."""
-    return InductorOrigins(module, lambda node: node.meta.get(ORIGIN))
+@contextmanager
+def marking(program: Program, origins: InductorOrigins) -> Iterator[None]:
+    """Runs the ops of a program's graphs in annotations that name their modules."""
+    built = [it for region in program.tracer.regions for it in region.compiled.values()]
+    with ExitStack() as stack:
+        stack.enter_context(origins.marking())
+        for each in built:
+            if isinstance(each, RewrittenGraph):
+                stack.enter_context(_marked_graph(each.graph, origins))
+                stack.enter_context(_marked_graph(each.weights_graph, origins))
+        yield
 
 
-def mark_plan(winner: Winner, compiled: InductorOrigins) -> AbstractContextManager[None]:
-    """Returns a context in which the winner's ops run in annotations that name their modules."""
-    function: Any = inspect.unwrap(winner.program.fn)
-    graph = getattr(function, "__self__", None)
-    if not isinstance(graph, GraphModule):
-        return compiled.marking()
-    origins = {node.name: node.meta.get(ORIGIN) for node in graph.graph.nodes}
+def without_cuda_graphs(program: Program, call: Call) -> Any:
+    """Makes a call in which each op launches its own kernels."""
+    failures = {each: each.failure for each in program.graphed}
+    try:
+        for each in failures:
+            each.failure = "it is being traced"
+        return call()
+    finally:
+        for each, failure in failures.items():
+            each.failure = failure
+
+
+def _marked_graph(graph: Any, origins: InductorOrigins) -> Any:
+    by_name = {node.name: origins.origin_of(node) for node in graph.graph.nodes}
 
     def origin_of(statement: ast.stmt) -> Origin | None:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call()):
-                return origins.get(name)
+                return by_name.get(name)
         return None
 
-    return marked(function.__func__, graph.code, origin_of)
-
-
-def without_cuda_graph(winner: Winner) -> Call | None:
-    """Returns the call that the winner's CUDA graph captured, if it has one."""
-    if [*winner.plan.call_rewrites[-1:]] != [cuda_graph]:
-        return None
-    return partial(vars(winner.program.fn)["__wrapped__"], *winner.captured.examples)
+    return marked(graph.forward.__func__, graph.code, origin_of)

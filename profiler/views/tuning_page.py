@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 
 from profiler.runs.records import Case
-from profiler.runs.tuning import Try, TunedLayer, Tuning
+from profiler.runs.tuning import Allowed, Try, TunedLayer, Tuning
 from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
 from profiler.views.tables import Detail
@@ -22,7 +22,11 @@ def tuning_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> l
     if tuning.file:
         arguments = "module, x" if tuning.training else "module.eval(), x"
         use = f"from {tuning.file.removesuffix('.py')} import apply\nfast = apply({arguments})"
-        blocks.append(Code(use, f"To use it, copy {tuning.file} from the run folder"))
+        if tuning.plan:
+            use = f'profiler.apply({arguments.replace(", x", "")}, "{tuning.plan}", x)'
+        blocks.append(
+            Code(use, f"To use it, copy {tuning.plan or tuning.file} from the run folder")
+        )
     return blocks
 
 
@@ -32,11 +36,11 @@ def _example_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) ->
         blocks.append(_side_by_side(tuning, tuning.original_us, tuning.recipe_us))
     blocks += _step_table(tuning)
     blocks += [Line(text, "plain") for text in _costs(tuning)]
-    purpose = "For training" if tuning.training else "For inference only"
+    purpose = "For training" if tuning.training else "For inference, under no_grad"
     search = f"{purpose}. {len(tuning.tries)} tries took {units.rough_time(tuning.seconds)}."
     if tuning.untried:
         search += f" The budget of {tuning.budget_s:.3g} s left {tuning.untried} more untried."
-    blocks += map(Line, [search, *tuning.notes])
+    blocks += map(Line, [search, *tuning.notes, *_exceptions(tuning, detail)])
     layers = sorted(tuning.layers, key=lambda layer: -layer.count * (layer.original_us or 0))
     if layers:
         blocks.append(_layers(layers[: detail.top], tuning.training))
@@ -53,9 +57,19 @@ def _example_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) ->
     return blocks
 
 
+def _exceptions(tuning: Tuning, detail: Detail) -> list[str]:
+    """Names the convolutions and the calls that did not get the plan."""
+    left = tuning.left_as_written
+    lines = [f"Left as written: {it.count} of {it.layer}, since {it.reason}." for it in left]
+    if detail.top and len(lines) > detail.top:
+        lines[detail.top :] = [f"{len(lines) - detail.top} more layers were left as written."]
+    calls = tuning.fallbacks.items()
+    return lines + [f"{units.plural(count, 'call')} ran {text}." for text, count in calls]
+
+
 def _side_by_side(tuning: Tuning, eager_us: float, recipe_us: float) -> Table:
     times = {"eager": eager_us, "the recipe": recipe_us}
-    freezing = "" if tuning.training else "freezing, "
+    freezing = "" if tuning.training or tuning.live_weights else "freezing, "
     if tuning.tuned_us and not tuning.kept_original:
         times["tuned"] = tuning.tuned_us
     return Table(
@@ -102,7 +116,7 @@ def gains_table(cases: Sequence[Case], name: Callable[[Case], str], detail: Deta
         Column("file", [it.file or "" for _, it in shown], "word", spare=1),
     ]
     more = f"{len(tuned) - len(shown)} more. " if len(shown) < len(tuned) else ""
-    purpose = "training" if any(it.training for _, it in tuned) else "inference only"
+    purpose = "training" if any(it.training for _, it in tuned) else "inference"
     caption = f"Tuned against the original, for {purpose}"
     tries = "Pick a case for its tries." if detail.in_browser else "--by tuning lists the tries."
     return [Table(columns, caption), Line(more + tries)] if tuned else []
@@ -138,11 +152,15 @@ def _costs(tuning: Tuning) -> list[str]:
         return []
     memory = " → ".join(map(units.size, [tuning.original_memory_bytes, tuning.tuned_memory_bytes]))
     against = "the original" if tuning.reference in (None, "original") else tuning.reference
-    lines = [
-        f"Peak memory {memory}. Relative error {tuning.relative_error:.2g} against {against}, "
-        f"on {'the example and ' if tuning.inputs else ''}fresh inputs."
-    ]
-    if tuning.training:
+    lines = (
+        [f"Peak memory {memory}."]
+        if tuning.relative_error is None
+        else [
+            f"Peak memory {memory}. Relative error {tuning.relative_error:.2g} against {against}, "
+            f"on {'the example and ' if tuning.inputs else ''}fresh inputs."
+        ]
+    )
+    if tuning.training and tuning.relative_error is not None:
         lines = [
             *_more_memory(tuning.original_memory_bytes, tuning.tuned_memory_bytes),
             f"Outputs, gradients and buffers have a median error of {tuning.relative_error:.2g} "
@@ -150,10 +168,15 @@ def _costs(tuning: Tuning) -> list[str]:
         ]
     if tuning.rewrites:
         lines.append(f"The whole call: {', '.join(tuning.rewrites)}.")
-    if lowered := _count(
-        tuning.layers, lambda it: f"lower_precision {tuning.allow}" in it.rewrites
-    ):
-        lines.append(f"Lower precision: {tuning.allow} in {lowered}.")
+    if tuning.weights_us:
+        lines.append(
+            f"Preparing the live weights takes {units.duration(tuning.weights_us)} a call."
+        )
+    dtype = Allowed.of(tuning.allow).dtype
+    if lowered := _count(tuning.layers, lambda it: f"lower_precision {dtype}" in it.rewrites):
+        lines.append(f"Lower precision: {dtype} in {lowered}.")
+    if tuning.allow and (spectra := _count(tuning.layers, lambda it: "fft" in it.rewrites)):
+        lines.append(f"Not exact: fft in {spectra}. Its error follows the whole image.")
     if moved := _count(tuning.layers, lambda layer: layer.moved_to_tf32):
         lines.append(f"Moved from float32 onto TF32: {moved}. --tf32 off forbids that.")
     return lines

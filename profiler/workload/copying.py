@@ -1,7 +1,7 @@
 """Copies of a user's module and inputs, so that measuring never changes the originals."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +10,11 @@ from torch.nn.parameter import UninitializedBuffer, is_lazy
 from profiler.torch_compat import compile_like, map_tensors
 
 
-def copy_module(fn: Callable[..., Any], shared: Mapping[int, object] = {}) -> Callable[..., Any]:
+def copy_module(fn: Callable[..., Any], memo: dict[int, Any] | None = None) -> Callable[..., Any]:
     """Deep-copies a module, including the tensors that torch refuses to copy.
 
     These are lazy buffers, and the computed weights of the older weight_norm and spectral_norm.
-    The objects in `shared`, by their ids, are not copied.
+    `memo` is that of `deepcopy`.
     """
     modules = list(fn.modules()) if isinstance(fn, torch.nn.Module) else []
     values = [value for module in modules for value in vars(module).values()]
@@ -23,7 +23,8 @@ def copy_module(fn: Callable[..., Any], shared: Mapping[int, object] = {}) -> Ca
     for buffer in filter(is_lazy, (each for m in modules for each in m.buffers(recurse=False))):
         copies[id(buffer)] = UninitializedBuffer()
         copies[id(buffer)].data = torch.empty(0, dtype=buffer.dtype, device=buffer.device)
-    memo = {**copies, **shared}
+    memo = {} if memo is None else memo
+    memo.update(copies)
     result = copy.deepcopy(fn, memo)
     for module in modules:
         if isinstance(copied := memo.get(id(module)), torch.nn.Module):

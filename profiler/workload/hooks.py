@@ -16,10 +16,10 @@ def module_hooks(
     """Calls `enter(path, module, inputs)` before each module runs, and `leave` after it.
 
     Scripted modules refuse hooks, so they are left out. So is what lies inside a tuned module,
-    which a hook would make run the original, and a compiled one, which would compile again.
+    which a hook would make run uncompiled, and a compiled one, which would compile again.
     """
     modules = [*fn.named_modules()] if isinstance(fn, torch.nn.Module) else []
-    tuned = [module for _, module in modules if hasattr(type(module), "_runs_as_a_whole")]
+    tuned = [module for _, module in modules if hasattr(type(module), "_fuseprof_runners")]
     inside = {inner for module in tuned for inner in module.modules() if inner is not module}
     compiled = [module for _, module in modules if is_compiled(module)]
     inside.update(inner for module in compiled for inner in module.modules())

@@ -6,15 +6,9 @@ import pytest
 import torch
 
 import profiler
-from profiler.backends.inductor_origins import launch_origins
-from profiler.tuning.final_race import Winner
-from profiler.tuning.rewrites.inductor import inductor
-from profiler.tuning.rewrites.layout import channels_last
-from profiler.tuning.runtime.capture import capture
-from profiler.tuning.runtime.matching import find_layers
-from profiler.tuning.runtime.plan import Plan
-from profiler.tuning.runtime.program import build_program
-from profiler.tuning.tracing import mark_plan, plan_origins
+from profiler.backends.inductor_origins import InductorOrigins, launch_origins
+from profiler.tuning.tracing import marking
+from tests.tuning.support import COMPILED, TRACED, program_of, tuned_copy
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 
@@ -49,24 +43,22 @@ def test_compiled_kernels_have_their_modules(breaks):
     assert (last.type, last.parent_types) == ("ReLU", ["Block"])
 
 
-@pytest.mark.parametrize("rewrites", [[], pytest.param([inductor], marks=needs_compiler)])
+@pytest.mark.parametrize("rewrites", [TRACED, pytest.param(COMPILED, marks=needs_compiler)])
 @torch.no_grad()
 def test_a_plans_ops_have_their_modules_only_while_they_are_marked(rewrites):
     module = net()
-    captured, origins = capture(module, [X]), plan_origins(module)
-    layers = {match.layer.key: [(channels_last,)] for match in find_layers(captured.graph)}
-    plan = Plan(layers, rewrites, [X.shape])
+    tuned, origins = tuned_copy(module, X, call_rewrites=rewrites), InductorOrigins(module, True)
     with origins.watching():
-        program = build_program(captured, plan)
+        tuned(X)
 
     def flops():
         with torch.profiler.profile(record_shapes=True) as recording:
-            torch.testing.assert_close(program(X), module_output)
+            torch.testing.assert_close(tuned(X), module_output)
         rows = profiler.read_trace(recording, by="module").rows
         return {row.name: row.flops for row in rows if row.flops}
 
     module_output = module(X)
-    with mark_plan(Winner(plan, program, captured, 0, 0), origins):
+    with marking(program_of(tuned), origins):
         assert flops() == FLOPS
     assert flops() == {"(unattributed)": sum(FLOPS.values())}
 

@@ -54,7 +54,7 @@ def test_resume_leaves_a_case_of_an_older_release_as_it_is():
     assert (case["median_us"], case["process_medians_us"]) == (run["cases"][0]["median_us"], [])
 
 
-def test_a_tuned_case_is_repeated_from_its_emitted_file():
+def test_a_tuned_case_is_repeated_from_its_plan():
     layer = "Conv2d(8, 8, 31, padding=15, groups=8)"
     options = ["--tune", "--variants=tuned", "--processes=2", "--device=cpu", "--max-time=0.05"]
     tuned = by_variant(cli_json("layer", layer, "--input=2x8x40x31", *options))["tuned"]

@@ -114,9 +114,9 @@ def test_frozen_runs_under_autocast_and_in_two_processes():
 def test_ops_on_the_benchmark_thread_are_recorded():
     Path("net.py").write_text(
         "import torch\n"
-        "from profiler.tuning.rewrites.autotune import cudnn_benchmark\n"
+        "from profiler.tuning.runtime.autotuning import with_cudnn_benchmark\n"
         "x, weight = (torch.randn(8, 8, n, n, device='cuda') for n in (16, 3))\n"
-        "run = cudnn_benchmark(lambda x: [torch.conv2d(x, weight)], [x])\n"
+        "run = with_cudnn_benchmark(lambda x: [torch.conv2d(x, weight)], x.device)\n"
         "def net(x):\n    return run(x)\n"
     )
     options = ["--input=8x8x16x16", "--variants=eager", "--max-time=0.05"]

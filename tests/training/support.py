@@ -7,19 +7,15 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import profiler
+from profiler.tuning.layer import convolve
+from profiler.tuning.rewrite import LayerRewrite, Pass
 from profiler.tuning.rewrites.adjoint import adjoint
 from profiler.tuning.rewrites.fft import fft
 from profiler.tuning.rewrites.layout import channels_last
-from profiler.tuning.runtime.layer import convolve
-from profiler.tuning.runtime.plan import Plan, plan_key
-from profiler.tuning.runtime.rewrite import LayerRewrite, Pass
-from profiler.tuning.training.pass_search import count_passes
-from profiler.tuning.training.steps import TrainingStep
-from profiler.tuning.training_runtime.step import compile_step, graph_step
-from profiler.tuning.training_runtime.trainable import apply_training_plans
-from profiler.workload.scenario import Workload
+from tests.tuning import support
+from tests.tuning.support import COMPILED, DEVICE, GRAPHED, sites_in
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEPS = {
     Pass.OUTPUT: ((fft,),),
     Pass.INPUT_GRADIENT: ((adjoint,), (channels_last,)),
@@ -47,20 +43,15 @@ class Net(nn.Module):
         return self.head(x.view(len(x), -1))
 
 
-def sites_of(module, x):
-    workload = Workload(copy.deepcopy(module), (x,), pass_="forward_backward")
-    return [*dict.fromkeys(site for site, _ in count_passes(TrainingStep(workload)))]
-
-
 def site_of_layer(conv, x):
-    [site] = sites_of(conv, x)
+    [site] = sites_in(conv, x.detach())
     return site
 
 
-def plan_for(net, x, *call_rewrites):
-    layers = [site.as_layer()[0] for site in sites_of(net, x)]
-    table = {plan_key(layer, name): STEPS[name] for layer in layers for name in Pass}
-    return Plan(table, call_rewrites, [x.shape], tolerance=1e-6)
+def plan_for(net, x, *call_rewrites, steps=STEPS):
+    return support.plan_for(
+        net, x.detach(), call_rewrites=call_rewrites, steps=steps, training=True
+    )
 
 
 def twins(*call_rewrites, device="cpu", dtype=torch.float64, **options):
@@ -68,24 +59,18 @@ def twins(*call_rewrites, device="cpu", dtype=torch.float64, **options):
     torch.manual_seed(0)
     net, x = Net(**options).to(device, dtype), torch.randn(6, 3, 8, 8, device=device, dtype=dtype)
     twin = copy.deepcopy(net)
-    return net, apply_training_plans(twin, [plan_for(net, x, *call_rewrites)]), twin, x
+    return net, profiler.with_plan(twin, plan_for(net, x, *call_rewrites)), twin, x
 
 
 def twins_of(net, *call_rewrites, device="cpu"):
-    """Returns `net` in float64, a tuned stand-in for its twin, and an input of two channels."""
+    """Returns `net` in float64, a tuned copy of it, and an input of two channels."""
     net, x = net.to(device, torch.float64), torch.randn(2, 2, 4, 4).to(device, torch.float64)
-    return net, apply_training_plans(copy.deepcopy(net), [plan_for(net, x, *call_rewrites)]), x
+    return net, profiler.apply(copy.deepcopy(net), plan_for(net, x, *call_rewrites)), x
 
 
 def compiling_rewrites(device):
     """Returns the call rewrites that compile a step and, on a GPU, capture it in CUDA graphs."""
-    return [compile_step, graph_step] if device == "cuda" else [compile_step]
-
-
-def skip_code_generation(monkeypatch):
-    """Leaves Dynamo and AOTAutograd to compile a step, which saves many seconds of C++."""
-    backend = torch._dynamo.lookup_backend("aot_eager")
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, inputs, _: backend(graph, inputs))
+    return GRAPHED if device == "cuda" else COMPILED
 
 
 def state_of(module):

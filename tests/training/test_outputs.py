@@ -10,11 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from tests.training.support import (
     assert_trains_alike,
     compiling_rewrites,
-    skip_code_generation,
     twins_of,
 )
+from tests.tuning.support import program_of, skip_code_generation
 
-pytestmark = pytest.mark.filterwarnings("error:.*tuned module")
+# A graph whose outputs share memory is not captured.
+pytestmark = pytest.mark.filterwarnings("error:The tuned model runs (?!without its CUDA graph)")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -57,11 +58,11 @@ def test_an_output_gets_the_gradient_of_those_that_were_made_from_it(tune):
     net, tuned, x = tune(Heads())
 
     def train(module):
-        kept = []
-        module.body[1].register_forward_hook(lambda module, inputs, y: kept.append(y))
+        module.kept = {}  # A hook that belongs to the model is compiled with it.
+        module.body[1].register_forward_hook(lambda _, inputs, y: module.kept.update(y=y))
         features, first, second, _ = module(x)
         loss = first.square().sum() + features.sum() + second.sum()
-        found = torch.autograd.grad(loss, [features, kept[0]], retain_graph=True)
+        found = torch.autograd.grad(loss, [features, module.kept["y"]], retain_graph=True)
         features.register_hook(torch.neg)
         loss.backward()
         return found
@@ -78,7 +79,7 @@ def test_a_graph_is_cut_only_where_an_output_goes_into_another(tune):
     for kind, parts in [(Leaves, 1), (Heads, 2)]:
         _, tuned, x = tune(kind())
         tuned(x)
-        assert [len(it.graphed) for it in tuned._dispatcher._programs.values()] == [parts]
+        assert [len(it.compiled) for it in program_of(tuned).tracer.regions] == [parts]
 
 
 class Filled(nn.Module):

@@ -8,8 +8,11 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import profiler
-from profiler.tuning.generated import SWITCH, is_generated
-from profiler.tuning.rewrites import LAYER_REWRITES
+from profiler.runs.tuning import Allowed
+from profiler.tuning.checks.comparison import WrongResult
+from profiler.tuning.checks.layer_check import LayerCheck
+from profiler.tuning.rewrite import Pass, is_exact, is_generated
+from profiler.tuning.rewrites import REWRITES
 from profiler.tuning.rewrites.adjoint import adjoint, flip_weight
 from profiler.tuning.rewrites.bias import bias_as_channel
 from profiler.tuning.rewrites.depth import stack_depth, sum_over_depth
@@ -22,13 +25,14 @@ from profiler.tuning.rewrites.overlap_add import overlap_add
 from profiler.tuning.rewrites.padding import pad_channels
 from profiler.tuning.rewrites.space_to_depth import space_to_depth
 from profiler.tuning.rewrites.subpixel import subpixel
-from profiler.tuning.runtime.rewrite import Pass, is_exact
-from profiler.tuning.training.pass_search import pass_candidates
-from profiler.tuning.training_runtime.convolutions import PlannedConvolution
-from profiler.tuning.training_runtime.host_time import with_less_host_time
-from profiler.tuning.training_runtime.pass_check import PassCheck
-from profiler.tuning.training_runtime.passes import LayerPass
-from tests.training.support import DEVICE, site_of_layer, spoil
+from profiler.tuning.runtime.choosing import check_steps
+from profiler.tuning.runtime.convolutions import PlannedConvolution
+from profiler.tuning.runtime.host_time import with_less_host_time
+from profiler.tuning.runtime.passes import LayerPass
+from profiler.tuning.search.candidates import candidates
+from profiler.tuning.search.generated import SWITCH
+from tests.training.support import site_of_layer, spoil
+from tests.tuning.support import DEVICE
 from tests.tuning.test_rewrites import chains
 
 LAST = (channels_last,)
@@ -51,7 +55,7 @@ REWRITTEN = [
 
 def test_every_rewrite_that_can_train_in_float64_is_listed():
     listed = {step[0].name for _, steps in REWRITTEN for step in steps}
-    unlisted = {it.name for it in LAYER_REWRITES if not it.generated} - listed
+    unlisted = {it.name for it in REWRITES.values() if not it.generated} - listed
     of_one_gradient = {"adjoint", "flip_weight"}
     assert unlisted == of_one_gradient | {"cudnn_fused", "fold_batch_norm", "lower_precision"}
 
@@ -61,7 +65,7 @@ def test_gradcheck_holds_a_rewrite(conv, steps):
     torch.manual_seed(0)
     x = torch.randn(2, conv.in_channels, *[5] * len(conv.stride), dtype=torch.float64)
     site = site_of_layer(conv.double(), x)
-    planned = PlannedConvolution(site, *site.as_layer(), dict.fromkeys(Pass, tuple(steps)))
+    planned = PlannedConvolution(site, dict.fromkeys(Pass, tuple(steps)))
     operands = x.requires_grad_(), conv.weight, conv.bias
     torch.testing.assert_close(planned(*operands), conv(x), check_stride=True)
     assert torch.autograd.gradcheck(planned, operands, fast_mode=True)
@@ -73,13 +77,13 @@ def test_gradcheck_holds_a_rewrite(conv, steps):
 def test_any_candidate_of_any_pass_is_right(chain, name, choice):
     conv, x = chain[0].conv, chain[1][0].requires_grad_()
     site = site_of_layer(conv, x)
-    layer, y = site.as_layer()
-    options = pass_candidates(layer, name)
+    layer = site.layer
+    options = candidates(layer, Allowed.of("fft"), name)
     if name == Pass.INPUT_GRADIENT:
         options += [((adjoint,),), ((adjoint,), (flip_weight,))] * len(options)
     steps = options[choice % len(options)]
     assume(is_exact(layer, steps))
-    planned = PlannedConvolution(site, layer, y, dict.fromkeys(Pass, ()) | {name: steps})
+    planned = PlannedConvolution(site, dict.fromkeys(Pass, ()) | {name: steps})
     leaves, grad = [x, *conv.parameters()], torch.randn_like(conv(x))
     ours, theirs = planned(x, conv.weight, conv.bias), conv(x)
     torch.testing.assert_close(
@@ -101,13 +105,15 @@ def test_generated_kernels_serve_every_pass_of_a_depthwise_layer(monkeypatch, co
     pytest.importorskip("triton")
     monkeypatch.setenv(SWITCH, "1")
     site = site_of_layer(conv.to(DEVICE), torch.randn(3, 2, *size, device=DEVICE))
-    layer, y = site.as_layer()
-    check = PassCheck(layer)
+    layer = site.layer
     for name in Pass:
-        kernels = {s[-1][0]: s for s in filter(is_generated, pass_candidates(layer, name))}
+        kernels = {
+            s[-1][0]: s for s in filter(is_generated, candidates(layer, Allowed.of("fft"), name))
+        }
         assert kernels
         for steps in kernels.values():
-            assert check.error(LayerPass(site, layer, y, name, steps)) <= check.tolerance
+            check = LayerCheck(layer, name)
+            assert check_steps(check, name, steps) <= check.tolerance(steps)
 
 
 def test_the_tables_show_a_generated_weight_gradient(monkeypatch):
@@ -115,9 +121,9 @@ def test_the_tables_show_a_generated_weight_gradient(monkeypatch):
     monkeypatch.setenv(SWITCH, "1")
     conv, x = nn.Conv2d(2, 2, 3, groups=2).to(DEVICE), torch.randn(3, 2, 6, 6, device=DEVICE)
     site, name = site_of_layer(conv, x), Pass.WEIGHT_GRADIENT
-    layer, y = site.as_layer()
-    layer_pass = LayerPass(site, layer, y, name, pass_candidates(layer, name)[0])
-    grad = torch.ones(y.shape, device=DEVICE)
+    layer = site.layer
+    layer_pass = LayerPass(site, name, candidates(layer, Allowed.of("fft"), name)[0])
+    grad = torch.ones(site.y.shape, device=DEVICE)
     with torch.profiler.profile(record_shapes=True) as recorded:
         layer_pass(grad, x)
     [row] = profiler.read_trace(recorded, by="conv").rows
@@ -127,7 +133,7 @@ def test_the_tables_show_a_generated_weight_gradient(monkeypatch):
 def test_a_gradients_graph_has_no_forward_pass_and_copies_no_unread_operand():
     site = site_of_layer(nn.Conv2d(2, 2, 3), torch.randn(2, 2, 6, 6))
     for name in (Pass.INPUT_GRADIENT, Pass.WEIGHT_GRADIENT):
-        code = LayerPass(site, *site.as_layer(), name, (LAST,))._graph.code
+        code = LayerPass(site, name, (LAST,))._graph.code
         assert ("convolution.default" in code, code.count("aten.clone")) == (False, 1)
 
 
@@ -135,7 +141,7 @@ def test_gradcheck_holds_the_adjoint_with_a_flipped_weight():
     conv = nn.Conv2d(4, 6, (3, 2), padding=(1, 0), dilation=(2, 1), groups=2).double()
     x = torch.randn(2, 4, 6, 5, dtype=torch.float64, requires_grad=True)
     site, flipped = site_of_layer(conv, x), {Pass.INPUT_GRADIENT: ((adjoint,), (flip_weight,))}
-    planned = PlannedConvolution(site, *site.as_layer(), dict.fromkeys(Pass, ()) | flipped)
+    planned = PlannedConvolution(site, dict.fromkeys(Pass, ()) | flipped)
     assert torch.autograd.gradcheck(planned, (x, conv.weight, conv.bias), fast_mode=True)
 
 
@@ -150,10 +156,12 @@ def test_a_small_depthwise_layers_output_and_input_gradient_are_one_op_each(monk
     monkeypatch.setenv(SWITCH, "1")
     conv = nn.Conv2d(2, 2, 3, padding=1, groups=2, bias=False).to(DEVICE)
     site = site_of_layer(conv, x := torch.randn(1, 2, 4, 4, device=DEVICE))
-    layer, y = site.as_layer()
+    layer = site.layer
     for name in (Pass.OUTPUT, Pass.INPUT_GRADIENT):
-        steps = next(it for it in pass_candidates(layer, name) if "contiguous" in it[-1])
-        ops = ops_run_by(LayerPass(site, layer, y, name, steps), (x, conv.weight))
+        steps = next(
+            it for it in candidates(layer, Allowed.of("fft"), name) if "contiguous" in it[-1]
+        )
+        ops = ops_run_by(LayerPass(site, name, steps), (x, conv.weight))
         assert ops == ["fuseprof::depthwise_convolution"]
 
 
@@ -171,6 +179,6 @@ def test_a_chain_of_views_becomes_one_whatever_the_offset_and_layout_of_its_base
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_check_catches_a_wrong_pass(name, dtype):
     site = site_of_layer(nn.Conv2d(2, 2, 3).to(dtype), torch.randn(8, 2, 6, 6, dtype=dtype))
-    steps = dict.fromkeys(Pass, ((spoil, name),))
-    with pytest.raises(ValueError, match=f"change its {name}"):
-        PlannedConvolution(site, *site.as_layer(), steps)
+    check_steps(LayerCheck(site.layer, name), name, (LAST,))
+    with pytest.raises(WrongResult, match=r"relative error 0\.2"):
+        check_steps(LayerCheck(site.layer, name), name, ((spoil, name),))

@@ -15,46 +15,41 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from profiler.tuning.runtime.rewrite import Pass
-from profiler.tuning.training_runtime import compiling
-from profiler.tuning.training_runtime.step import compile_step, graph_step
-from profiler.tuning.training_runtime.trainable import apply_training_plans
+import profiler
+from profiler.tuning.rewrite import LayerRewrite, Pass
 from tests.support import ROOT, environment
-from tests.training.support import (
-    assert_trains_alike,
-    plan_for,
+from tests.training.support import assert_trains_alike, plan_for, spoil, state_of, twins
+from tests.tuning.support import (
+    COMPILED,
+    GRAPHED,
+    graphs_of,
+    program_of,
+    register,
     skip_code_generation,
-    spoil,
-    state_of,
-    twins,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:.*tuned module")
+pytestmark = pytest.mark.filterwarnings("error:The tuned")
+MOVED = "ignore:The tuned model runs without its CUDA graph, since (a weight has moved|none was)"
 
 
 @pytest.fixture(params=["uncompiled", pytest.param("graphs", marks=pytest.mark.gpu)])
 def make(request):
     if request.param == "uncompiled":
         return twins
-    return partial(twins, compile_step, graph_step, device="cuda")
+    return partial(twins, *GRAPHED, device="cuda")
 
 
 @pytest.fixture(params=["compiled", pytest.param("graphs", marks=pytest.mark.gpu)])
 def make_compiled(request, monkeypatch):
     if request.param == "graphs":
-        return partial(twins, compile_step, graph_step, device="cuda")
+        return partial(twins, *GRAPHED, device="cuda")
     skip_code_generation(monkeypatch)
-    return partial(twins, compile_step)
-
-
-def replays_of(tuned):
-    programs = tuned._dispatcher._programs.values()
-    return sum(it.graphs.replays for each in programs for it in each.graphed if it.graphs)
+    return partial(twins, *COMPILED)
 
 
 def uses_its_plan(tuned, x):
-    if any(plan.call_rewrites for plan in tuned._dispatcher.plans):
-        return replays_of(tuned) > 0
+    if program_of(tuned).plan.call_rewrites:
+        return bool(graphs_of(tuned))
     with torch.profiler.profile() as recorded:
         copy.deepcopy(tuned)(x)
     return "aten::_fft_r2c" in {event.name for event in recorded.events()}
@@ -83,6 +78,7 @@ def test_it_trains_the_users_own_parameters(make):
     assert not twin.training
 
 
+@pytest.mark.filterwarnings(MOVED)
 def test_it_follows_checkpoints_moved_weights_and_other_shapes(make):
     net, tuned, _, x = make()
     saved = {name: it + 0.5 * it.is_floating_point() for name, it in net.state_dict().items()}
@@ -128,6 +124,7 @@ def test_activation_checkpointing_inside_it_and_around_it(make, kind):
     assert_trains_alike(*make()[:2], train)
 
 
+@pytest.mark.filterwarnings("ignore:The tuned model runs uncompiled, since a hook")
 def test_hooks_and_frozen_layers_take_effect_at_any_time(make):
     net, tuned, _, x = make()
 
@@ -190,15 +187,16 @@ def test_a_second_derivative_or_a_batch_of_gradients_is_right_when_not_compiled(
 
 def test_a_compiled_step_trains_alike_and_refuses_a_second_derivative():
     net, _, twin, x = twins()
-    tuned = apply_training_plans(twin, [plan_for(net, x, compile_step)], [x.requires_grad_()])
+    tuned = profiler.with_plan(twin, plan_for(net, x, *COMPILED), x.requires_grad_())
     torch.testing.assert_close(state_of(twin), state_of(net), rtol=0, atol=0)
     assert_trains_alike(net, tuned, partial(steps, x))
     for refused in (gradient_penalty, jacobian):
         with pytest.raises(RuntimeError, match=r"no second derivative.*use the original"):
             refused(x.detach(), tuned)
-    assert [len(it.graphed) for it in tuned._dispatcher._programs.values()] == [1]
+    assert [len(it.compiled) for it in program_of(tuned).tracer.regions] == [1]
 
 
+@pytest.mark.filterwarnings(MOVED)
 def test_a_compiled_step_notices_a_layer_that_is_unfrozen(make_compiled):
     net, tuned, _, x = make_compiled()
 
@@ -213,7 +211,7 @@ def test_a_compiled_step_notices_a_layer_that_is_unfrozen(make_compiled):
 
 @pytest.mark.gpu
 def test_a_graphed_step_refuses_a_second_derivative_and_a_changed_weight():
-    _, tuned, twin, x = twins(compile_step, graph_step, device="cuda")
+    _, tuned, twin, x = twins(*GRAPHED, device="cuda")
     with pytest.raises(RuntimeError, match="no second derivative"):
         gradient_penalty(x, tuned)
     y = tuned(x)
@@ -230,23 +228,40 @@ def test_a_copy_trains_its_own_parameters():
     assert_trains_alike(net, pickle.loads(pickle.dumps(tuned)), partial(steps, x))
 
 
-def test_a_pass_that_fails_its_check_is_not_used():
+def test_a_pass_that_fails_its_check_is_not_used(monkeypatch):
+    @LayerRewrite
+    def spoilt(layer):
+        return spoil(layer, Pass.WEIGHT_GRADIENT)
+
     net, _, twin, x = twins()
-    plan = plan_for(net, x)
-    plan = plan._replace(layers=dict.fromkeys(plan.layers, ((spoil, Pass.WEIGHT_GRADIENT),)))
-    with pytest.warns(UserWarning, match="the rewrites change its weight gradient"):
-        assert_trains_alike(net, apply_training_plans(twin, [plan]), partial(steps, x))
+    plan = plan_for(net, x, steps=dict.fromkeys(Pass, ((register(monkeypatch, spoilt),),)))
+    with pytest.warns(UserWarning, match="runs the weight gradient of .* in a slower way"):
+        assert_trains_alike(net, profiler.with_plan(twin, plan), partial(steps, x))
+
+
+def miscompile(monkeypatch, factor):
+    def compile_wrongly(graph, examples, _):
+        return lambda *inputs: [y.detach() + factor * (y - y.detach()) for y in graph(*inputs)]
+
+    monkeypatch.setattr("torch._inductor.compile", compile_wrongly)
 
 
 def test_a_step_that_is_compiled_wrongly_is_not_used(monkeypatch):
-    def miscompile(graph, examples, **settings):
-        return lambda *inputs: [y.detach() + 0.9 * (y - y.detach()) for y in graph(*inputs)]
-
-    monkeypatch.setattr(compiling, "compile_for_training", miscompile)
+    miscompile(monkeypatch, 0.9)
     net, _, twin, x = twins()
-    with pytest.warns(UserWarning, match="runs uncompiled, since compiling changes its gradients"):
-        tuned = apply_training_plans(twin, [plan_for(net, x, compile_step)], [x])
+    with pytest.warns(UserWarning, match="runs uncompiled: error 0.1 in the gradient of"):
+        tuned = profiler.with_plan(twin, plan_for(net, x, *COMPILED), x)
     assert_trains_alike(net, tuned, partial(steps, x))
+
+
+def test_negated_gradients_are_refused_where_rounding_is_magnified(monkeypatch):
+    miscompile(monkeypatch, -1)
+    torch.manual_seed(0)
+    blocks = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(24)]
+    net, x = nn.Sequential(*sum(blocks, ())).bfloat16(), torch.randn(4, 8, 8, 8).bfloat16()
+    with pytest.warns(UserWarning, match="runs uncompiled"):
+        tuned = profiler.apply(net, plan_for(net, x, *COMPILED, steps=()), x)
+    assert not program_of(tuned).plan.call_rewrites
 
 
 def test_a_short_training_run_ends_where_the_original_does():
@@ -270,15 +285,15 @@ def test_a_short_training_run_ends_where_the_original_does():
 DISTRIBUTED = """
 import os, sys, warnings, profiler, pytest, torch
 from torch.nn.parallel import DistributedDataParallel
-from profiler.tuning.training_runtime.step import compile_step, graph_step
-from tests.training.support import compiling_rewrites, skip_code_generation, twins, twins_of
+from tests.tuning.support import GRAPHED, skip_code_generation
+from tests.training.support import compiling_rewrites, twins, twins_of
 from tests.training.test_outputs import Heads, train_each_head
 from tests.training.test_trainable import assert_trains_alike, steps, uses_its_plan
 
-warnings.filterwarnings("error", ".*tuned module")
+warnings.filterwarnings("error", "The tuned model runs (?!without its CUDA graph)")
 rank, device = int(sys.argv[1]), sys.argv[2]
 torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
-net, tuned, _, x = twins(*[compile_step, graph_step] * (device == "cuda"), device=device)
+net, tuned, _, x = twins(*GRAPHED * (device == "cuda"), device=device)
 assert_trains_alike(*map(DistributedDataParallel, (net, tuned)), lambda it: steps(x + rank, it))
 assert uses_its_plan(tuned, x)
 with pytest.raises(profiler.InputError, match="Tune the module first"):

@@ -1,41 +1,27 @@
-"""Generated kernels inside plans: searched, compiled, emitted, and shown in the tables."""
+"""Generated kernels inside plans: searched, compiled, saved, and shown in the tables."""
 
+import json
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
-import msgspec
 import pytest
 import torch
 from torch import nn
 
 import profiler
-from profiler.backends.interface import Target
-from profiler.measure.accuracy import tolerance_of
-from profiler.runs.records import Run
-from profiler.runs.tuning import Try, Tuning
-from profiler.tuning.backend import emitted_backend
-from profiler.tuning.candidates import candidates, step_names
-from profiler.tuning.emitting import emit
-from profiler.tuning.generated import SWITCH, is_generated
-from profiler.tuning.layer_group import group_layers
-from profiler.tuning.proposals import (
-    close_rival_without_kernels,
-    propose_plans,
-    propose_without_kernels,
-)
-from profiler.tuning.rewrites.cuda_graph import cuda_graph
-from profiler.tuning.rewrites.inductor import inductor
-from profiler.tuning.runtime.capture import capture
-from profiler.tuning.runtime.drop_in import apply_plans
-from profiler.tuning.runtime.matching import find_layers
-from profiler.tuning.runtime.plan import Plan
-from profiler.workload.scenario import Workload
-from tests.support import SAMPLE, cli_json, environment, explained
+from profiler.runs.tuning import Allowed, Try
+from profiler.tuning.rewrite import is_generated, step_names
+from profiler.tuning.search.candidates import candidates
+from profiler.tuning.search.generated import SWITCH
+from profiler.tuning.search.layer_group import groups_of_matches
+from profiler.tuning.search.proposals import propose_plans
+from tests.support import DATA, cli_json, environment, explained
+from tests.tuning.support import COMPILED, GRAPHED, TRACED, clock, matches_in, plan_of
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.filterwarnings("error:.*([Tt]uned)")
+pytestmark = pytest.mark.filterwarnings("error:The tuned")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {"rtol": 0, "atol": 5e-3 if DEVICE == "cuda" else 1e-5}  # A GPU uses TF32.
@@ -69,11 +55,8 @@ def example():
 
 
 def first_choices(net, x, *call_rewrites):
-    layers = [match.layer for match in find_layers(capture(net, [x]).graph)]
-    options = {layer.key: candidates(layer, None) for layer in layers}
-    others = {key: next(s for s in each if not is_generated(s)) for key, each in options.items()}
-    firsts = {key: each[0] for key, each in options.items()}
-    return Plan(firsts, call_rewrites, [x.shape], tolerance_of(x.dtype, x.is_cuda), others)
+    layers = [match.layer for match in matches_in(net, x)]
+    return plan_of(layers, [x], call_rewrites or TRACED, lambda it: candidates(it, Allowed())[0])
 
 
 def ops_run_by(fn, x):
@@ -90,44 +73,48 @@ OPS = {
 
 
 def test_kernels_come_first_unless_they_are_switched_off(monkeypatch):
-    plan = first_choices(*example())
-    names = [step_names(steps)[-1].split()[0] for steps in plan.layers.values()]
+    def firsts():
+        return [candidates(match.layer, Allowed())[0] for match in matches]
+
+    matches = matches_in(*example())
+    names = [step_names(steps)[-1].split()[0] for steps in firsts()]
     assert names == ["rolling_kernel", "depthwise_kernel", "rolling_kernel"]
     monkeypatch.setenv(SWITCH, "0")
-    assert not first_choices(*example()).has_generated_kernels
+    assert not any(map(is_generated, firsts()))
 
 
 def test_every_candidate_is_right_in_a_whole_plan():
     net, x = example()
     tried = 0
-    for match in find_layers(capture(net, [x]).graph):
-        for steps in filter(is_generated, candidates(match.layer, None)):
-            tuned = apply_plans(net, [x], {}, [Plan({match.layer.key: steps}, (), [x.shape])])
+    for match in matches_in(net, x):
+        for steps in filter(is_generated, candidates(match.layer, Allowed())):
+            tuned = profiler.with_plan(net, plan_of([match.layer], [x], TRACED, steps))
             torch.testing.assert_close(tuned(x), net(x), **TOLERANCE, check_stride=True)
-            tried += 1
+            tried += bool(ops_run_by(tuned, x))
     assert tried >= 12
 
 
 @pytest.mark.parametrize(
     "call_rewrites",
     [
-        [inductor],
-        pytest.param([cuda_graph], marks=pytest.mark.gpu),
-        pytest.param([inductor, cuda_graph], marks=pytest.mark.gpu),
+        COMPILED,
+        pytest.param((*TRACED, "cuda_graph"), marks=pytest.mark.gpu),
+        pytest.param(GRAPHED, marks=pytest.mark.gpu),
     ],
-    ids=lambda rewrites: "+".join(each.name for each in rewrites),
+    ids="+".join,
 )
 def test_kernels_run_inside_compiled_plans_and_cuda_graphs(call_rewrites):
     net, x = example()
-    tuned = apply_plans(net, [x], {}, [first_choices(net, x, *call_rewrites)])
-    fresh = torch.randn_like(x)
+    tuned = profiler.with_plan(net, first_choices(net, x, *call_rewrites), x)
+    fresh, state = torch.randn_like(x), Net().state_dict()
+    net.load_state_dict(state), tuned.load_state_dict(state)
     torch.testing.assert_close(tuned(fresh), net(fresh), **TOLERANCE)
-    assert ops_run_by(tuned, x) == (set() if cuda_graph in call_rewrites else OPS)
+    assert ops_run_by(tuned, x) == (set() if "cuda_graph" in call_rewrites else OPS)
 
 
 def test_kernels_follow_new_weights_and_new_shapes():
     net, x = example()
-    tuned = apply_plans(net, [x], {}, [first_choices(net, x)])
+    tuned = profiler.with_plan(net, first_choices(net, x), x)
     other, larger = Net().to(DEVICE).eval(), torch.randn(3, 3, 21, 11, device=DEVICE)
     tuned.load_state_dict(other.state_dict())
     torch.testing.assert_close(tuned(larger), other(larger), **TOLERANCE)
@@ -138,7 +125,7 @@ def test_kernels_follow_new_weights_and_new_shapes():
 
 def test_the_tables_show_kernels_as_convolutions():
     net, x = example()
-    tuned = apply_plans(net, [x], {}, [first_choices(net, x)])
+    tuned = profiler.with_plan(net, first_choices(net, x), x)
     with torch.profiler.profile(record_shapes=True) as recorded:
         tuned(x)
     recorded.export_chrome_trace("trace.json")
@@ -153,7 +140,10 @@ def test_the_tables_show_kernels_as_convolutions():
 
 def test_the_search_checks_and_times_kernels():
     layer = nn.Conv2d(4, 4, 3, groups=4).to(DEVICE).eval()
-    tries = profiler.tune(layer, torch.randn(1, 4, 8, 8, device=DEVICE), budget=5).report.to_dict()
+    with clock():
+        tries = profiler.tune(
+            layer, torch.randn(1, 4, 8, 8, device=DEVICE), budget=9
+        ).report.to_dict()
     ours = [it for it in tries["tries"] if "depthwise_kernel" in str(it["rewrites"])]
     assert ours
     assert all(it["outcome"] in ("won", "slower") and it["time_us"] for it in ours)
@@ -173,93 +163,80 @@ def test_a_tuned_chain_has_its_kernels_in_the_tables_even_inside_a_cuda_graph(mo
 
 def test_the_plan_without_kernels_has_the_best_of_the_other_tries():
     net, x = example()
-    [group] = group_layers(find_layers(capture(net.stem, [x]).graph))
-    options = candidates(group.layer, None)
+    [group] = groups_of_matches(matches_in(net.stem, x))
+    options = candidates(group.layer, Allowed())
     for steps in options:
         time_us = 1 if is_generated(steps) else 20 if steps == options[-2] else 30
         group.results[steps] = Try(layer="", rewrites=[], time_us=time_us, converted_us=time_us)
     assert all(is_generated(*plan.values()) for plan in propose_plans([group]).values())
-    assert propose_without_kernels([group], compiled=False) == {group.layer.key: options[-2]}
-    assert close_rival_without_kernels([group]) == {}
-    group.results[options[-2]] = Try(layer="", rewrites=[], time_us=1.1, converted_us=1.1)
-    assert close_rival_without_kernels([group]) == {group.layer.key: options[-2]}
+    assert next(iter(propose_plans([group], with_kernels=False).values())) == {group: options[-2]}
 
 
-def write_emitted_file(plan):
-    run = msgspec.json.decode((SAMPLE / "run.json").read_bytes(), type=Run)
-    record = Tuning(allow=None, budget_s=1, kept_original=False, gain=2, relative_error=0)
-    Path("tuned.py").write_text(emit([record], [plan], run.environment, None))
+def test_a_file_of_the_earlier_release_runs_its_kernels_beside_ours():
+    old = runpy.run_path(str(DATA / "released/h200_tuned/tuned.py"))
+    weight, x = torch.randn(8, 8, 3, 3, device=DEVICE) / 9, torch.randn(1, 8, 9, 10, device=DEVICE)
 
+    def layer(x):
+        return (torch.conv2d(x, weight, padding=1) + x).relu()
 
-def test_the_emitted_file_runs_its_own_kernels():
-    net, x = example()
-    write_emitted_file(first_choices(net, x))
-    tuned = runpy.run_path("tuned.py")["apply"](net, x)
-    torch.testing.assert_close(tuned(x), net(x), **TOLERANCE)
-    assert ops_run_by(tuned, x) == OPS
-    assert "BLOCK_M: tl.constexpr" in Path("tuned.py").read_text()
-
-
-def test_a_further_timing_process_can_apply_the_text_of_a_file_with_kernels(monkeypatch):
-    net, x = example()
-    write_emitted_file(plan := first_choices(net, x))
-    apply_plans(net, [x], {}, [plan])  # This defines the ops, with kernels that can run here.
-    backend = emitted_backend(Path("tuned.py").read_text())
-    Path("tuned.py").unlink()
-    monkeypatch.setenv("TRITON_INTERPRET", "0")  # Only the compiler insists on a kernel's source.
-    call = backend.prepare(Workload(net, (x,)), Target(x.device)).call
-    torch.testing.assert_close(call(), net(x), **TOLERANCE)
-    assert ops_run_by(lambda _: call(), x) == OPS
+    plan = first_choices(layer, x)
+    [match] = old["find_layers"](old["capture"](layer, [x]).graph)
+    theirs = old["Plan"](
+        {match.layer.key: [(old["channels_last"],), (old["rolling_kernel"], 2, 64, 4, 264)]}
+    )
+    for tuned in (old["apply_plans"](layer, [x], {}, [theirs]), profiler.with_plan(layer, plan, x)):
+        torch.testing.assert_close(tuned(x), layer(x), **TOLERANCE)
+        assert ops_run_by(tuned, x) == {"fuseprof::rolling_convolution_add_relu"}
 
 
 @pytest.mark.parametrize(
-    ("setup", "reason"),
-    [("sys.modules['triton'] = None", "Triton is not installed"), ("", "They failed")],
-    ids=["no Triton", "no card"],
+    "setup", ["sys.modules['triton'] = None", ""], ids=["no Triton", "no card"]
 )
-def test_the_emitted_file_says_when_its_kernels_cannot_run(setup, reason):
+def test_where_the_kernels_cannot_run_the_plan_uses_its_other_rewrites(setup):
+    Path("plan.json").write_text(json.dumps(first_choices(*example())))
     net, x = (each.cpu() for each in example())
-    write_emitted_file(first_choices(*example()))
     torch.save((net.stem[0], net.stem[1], net.small, net.large, x, net(x)), "parts.pt")
     program = f"""
-import sys
-sys.modules["profiler"] = None
+import sys, warnings
 {setup}
-import torch, tuned
+import torch, profiler
+warnings.filterwarnings("error", "The tuned")
 stem, norm, small, large, x, expected = torch.load("parts.pt", weights_only=False)
 def net(x):
     x = torch.nn.functional.hardtanh(norm(stem(x)), 0, 6)
     return large(torch.nn.functional.leaky_relu(small(x) + x).flatten(2))
 with torch.no_grad():
-    torch.testing.assert_close(tuned.apply(net, x)(x), expected)
+    tuned = profiler.with_plan(net, "plan.json", x)
+    with torch.autograd.profiler.profile() as profile:
+        torch.testing.assert_close(tuned(x), expected)
+ops = str([event.name for event in profile.function_events])
+assert "batch_norm" not in ops and "fuseprof" not in ops
 """
+    variables = environment(TRITON_INTERPRET="0")
     done = subprocess.run(
-        [sys.executable, "-c", program],
-        env=environment(TRITON_INTERPRET="0"),
-        capture_output=True,
-        text=True,
+        [sys.executable, "-c", program], env=variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("runs without its generated kernels") == 1
-    assert reason in done.stderr
 
 
 COMPILING = """
-import torch, triton, tuned
+import torch, triton
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrites import REWRITES
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 for rewrite, groups, arguments, instruction in [
-    (tuned.rolling_kernel, 1, (2, 64, 3, 264), "wgmma"),
-    (tuned.tiled_kernel, 8, (2, 32, 128), "wgmma"),
-    (tuned.depthwise_kernel, 8, ("channels_last", 4, 8), "ld.global.v4"),
+    ("rolling_kernel", 1, (2, 64, 3, 264), "wgmma"),
+    ("tiled_kernel", 8, (2, 32, 128), "wgmma"),
+    ("depthwise_kernel", 8, ("channels_last", 4, 8), "ld.global.v4"),
 ]:
     shape, weight = (2, 8, 64, 64), torch.ones(8, 8 // groups, 3, 3, dtype=torch.bfloat16)
-    layer = tuned.Layer(
+    layer = Layer(
         shape, shape, weight, None, [1, 1], [1, 1], [1, 1], [0, 0], False, groups,
         has_residual=True, activation=(torch.ops.aten.gelu_, (), {}),
     )
-    call = rewrite(layer, *arguments).compute
+    call = REWRITES[rewrite](layer, *arguments).compute
     constants = {k: v for k, v in call.launch.constants.items() if k.isupper()}
     options = {k: v for k, v in call.launch.constants.items() if k.islower()}
     types = ["*bf16"] * 5 + ["i32"] + ["constexpr"] * len(constants)
@@ -267,13 +244,12 @@ for rewrite, groups, arguments, instruction in [
     signature = dict(zip(call.kernel.arg_names, types, strict=True))
     source = ASTSource(call.kernel, signature, constants, aligned)
     ptx = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]
-    assert instruction in ptx and "st.global.v4" in ptx, rewrite.name
+    assert instruction in ptx and "st.global.v4" in ptx, rewrite
 """
 
 
-def test_the_emitted_kernels_compile_for_a_card_with_vectors_and_tensor_cores():
+def test_the_kernels_compile_for_a_card_with_vectors_and_tensor_cores():
     """The interpreter accepts Python that the compiler does not. Compiling needs no card."""
-    write_emitted_file(first_choices(*example()))
     variables = environment(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(Path("cache").resolve()))
     done = subprocess.run(
         [sys.executable, "-c", COMPILING], env=variables, capture_output=True, text=True

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from profiler.tuning.kernels.launch import launch_into
 from profiler.tuning.kernels.weight_gradient import launch_gradient_into
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import NotExact, is_exact
 from profiler.tuning.rewrites.banded import rolling_kernel, tiled_kernel
 from profiler.tuning.rewrites.depthwise import depthwise_kernel
 from profiler.tuning.rewrites.pointwise import pointwise_kernel
@@ -16,9 +18,7 @@ from profiler.tuning.rewrites.weight_gradient import (
     diagonal_gradient_kernel,
     sliding_gradient_kernel,
 )
-from profiler.tuning.runtime.layer import Layer
 from profiler.tuning.runtime.matching import ACTIVATIONS
-from profiler.tuning.runtime.rewrite import NotExact, is_exact
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
@@ -330,3 +330,17 @@ def test_tf32_is_used_only_where_a_convolution_may_use_it(monkeypatch, rewrite, 
     assert precision() == "tf32"
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     assert precision() == "ieee"
+
+
+@each_kernel
+def test_zeros_stay_zeros_and_a_nan_stays_within_its_tile(rewrite, arguments, groups):
+    layer = small_layer(groups, (2, 4, 40, 48))
+    layer = replace(layer, weight=layer.weight.abs())
+    x = torch.zeros(layer.input_shape, device=DEVICE)
+    x[..., 20:30, 20:30], x[0, 0, 36, 44] = 0.25, 1e30
+    rewritten = rewrite(layer, *arguments)
+    y = rewritten(x)
+    torch.testing.assert_close(y.double(), exact(layer, x), rtol=1e-5, atol=0)
+    spoilt = rewritten(x.where(x < 1, torch.nan)).isnan().any(1).nonzero()
+    assert (spoilt[:, 0] == 0).all()
+    assert 1 <= (spoilt[:, 1:].cpu() - torch.tensor([36, 44])).abs().max() <= 12

@@ -8,7 +8,11 @@ from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from profiler.tuning.candidates import candidates
+from profiler.runs.tuning import Allowed
+from profiler.torch_compat import make_fx, tree_leaves
+from profiler.tuning.layer import call_with_conversions
+from profiler.tuning.rewrite import LayerRewrite, NotExact, apply_steps
+from profiler.tuning.rewrites import REWRITES
 from profiler.tuning.rewrites.batch_norm import fold_batch_norm
 from profiler.tuning.rewrites.bias import bias_as_channel
 from profiler.tuning.rewrites.depth import stack_depth, sum_over_depth
@@ -22,12 +26,10 @@ from profiler.tuning.rewrites.padding import pad_channels
 from profiler.tuning.rewrites.precision import lower_precision
 from profiler.tuning.rewrites.space_to_depth import space_to_depth
 from profiler.tuning.rewrites.subpixel import subpixel
-from profiler.tuning.runtime.capture import capture
-from profiler.tuning.runtime.drop_in import apply_plans
+from profiler.tuning.runtime.inference_pass import RewrittenGraph
 from profiler.tuning.runtime.matching import find_layers
-from profiler.tuning.runtime.plan import Plan
-from profiler.tuning.runtime.program import build_program
-from profiler.tuning.runtime.rewrite import LayerRewrite, NotExact, apply_steps
+from profiler.tuning.search.candidates import candidates as search_candidates
+from tests.tuning.support import TRACED, tuned_copy
 
 ACTIVATIONS = [nn.Identity(), nn.ReLU(True), nn.ReLU6(), nn.GELU("tanh"), nn.LeakyReLU(0.3, True)]
 ACTIVATIONS += [nn.Sigmoid(), nn.Hardtanh(0.5, 2)]  # These would fill padded channels.
@@ -87,37 +89,54 @@ def optional(step):
     return st.sampled_from([[], [step]])
 
 
+def candidates(layer, *allowed):
+    return search_candidates(layer, Allowed.of(*allowed))
+
+
+@torch.no_grad()
+def aten_graph(module, inputs):
+    """Returns a graph of the weights and then the inputs, and those weights. It skips Dynamo."""
+    named = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+    def call(*tensors):
+        weights = dict(zip(named, tensors, strict=False))
+        return tree_leaves(torch.func.functional_call(module, weights, tensors[len(named) :]))
+
+    tracer = make_fx(torch.func.functionalize(call), "fake")
+    weights = [x.detach() for x in named.values()]
+    return tracer(*weights, *inputs), weights
+
+
 def layers_of(module, inputs):
-    with torch.no_grad():
-        return [match.layer for match in find_layers(capture(module, inputs).graph)]
+    return [match.layer for match in find_layers(aten_graph(module, inputs)[0])]
 
 
 @torch.no_grad()
 def assert_same(module, inputs, choose, tolerance=1e-10):
     """Rewrites each distinct layer with the steps that `choose` gives it. They must all run."""
-    captured, applied = capture(module, inputs), set()
-    matches = find_layers(captured.graph)
+    (graph, weights), applied = aten_graph(module, inputs), set()
 
     @LayerRewrite
     def noted(layer, name, steps):
         layer = apply_steps(layer, steps)
 
-        def compute(_, x, residual):
+        def compute(outer, x, residual):
             applied.add(name)
-            return layer(x, residual)
+            return replace(outer, compute=layer.compute)(x, residual)
 
         return replace(layer, compute=compute)
 
-    layers = {match.layer.key: match.layer for match in matches}
+    layers = {str(match.layer): match.layer for match in find_layers(graph)}
     chosen = {name: choose(layer) for name, layer in layers.items()}
-    for name, steps in chosen.items():
-        apply_steps(layers[name], steps)  # A plan would leave out a step that is not exact.
     plan = {name: steps and [(noted, name, steps)] for name, steps in chosen.items()}
     assume(any(plan.values()))
-    tuned = build_program(captured, Plan(plan))
+    tuned = RewrittenGraph(graph, lambda layer: plan[str(layer)], [*weights, *inputs])
+    randomised(module)  # Nothing may have been kept of the earlier weights.
     fresh = [torch.randn_like(x) for x in inputs]
-    ours, theirs = tuned(*fresh), module(*fresh)
-    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, check_stride=True)
+    ours, theirs = tuned(*weights, *fresh), tree_leaves(module(*fresh))
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+    # Tracing gives a size of 1 another stride than torch's kernels do, which places nothing.
+    assert [y.squeeze().stride() for y in ours] == [y.squeeze().stride() for y in theirs]
     assert applied == {name for name in plan if plan[name]}
 
 
@@ -133,7 +152,6 @@ def assert_exact(chain, *steps, tolerance=1e-10):
 
 
 quick = settings(max_examples=30)
-pytestmark = pytest.mark.filterwarnings("error:Tuned for inference")
 
 
 @quick
@@ -282,18 +300,53 @@ def test_a_rewrite_refuses_a_layer_that_it_is_not_exact_for(conv, step):
 @quick
 @given(chains(), st.data())
 def test_every_candidate_that_is_offered_is_exact(chain, data):
-    assert_same(*chain, lambda layer: data.draw(st.sampled_from(candidates(layer, None))))
+    assert_same(*chain, lambda layer: data.draw(st.sampled_from(candidates(layer, "fft"))))
 
 
-def test_applying_a_plan_checks_its_result():
-    @LayerRewrite
-    def doubled(layer):
-        return replace(layer, weight=2 * layer.weight)
+def awkward_input(conv):
+    """It has exact zeros, a flat region, and far from those one huge value."""
+    x = torch.zeros(1, conv.in_channels, *[20] * (len(conv.stride) - 1), 160)
+    x[..., 100:130] = 0.25
+    x[(0, 0, *[10] * (len(conv.stride) - 1), 150)] = 1e30
+    return x
 
-    module, inputs = nn.Conv2d(2, 2, 3).eval(), [torch.randn(1, 2, 8, 8)]
-    [layer] = layers_of(module, inputs)
-    with pytest.raises(ValueError, match="change its result"):
-        apply_plans(module, inputs, {}, [Plan({layer.key: [(doubled,)]})])
+
+AWKWARD = [
+    nn.Conv1d(2, 4, 31, padding=15),
+    nn.Conv2d(1, 4, 7, padding=3),
+    nn.Conv2d(3, 3, 5, 2, 2),
+    nn.Conv2d(2, 3, 2, 2),
+    nn.Conv2d(2, 2, 7, padding=6, dilation=2, groups=2),
+    nn.ConvTranspose2d(2, 3, 4, 2, 1),
+    nn.Conv3d(1, 2, 3, padding=1),
+    nn.Conv3d(2, 2, 3, padding=1, groups=2),
+]
+
+
+def is_local(conv, steps):
+    """Returns whether each output's error follows its own window, and a NaN stays near its own."""
+    x = awkward_input(conv)
+    [layer] = layers_of(conv.requires_grad_(False), [x])
+    layer = layer.with_tensors([conv.weight.abs(), conv.bias * 0])
+    rewritten = apply_steps(layer, steps)
+    ours, theirs = call_with_conversions(rewritten, [x]), layer(x)
+    spoilt = call_with_conversions(rewritten, [x.where(x < 1, torch.nan)])
+    far = slice(ours.size(-1) * 5 // 8)
+    return torch.allclose(ours, theirs, 1e-5, 0) and torch.equal(spoilt[..., far], ours[..., far])
+
+
+@pytest.mark.parametrize("conv", AWKWARD, ids=repr)
+def test_default_rewrites_keep_zeros_flat_regions_and_huge_values_apart(conv):
+    [layer] = layers_of(conv, [awkward_input(conv)])
+    assert [steps for steps in candidates(layer) if not is_local(conv, steps)] == []
+
+
+def test_every_default_rewrite_meets_those_inputs_and_fft_would_fail_them():
+    layers = [layer for conv in AWKWARD for layer in layers_of(conv, [awkward_input(conv)])]
+    met = {step[0].name for layer in layers for steps in candidates(layer) for step in steps}
+    others = {name for name, it in REWRITES.items() if not it.generated and it.computes == "output"}
+    assert others - met == {"fft", "lower_precision", "fold_batch_norm", "cudnn_fused"}
+    assert not is_local(AWKWARD[1], [(fft,)])
 
 
 class Network(nn.Module):
@@ -328,7 +381,7 @@ def test_any_mix_of_candidates_in_a_network(data, channels, activation, batch):
     module = randomised(Network(channels, activation))
     inputs = [torch.randn(batch, 3, 8, 24, dtype=torch.float64)]
     assert_same(
-        module, inputs, lambda it: data.draw(st.sampled_from([(), *candidates(it, None)])), 1e-8
+        module, inputs, lambda it: data.draw(st.sampled_from([(), *candidates(it, "fft")])), 1e-8
     )
 
 
@@ -342,18 +395,20 @@ def test_any_mix_of_candidates_in_a_network(data, channels, activation, batch):
 )
 def test_the_likeliest_rewrite_comes_before_the_budget_can_end(conv, first):
     [layer] = layers_of(conv, [torch.randn(1, 4, 16, 16)])
-    assert candidates(layer, None)[0] == ((first,),)
+    assert candidates(layer, "fft")[0] == ((first,),)
 
 
 def test_neighbours_convert_at_the_ends_alone():
     def copies(depth):
-        layers = [part for _ in range(depth) for part in (nn.Conv2d(3, 3, 3, 1, 1), nn.ReLU())]
+        layers = [nn.Conv2d(3, 3, 3, 1, 1), nn.ReLU()] * depth
         module, x = nn.Sequential(*layers).eval(), torch.randn(2, 3, 8, 8)
         steps = [(pad_channels, 4), (channels_last,), (fold_width, 4), (fold_height, 2)]
-        tuned = apply_plans(module, [x], {}, [Plan({layers_of(module, [x])[0].key: steps})])
+        tuned = tuned_copy(module, x, call_rewrites=TRACED, steps=steps).requires_grad_(False)
+        tuned(x)
         with torch.autograd.profiler.profile() as profile:
             tuned(x)
-        calls = [event.name for event in profile.function_events if not event.cpu_parent]
+        ops = [event for event in profile.function_events if event.name.startswith("aten::")]
+        calls = [op.name for op in ops if op.cpu_parent not in ops]
         assert calls.count("aten::convolution") == calls.count("aten::relu_") == depth
         return len(calls) - 2 * depth
 

@@ -16,10 +16,10 @@ from torch import nn
 
 import profiler
 from profiler.torch_compat import jit_script, jit_trace
-from profiler.tuning.runtime import program
-from profiler.tuning.timing import RaceTime
+from profiler.workload.building import tensors_in
 from tests.data import nets
 from tests.support import NETS, by_variant, cli, cli_json, refused
+from tests.tuning.support import by_name, clock, small_net
 
 SLOW = "Conv2d(8, 8, 31, padding=15, groups=8), BatchNorm2d(8), ReLU()"
 QUICK = ["--device=cpu", "--tune", "--max-time=0.1"]
@@ -37,20 +37,20 @@ def sabotaged(body):
         "import os, time\nfrom torch import nn\nfrom profiler.tuning.rewrites import fft, layout\n"
         f"{inspect.getsource(slow_net)}\n{textwrap.dedent(body)}"
     )
-    return ["model", "net.py:slow_net", "--input=2x8x40x31", "--variants=tuned", *QUICK]
+    return ["model", "net.py:slow_net", "--input=2x8x40x31", "--variants=tuned_fft", *QUICK]
 
 
 @pytest.fixture(scope="module")
 def tuned_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned") / "run"
-    options = ["--variants=eager", "--allow=bfloat16", f"--out={folder}", *QUICK]
+    options = ["--variants=eager", "--allow=fft,bfloat16", f"--out={folder}", *QUICK]
     return cli_json("layer", SLOW, "--input=2x8x40x31", *options), folder
 
 
 def test_the_winner_is_one_more_variant(tuned_run):
     run, folder = tuned_run
     eager, tuned, lower = by_variant(run).values()
-    assert (tuned["variant"], lower["variant"]) == ("tuned", "tuned_bfloat16")
+    assert (tuned["variant"], lower["variant"]) == ("tuned", "tuned_bfloat16_fft")
     assert eager["tuning"] is None
     found = tuned["tuning"]
     assert not found["kept_original"]
@@ -60,12 +60,13 @@ def test_the_winner_is_one_more_variant(tuned_run):
     assert tuned["peak_memory_bytes"] == found["tuned_memory_bytes"]
     assert eager["peak_memory_bytes"] == found["original_memory_bytes"]
     assert {"won", "slower"} == {each["outcome"] for each in found["tries"]}
-    assert {path.name for path in folder.glob("*.py")} == {"tuned.py", "tuned_bfloat16.py"}
+    files = {path.name for pattern in ("*.py", "plan*") for path in folder.glob(pattern)}
+    assert files == {"tuned.py", "plan.json", "tuned_bfloat16_fft.py", "plan_bfloat16_fft.json"}
 
 
 def test_lower_precision_is_tried_only_where_it_was_allowed(tuned_run):
     _, tuned, lower = by_variant(tuned_run[0]).values()
-    assert "lower_precision" not in json.dumps(tuned["tuning"])
+    assert not re.search("lower_precision|fft", json.dumps(tuned["tuning"]))
     assert "lower_precision bfloat16" in lower["tuning"]["layers"][0]["rewrites"]
     assert 1e-4 < lower["relative_error"] < lower["tolerance"] == 5e-2
     # In channels last, this layer would hang inside oneDNN on a CPU with bfloat16.
@@ -75,7 +76,7 @@ def test_lower_precision_is_tried_only_where_it_was_allowed(tuned_run):
 @pytest.mark.parametrize("width", [80, 120])
 def test_the_page_gives_the_verdict_and_the_tries(tuned_run, width):
     page = cli("show", tuned_run[1], COLUMNS=str(width)).stdout
-    for part in ["as fast as the original", "inference only", "Peak memory", "from tuned import"]:
+    for part in ["as fast as the original", "For inference", "Peak memory", '"plan.json", x)']:
         assert part in page
     assert max(map(len, page.splitlines())) <= width
     table = cli("show", tuned_run[1], "--by=tuning", "--variants=tuned", "--format=csv").stdout
@@ -85,41 +86,34 @@ def test_the_page_gives_the_verdict_and_the_tries(tuned_run, width):
     ]
 
 
-def test_the_emitted_file_needs_only_torch(tuned_run):
+def test_the_files_apply_in_another_process(tuned_run):
     run, folder = tuned_run
-    source = (folder / "tuned.py").read_text()
-    assert run["environment"]["device_name"] in " ".join(source.split())
-    assert torch.__version__ in source
+    plan = json.loads((folder / "plan.json").read_text())
+    assert (plan["device_name"], plan["torch"]) == (
+        run["environment"]["device_name"],
+        torch.__version__,
+    )
     script = f"""
 import sys, warnings
-sys.modules["profiler"] = None
 sys.path.insert(0, {str(folder)!r})
 sys.dont_write_bytecode = True
-import torch
+import torch, profiler
 from torch import nn
 from tuned import apply
 {inspect.getsource(slow_net)}
-net, x, other = slow_net(), torch.randn(2, 8, 40, 31), torch.randn(3, 8, 33, 35)
-def refusal(*args):
-    try:
-        apply(*args)
-    except ValueError as error:
-        print(error)
-refusal(net, x)
-refusal(nn.Conv2d(8, 8, 3).eval(), x)
-fast = apply(net.eval(), x)
-with warnings.catch_warnings(record=True) as seen:
-    for each in torch.randn_like(x), other:
-        y = fast(each)
-        torch.testing.assert_close(y, net(each), atol=1e-4, rtol=0, check_stride=True)
-        print(torch.equal(y, net(each)), len(seen))
+warnings.filterwarnings("error", "The tuned")
+torch.set_grad_enabled(False)
+net, x, other = slow_net().eval(), torch.randn(2, 8, 40, 31), torch.randn(3, 8, 33, 35)
+expected = net(x), net(other)
+for fast in apply(net, x), profiler.apply(net, {str(folder / "plan.json")!r}):
+    found = fast(x), fast(other)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0, check_stride=True)
+    with torch.autograd.profiler.profile() as profile:
+        fast(x)
+    assert "aten::conv2d" not in str([event.name for event in profile.function_events])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    training, shape, *calls = done.stdout.splitlines()
-    assert "module.eval()" in training
-    assert "no layer 8x1x31x31" in shape
-    assert calls == ["False 0", "False 0"]
 
 
 def test_a_wrong_convolution_is_caught_where_the_output_would_hide_it():
@@ -160,12 +154,12 @@ def test_a_wrong_convolution_is_caught_where_the_output_would_hide_it():
 
 def test_the_search_outlives_a_candidate_that_crashes_and_one_that_hangs():
     command = sabotaged("""
-        from profiler.tuning import estimates
-        estimates.compile_s = lambda captured: 1000
+        from profiler.tuning.search import example_search
+        example_search._MIN_COMPILE_S = 1000
         fft._multiply_spectra = lambda *_: os.abort()
         layout.to_contiguous = lambda x: time.sleep(300 * (len(x) == 2)) or x.contiguous()
         """)
-    [case] = cli_json(*command, "--budget=100", "--timeout=200")["cases"]
+    [case] = cli_json(*command, "--allow=fft", "--budget=100", "--timeout=200")["cases"]
     reasons = {each["rewrites"][-1]: each["reason"] for each in case["tuning"]["tries"][1:]}
     assert "crashed" in reasons["fft"]
     assert "stopped after" in reasons["contiguous"]
@@ -205,43 +199,14 @@ def test_a_scenario_is_tuned_for_each_set_of_parameters_and_each_layer_once():
 
 
 @pytest.mark.parametrize(
-    ("spoil", "reason"),
-    [
-        (lambda y, kept: y * 1.01, "relative error 0.01"),
-        (lambda y, kept: y.double(), "other shapes or types"),
-        (lambda y, kept: y.to(memory_format=torch.channels_last), "another layout"),
-        (lambda y, kept: kept.copy_(y), "relative error"),
-    ],
-    ids=["values", "dtype", "layout", "overwritten"],
-)
-def test_a_plan_of_right_layers_is_still_checked_as_a_whole(monkeypatch, spoil, reason):
-    x = torch.randn(2, 8, 40, 31)
-    kept = torch.empty_like(x)
-
-    def spoilt(fn, rewrites, examples):
-        return lambda x: [spoil(y, kept) for y in fn(x)]
-
-    monkeypatch.setattr(program, "apply_call_rewrites", spoilt)
-    tuned = profiler.tune(slow_net(), x)
-    whole = [each for each in tuned.report.to_dict()["tries"] if each["layer"] is None]
-    assert {(each["outcome"], reason in each["reason"]) for each in whole} == {("wrong", True)}
-    assert tuned.gain is None
-
-
-@pytest.mark.parametrize(
-    ("tuned_s", "noise", "won"), [(0.9, 0.01, True), (0.98, 0, False), (0.9, 0.2, False)]
-)
-def test_a_race_is_won_only_beyond_three_percent_and_the_noise(tuned_s, noise, won):
-    assert RaceTime(tuned_s, noise / 2).beats(RaceTime(1, noise / 2)) == won
-
-
-@pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--allow=float16"], "Add --tune"),
         (["--budget=5"], "Add --tune"),
         (["--tune", "--budget=0"], "above 0"),
         (["--tune", "--backward", "--allow=float16"], "for inference"),
+        (["--tune", "--allow=ftt"], "Did you mean 'fft'"),
+        (["--tune", "--allow=float16", "--allow=bfloat16"], "not both"),
         (["--variants=tuned"], "needs --tune"),
         (["--tune", "--variants=tuned", "--dtype=float64"], "cannot take 1x5x9x9"),
     ],
@@ -253,7 +218,8 @@ def test_bad_options(options, message):
 def test_tune_returns_a_drop_in_and_leaves_the_caller_alone():
     net, x = slow_net(), torch.randn(2, 8, 40, 31)
     before, random_state = copy.deepcopy(net).eval(), torch.get_rng_state()
-    tuned = profiler.tune(net, x)
+    with clock():
+        tuned = profiler.tune(net, x)
     assert net.training
     assert torch.equal(torch.get_rng_state(), random_state)
     torch.testing.assert_close(net.state_dict(), before.state_dict(), rtol=0, atol=0)
@@ -264,9 +230,8 @@ def test_tune_returns_a_drop_in_and_leaves_the_caller_alone():
     inputs = [torch.randn_like(x), torch.randn_like(x).to(memory_format=torch.channels_last)]
     for y, each in zip([tuned(each) for each in inputs], inputs, strict=True):
         torch.testing.assert_close(y, before(each), atol=1e-4, rtol=0)
-    with pytest.warns(UserWarning, match="runs the original"):
-        tuned(x.requires_grad_()).sum().backward()
-    assert x.grad.any()
+    tuned(x.requires_grad_()).sum().backward()
+    assert x.grad.any() and tuned[0].weight.grad.any() and net[0].weight.grad is None
     tuned.save("fix.py")
     assert "def apply(" in Path("fix.py").read_text()
 
@@ -276,7 +241,7 @@ def test_tune_returns_a_drop_in_and_leaves_the_caller_alone():
     "form", ["scripted", "traced", "exported", "function", "autocast", "compiled"]
 )
 def test_any_form_of_a_module_is_tuned(form):
-    net, x = slow_net().eval(), torch.randn(2, 8, 40, 31)
+    net, x = small_net(), torch.randn(2, 4, 9, 9)
     fn = {
         "scripted": lambda: jit_script(net),
         "traced": lambda: jit_trace(net, (x,)),
@@ -285,20 +250,23 @@ def test_any_form_of_a_module_is_tuned(form):
         "autocast": lambda: net,
         "compiled": lambda: torch.compile(net, backend="eager"),
     }[form]()
-    with torch.autocast("cpu", enabled=form == "autocast"), torch.inference_mode():
+    on_clock = clock(by_name("channels_last", "each layer", "dynamo"))
+    with torch.autocast("cpu", enabled=form == "autocast"), torch.inference_mode(), on_clock:
         tuned = profiler.tune(fn, x)
         torch.testing.assert_close(
             tuned(x), net(x), atol=0.05 if form == "autocast" else 1e-4, rtol=0
         )
     [layer] = tuned.report.to_dict()["layers"]
     assert ("bfloat16" in layer["layer"]) == (form == "autocast")
+    assert ("+batch_norm" in layer["layer"]) == (form not in ("scripted", "traced"))
+    assert tuned.gain
 
 
 def test_the_budget_ends_the_search():
     tuned = profiler.tune(nets.Residual(), x := torch.randn(1, 3, 32, 32), budget=1e-3)
     found = tuned.report.to_dict()
     assert (found["tries"], tuned.gain) == ([], None)
-    assert "the budget ended before" in " ".join(repr(tuned.report).split())
+    assert "Raise the budget" in " ".join(repr(tuned.report).split())
     assert tuned(x).shape == (1, 4)
     with pytest.raises(profiler.InputError, match="no file"):
         tuned.save("fix.py")
@@ -306,20 +274,30 @@ def test_the_budget_ends_the_search():
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.parametrize(
-    ("make", "message"),
+    "make",
     [
-        (nets.Branching, r"depends on the values in a tensor \(nets.py"),
-        (nets.Counting, "depends on the values"),
-        (lambda: jit_script(nets.Deciding()), "depends on the values"),
-        (lambda: nn.Sequential(nn.ReLU(True), nets.conv()), "writes to its inputs"),
-        (lambda: (lambda net: lambda x: net(x))(nets.Block()), "own state|training mode"),
-        (lambda: lambda x: nets.Scores(x, {}), "returns a Scores"),
-        (lambda: nn.Conv2d(3, 3, 1), "needs 3 channels"),
+        nets.Branching,
+        nets.Counting,
+        lambda: jit_script(nn.Sequential(nets.Deciding(), nets.conv())),
+        lambda: nn.Sequential(nn.ReLU(True), nets.conv()),
+        lambda: (lambda net: lambda x: net(x))(nets.Block()),
+        lambda: (lambda net: lambda x: nets.Scores(net(x), {}))(nets.conv()),
     ],
+    ids=["branching", "sized by values", "scripted", "writing", "training", "dataclass"],
 )
-def test_what_one_graph_cannot_stand_for_is_refused(make, message):
-    x = torch.randn(2, 16, 9, 9)
+@torch.no_grad()
+def test_whatever_runs_is_tuned(make):
+    torch.manual_seed(0)
+    model, x = make(), torch.randn(2, 16, 9, 9)
     kept = x.clone()
-    with pytest.raises(profiler.InputError, match=message):
-        profiler.tune(make(), x)
-    assert torch.equal(x, kept)
+    with clock(by_name("channels_last", "each layer", "dynamo")):
+        tuned = profiler.tune(model, x)
+    assert tuned.gain and torch.equal(x, kept)
+    model = model.eval() if isinstance(model, nn.Module) else model
+    for each in (x, -x.abs()):
+        torch.testing.assert_close(*(tensors_in(it(each.clone())) for it in (tuned, model)))
+
+
+def test_a_model_that_cannot_run_is_refused():
+    with pytest.raises(profiler.InputError, match="needs 3 channels"):
+        profiler.tune(nn.Conv2d(3, 3, 1), torch.randn(2, 16, 9, 9))

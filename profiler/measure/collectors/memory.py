@@ -13,6 +13,9 @@ from profiler.workload.scenario import Workload
 
 PoolId = tuple[int, ...]
 
+# These hold a library's workspaces, which belong to no call, as they do not in eager mode.
+WORKSPACE_POOLS: set[PoolId] = set()
+
 
 class PeakMemory:
     """Create it before the workload is prepared, so that older CUDA graphs are not counted."""
@@ -59,4 +62,4 @@ def _graph_pools(device: torch.device) -> Counter[PoolId]:
     for segment in torch.cuda.memory_snapshot() if device.type == "cuda" else ():
         if segment["device"] == device.index and any(segment["segment_pool_id"]):
             pools[tuple(segment["segment_pool_id"])] += segment["total_size"]
-    return pools
+    return Counter({pool: size for pool, size in pools.items() if pool not in WORKSPACE_POOLS})

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from profiler.tuning.kernels.geometry import Axis, blocks_of, height_and_width, round_up
 from profiler.tuning.kernels.launch import require_plain_convolution
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import require
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import require
 
 
 class Window(NamedTuple):

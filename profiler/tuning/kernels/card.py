@@ -1,8 +1,12 @@
-"""What the models of the kernels' cost know about a card."""
+"""Which cards can run the kernels, and what the models of their cost know about one."""
 
 from typing import NamedTuple
 
 import torch
+
+from profiler.tuning.kernels.language import HAS_TRITON, triton
+
+_MIN_CAPABILITY = (8, 0)  # Triton does not support older cards.
 
 
 class Card(NamedTuple):
@@ -10,6 +14,13 @@ class Card(NamedTuple):
 
     multiprocessors: int = 132
     shared_bytes: int = 228 * 1024  # Each multiprocessor has this much shared memory.
+
+
+def runs_kernels(device: torch.device) -> bool:
+    """Returns whether the kernels can run here. A CPU runs them only in Triton's interpreter."""
+    if not HAS_TRITON or device.type != "cuda":
+        return HAS_TRITON and bool(triton.knobs.runtime.interpret)
+    return bool(torch.version.cuda) and torch.cuda.get_device_capability(device) >= _MIN_CAPABILITY
 
 
 def card_of(device: torch.device) -> Card:

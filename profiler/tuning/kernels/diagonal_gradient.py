@@ -15,8 +15,8 @@ from profiler.tuning.kernels.geometry import blocks_of, height_and_width, power_
 from profiler.tuning.kernels.language import tl, triton
 from profiler.tuning.kernels.launch import MIN_DOT_SIZE, dot_precision
 from profiler.tuning.kernels.weight_gradient import require_depthwise_gradient, with_gradient_kernel
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import require
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import require
 
 _MAX_PAIR_TILE, _MAX_PAIR_WINDOW = 64, 256
 

@@ -1,8 +1,8 @@
 """What every generated kernel does with its sums before it stores them."""
 
 from profiler.tuning.kernels.language import tl, triton
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import require
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import require
 
 # These are the activations that `_activate` has, each with the defaults of torch's arguments.
 _ACTIVATION_DEFAULTS: dict[str, tuple[float, ...]] = {

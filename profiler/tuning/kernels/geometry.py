@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from profiler.tuning.runtime.layer import Layer
+from profiler.tuning.layer import Layer
 
 
 class Axis(NamedTuple):

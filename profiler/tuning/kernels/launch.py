@@ -15,13 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from profiler.torch_compat import convolutions_allow_tf32, stream_if_current
+from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.kernels.epilogue import activation_constants, activation_name
-from profiler.tuning.kernels.language import HAS_TRITON
-from profiler.tuning.runtime.custom_ops import custom_op
-from profiler.tuning.runtime.flattening import restride
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import require
-from profiler.tuning.runtime.torch_private import stream_if_current
+from profiler.tuning.layer import Layer, restride
+from profiler.tuning.rewrite import require
 
 # The kernels index in 32 bits, and count up to twice as many lanes as the output has elements.
 _MAX_KERNEL_ELEMENTS = 2**30 - 2**20
@@ -91,8 +89,7 @@ def require_plain_convolution(layer: Layer, may_be_transposed: bool = False) -> 
 
 def dot_precision() -> str:
     """Returns how `tl.dot` may multiply float32, which is as cuDNN's convolutions may."""
-    backends: Any = torch.backends
-    allowed = backends.cudnn.conv.fp32_precision == "tf32"
+    allowed = convolutions_allow_tf32()
     # cuDNN obeys the environment variable by itself, and Triton does not.
     return "tf32" if allowed and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0" else "ieee"
 
@@ -164,8 +161,6 @@ def start_kernel(kernel: Any, launch: Launch, tensors: Sequence[Any], *numbers: 
         launcher, constexprs = found
         launcher(*tensors, *numbers, *constexprs, stream=stream)
         return
-    if not HAS_TRITON:
-        raise RuntimeError("Triton is not installed")
     with torch.cuda.device(device):
         binary = kernel[(launch.programs,)](*tensors, *numbers, **launch.constants)
     if binary is not None:  # Triton's interpreter compiles nothing.

@@ -19,8 +19,8 @@ from profiler.tuning.kernels.launch import (
     require_plain_convolution,
     with_kernel,
 )
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import require
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import require
 
 
 @triton.jit(do_not_specialize=["batch"])

@@ -24,8 +24,8 @@ from profiler.tuning.kernels.epilogue import finish_and_store
 from profiler.tuning.kernels.geometry import Axis, blocks_of, height_and_width, power_of_two
 from profiler.tuning.kernels.language import tl, triton
 from profiler.tuning.kernels.launch import MIN_DOT_SIZE, dot_precision, with_kernel
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import require
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import require
 
 _MIN_SLOT_WIDTH = 8  # With this many columns, a slot moves within each thread's own registers.
 _MAX_SUMS, _MAX_STEP_DEPTH = 256, 256  # These are a strip's sums, and its inputs in one step.

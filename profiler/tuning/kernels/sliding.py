@@ -20,8 +20,8 @@ from profiler.tuning.kernels.epilogue import finish_and_store
 from profiler.tuning.kernels.geometry import Axis, blocks_of, height_and_width, round_up
 from profiler.tuning.kernels.language import tl, triton
 from profiler.tuning.kernels.launch import require_plain_convolution, with_kernel
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import require
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import require
 
 _SLIDING_WARPS, _THREADS_IN_WARP = 4, 32
 _SECTOR_BYTES, _LINE_BYTES = 32, 128

@@ -15,7 +15,7 @@ from profiler.tuning.kernels.card import card_of
 from profiler.tuning.kernels.geometry import blocks_of, height_and_width, power_of_two
 from profiler.tuning.kernels.language import tl, triton
 from profiler.tuning.kernels.weight_gradient import require_depthwise_gradient, with_gradient_kernel
-from profiler.tuning.runtime.layer import Layer
+from profiler.tuning.layer import Layer
 
 _GRADIENT_THREADS, _PROGRAMS_PER_MULTIPROCESSOR = 128, 16
 

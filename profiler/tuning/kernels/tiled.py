@@ -29,8 +29,8 @@ from profiler.tuning.kernels.epilogue import finish_and_store
 from profiler.tuning.kernels.geometry import blocks_of, height_and_width, power_of_two, round_up
 from profiler.tuning.kernels.language import tl, triton
 from profiler.tuning.kernels.launch import MIN_DOT_SIZE, dot_precision, with_kernel
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import require
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import require
 
 _TILE_HEIGHTS, _TILE_WIDTHS = (1, 2, 4, 8), (1, 2, 4, 8, 16, 32, 64)
 _MAX_BAND_COLUMNS, _MAX_BAND_BYTES = 128, 2**28

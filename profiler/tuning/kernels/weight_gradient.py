@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.kernels.geometry import height_and_width
 from profiler.tuning.kernels.launch import (
     GEOMETRY_SCHEMA,
@@ -21,10 +22,8 @@ from profiler.tuning.kernels.launch import (
     require_plain_convolution,
     start_kernel,
 )
-from profiler.tuning.runtime.custom_ops import custom_op
-from profiler.tuning.runtime.flattening import restride
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import require
+from profiler.tuning.layer import Layer, restride
+from profiler.tuning.rewrite import require
 
 
 @dataclass(frozen=True, eq=False)

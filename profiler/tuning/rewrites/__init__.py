@@ -1,15 +1,14 @@
 """The registry of rewrites. To add one, write its file and add the file's name to the list.
 
-Each file's docstring says when the rewrite is exact. The files go whole into emitted files, so the
-rules in `runtime/__init__.py` apply to them too.
+Each file's docstring says when the rewrite is exact. A plan names a rewrite by its function's name,
+and holds its arguments, so neither may change once it has been released.
 """
 
 from importlib import import_module
 
-from profiler.tuning.runtime.rewrite import CallRewrite, LayerRewrite
+from profiler.tuning.rewrite import LayerRewrite
 
-# The order matters. It is that of the prefixes, of candidates with equal priority, and of the
-# call rewrites from the inside out.
+# The order matters. It is that of the prefixes, and of candidates with equal priority.
 _FILES = [
     "batch_norm",
     "precision",
@@ -30,18 +29,11 @@ _FILES = [
     "fused",
     "adjoint",
     "weight_gradient",
-    "recipe",
-    "inductor",
-    "autotune",
-    "cuda_graph",
 ]
 
-_REWRITES = [
-    value
+REWRITES = {
+    value.name: value
     for module in (import_module(f"{__name__}.{file}") for file in _FILES)
     for value in vars(module).values()
-    if isinstance(value, LayerRewrite | CallRewrite)
-    and value.transform.__module__ == module.__name__
-]
-LAYER_REWRITES = [rewrite for rewrite in _REWRITES if isinstance(rewrite, LayerRewrite)]
-CALL_REWRITES = [rewrite for rewrite in _REWRITES if isinstance(rewrite, CallRewrite)]
+    if isinstance(value, LayerRewrite) and value.transform.__module__ == module.__name__
+}

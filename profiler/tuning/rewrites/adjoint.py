@@ -6,8 +6,8 @@ computes this other convolution.
 
 from dataclasses import replace
 
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import Pass, layer_rewrite, require
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import Pass, layer_rewrite, require
 
 
 @layer_rewrite(computes=Pass.INPUT_GRADIENT)

@@ -11,16 +11,16 @@ from profiler.tuning.kernels.launch import gets_tensor_cores
 from profiler.tuning.kernels.pointwise import is_pointwise
 from profiler.tuning.kernels.rolling import as_rolling_strips, cheapest_strips
 from profiler.tuning.kernels.tiled import as_banded_tiles, cheapest_tiles
-from profiler.tuning.rewrites.layout import channels_last, contiguous
-from profiler.tuning.rewrites.padding import pad_channels
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import (
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import (
     Candidate,
     Priority,
     Steps,
     apply_steps,
     generated_rewrite,
 )
+from profiler.tuning.rewrites.layout import channels_last, contiguous
+from profiler.tuning.rewrites.padding import pad_channels
 
 _MAX_BANDED_INPUTS, _MAX_BANDED_OUTPUTS, _BANDED_CHANNEL_MULTIPLE = 32, 64, 4
 _MIN_TOEPLITZ_WIDTH = 7  # In 2-d, the ordinary cores do better on a narrower depthwise kernel.

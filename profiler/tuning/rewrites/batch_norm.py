@@ -1,9 +1,11 @@
-"""Folding a batch norm is exact in inference, where its statistics are constants."""
+"""Folding a batch norm is exact in inference, where its statistics do not depend on the batch."""
 
 from dataclasses import replace
 
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import (
+import torch
+
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import (
     Steps,
     layer_rewrite,
     require,
@@ -19,8 +21,9 @@ def fold_batch_norm(layer: Layer) -> Layer:
     """Moves the batch norm's scale into the weight, and its shift into the bias."""
     require(layer.norm, "a batch norm")
     mean, variance, scale, shift, epsilon = layer.norm
-    factor = (variance.double() + epsilon).rsqrt() * (1 if scale is None else scale)
-    bias = ((0 if layer.bias is None else layer.bias) - mean.double()) * factor
+    wide = torch.promote_types(layer.weight.dtype, torch.float32)
+    factor = (variance.to(wide) + epsilon).rsqrt() * (1 if scale is None else scale)
+    bias = ((0 if layer.bias is None else layer.bias) - mean.to(wide)) * factor
     bias = bias if shift is None else bias + shift
     # A transposed weight has its output channels second, within each group.
     shape = (layer.groups, 1, -1) if layer.transposed else (layer.groups, -1, 1)

@@ -9,17 +9,17 @@ from dataclasses import replace
 import torch.nn.functional as F
 from torch import Tensor
 
-from profiler.tuning.rewrites.fused import cudnn_fused
-from profiler.tuning.rewrites.layout import channels_last, contiguous
-from profiler.tuning.rewrites.padding import channel_paddings
-from profiler.tuning.runtime.layer import Layer, TensorTransform
-from profiler.tuning.runtime.rewrite import (
+from profiler.tuning.layer import Layer, TensorTransform
+from profiler.tuning.rewrite import (
     Candidate,
     NotExact,
     is_exact,
     layer_rewrite,
     require,
 )
+from profiler.tuning.rewrites.fused import cudnn_fused
+from profiler.tuning.rewrites.layout import channels_last, contiguous
+from profiler.tuning.rewrites.padding import channel_paddings
 
 
 def _add_ones(x: Tensor) -> Tensor:

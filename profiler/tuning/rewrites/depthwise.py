@@ -5,9 +5,9 @@ from math import prod
 
 from profiler.tuning.kernels.geometry import blocks_of, round_up
 from profiler.tuning.kernels.sliding import as_sliding_strips, strip_axes
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import Candidate, Priority, generated_rewrite
 from profiler.tuning.rewrites.layout import channels_last, contiguous
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import Candidate, Priority, generated_rewrite
 
 _MAX_SLIDING_TAPS, _MAX_SLIDING_HEIGHT = 121, 32
 _MAX_TAPS_FOR_TWO_STRIPS = 9

@@ -10,10 +10,10 @@ from math import ceil, prod
 
 from torch import Tensor
 
+from profiler.tuning.layer import Layer, TensorTransform
+from profiler.tuning.rewrite import Candidate, layer_rewrite, require
 from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.rewrites.padding import pad_pixels, with_padded_input
-from profiler.tuning.runtime.layer import Layer, TensorTransform
-from profiler.tuning.runtime.rewrite import Candidate, layer_rewrite, require
 
 
 def _space_to_batch(x: Tensor, *dilation: int) -> Tensor:

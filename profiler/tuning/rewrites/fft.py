@@ -1,6 +1,8 @@
-"""An FFT is exact, to float32's rounding, for any convolution that is not transposed.
+"""An FFT computes any convolution that is not transposed, at a cost that no kernel's size changes.
 
-Its cost does not grow with the kernel. The transform is long enough that nothing wraps around.
+It is not exact, so it is tried only under `--allow fft`. Its error follows the whole image and not
+each window: zeros become noise, and one huge value spoils its channel. The transform is long enough
+that nothing wraps around.
 """
 
 from collections.abc import Iterator
@@ -12,8 +14,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import (
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import (
     Candidate,
     Priority,
     layer_rewrite,
@@ -51,10 +53,13 @@ def _fft_candidates(layer: Layer) -> Iterator[Candidate]:
 
 
 @layer_rewrite(
-    candidates=_fft_candidates, unsafe_for=_spectrum_is_too_large, replaces_convolution=True
+    candidates=_fft_candidates,
+    unsafe_for=_spectrum_is_too_large,
+    replaces_convolution=True,
+    needs_allowing=True,
 )
 def fft(layer: Layer) -> Layer:
-    """Multiplies the input's spectrum by the kernel's, which is computed once."""
+    """Multiplies the input's spectrum by the kernel's."""
     require(not layer.transposed, "a convolution that is not transposed")
     weight, sizes, tap_positions = layer.weight, [], [slice(None), slice(None)]
     axes = zip(

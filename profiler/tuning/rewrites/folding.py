@@ -14,16 +14,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from profiler.tuning.rewrites.layout import channels_last, to_channels_last
-from profiler.tuning.rewrites.padding import channel_paddings
-from profiler.tuning.runtime.layer import Layer, TensorTransform
-from profiler.tuning.runtime.rewrite import (
+from profiler.tuning.layer import Layer, TensorTransform
+from profiler.tuning.rewrite import (
     Candidate,
     Steps,
     channels_per_vector,
     layer_rewrite,
     require,
 )
+from profiler.tuning.rewrites.layout import channels_last, to_channels_last
+from profiler.tuning.rewrites.padding import channel_paddings
 
 _MAX_NARROW_CHANNELS = 32  # A layer with more channels already fills a tensor core's tile.
 _MAX_TILE_CHANNELS, _MAX_FOLDED_CHANNELS = 128, 256

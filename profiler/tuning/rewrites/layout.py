@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from profiler.tuning.runtime.layer import Layer, TensorTransform, unchanged
-from profiler.tuning.runtime.rewrite import Candidate, Priority, layer_rewrite
+from profiler.tuning.layer import Layer, TensorTransform, unchanged
+from profiler.tuning.rewrite import Candidate, Priority, layer_rewrite
 
 CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 

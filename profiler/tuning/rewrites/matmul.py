@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from profiler.tuning.rewrites.layout import channels_last
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import (
+from profiler.torch_compat import convolutions_allow_tf32, matmuls_allow_tf32
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import (
     Candidate,
     Priority,
     layer_rewrite,
     require,
 )
+from profiler.tuning.rewrites.layout import channels_last
 
 
 def _multiply_windows(
@@ -39,11 +39,9 @@ def _multiply_windows(
 
 def require_same_precision(layer: Layer) -> None:
     """Raises `NotExact` if a product would use TF32 where a convolution may not."""
-    backends: Any = torch.backends
     if layer.weight.is_cuda and layer.weight.dtype == torch.float32:
-        conv_tf32 = backends.cudnn.conv.fp32_precision == "tf32"
-        matmul_tf32 = backends.cuda.matmul.fp32_precision == "tf32"
-        require(conv_tf32 or not matmul_tf32, "TF32 off for products, as it is for convolutions")
+        agree = convolutions_allow_tf32() or not matmuls_allow_tf32()
+        require(agree, "TF32 off for products, as it is for convolutions")
 
 
 def _matmul_candidates(layer: Layer) -> Iterator[Candidate]:

@@ -13,11 +13,11 @@ from math import ceil, prod
 import torch.nn.functional as F
 from torch import Tensor
 
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import Candidate, Priority, layer_rewrite, require
 from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.rewrites.matmul import require_same_precision
 from profiler.tuning.rewrites.padding import pad_pixels
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import Candidate, Priority, layer_rewrite, require
 
 _MAX_BLOCKS = 16
 

@@ -6,15 +6,15 @@ from dataclasses import replace
 import torch.nn.functional as F
 from torch import Tensor
 
-from profiler.tuning.rewrites.layout import channels_last
-from profiler.tuning.runtime.layer import Layer, TensorTransform
-from profiler.tuning.runtime.rewrite import (
+from profiler.tuning.layer import Layer, TensorTransform
+from profiler.tuning.rewrite import (
     Candidate,
     Steps,
     channels_per_vector,
     layer_rewrite,
     require,
 )
+from profiler.tuning.rewrites.layout import channels_last
 
 
 def _add_channels(x: Tensor, channels: int, padded: int) -> Tensor:

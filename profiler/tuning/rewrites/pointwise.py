@@ -7,9 +7,9 @@ from profiler.tuning.kernels.card import card_of
 from profiler.tuning.kernels.geometry import blocks_of
 from profiler.tuning.kernels.launch import gets_tensor_cores
 from profiler.tuning.kernels.pointwise import as_pointwise_product, is_pointwise
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import Candidate, Priority, generated_rewrite
 from profiler.tuning.rewrites.layout import channels_last
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import Candidate, Priority, generated_rewrite
 
 _POINTWISE_BLOCKS = [(128, 32), (128, 64), (64, 128), (64, 32)]
 _BLOCK_EDGE_COST = 14  # Loading a block's operands costs as much as this many more of its rows.

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from profiler.tuning.runtime.layer import Layer, TensorTransform
-from profiler.tuning.runtime.rewrite import (
+from profiler.tuning.layer import Layer, TensorTransform
+from profiler.tuning.rewrite import (
     Steps,
     layer_rewrite,
     require,

@@ -7,11 +7,11 @@ and enough channels for the tensor cores.
 from collections.abc import Iterator
 from math import ceil, prod
 
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import Candidate, channels_per_vector, layer_rewrite, require
 from profiler.tuning.rewrites.folding import fold_axis
 from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.rewrites.padding import channel_paddings, with_padded_input
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import Candidate, channels_per_vector, layer_rewrite, require
 
 _MAX_CHANNELS_TO_DEEPEN = 16
 

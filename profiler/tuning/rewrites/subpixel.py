@@ -9,17 +9,17 @@ from math import prod
 
 import torch
 
-from profiler.tuning.rewrites.folding import regroup_axis
-from profiler.tuning.rewrites.layout import channels_last
-from profiler.tuning.rewrites.padding import channel_paddings
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import (
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import (
     Candidate,
     Priority,
     channels_per_vector,
     layer_rewrite,
     require,
 )
+from profiler.tuning.rewrites.folding import regroup_axis
+from profiler.tuning.rewrites.layout import channels_last
+from profiler.tuning.rewrites.padding import channel_paddings
 
 
 def _subpixel_candidates(layer: Layer) -> Iterator[Candidate]:

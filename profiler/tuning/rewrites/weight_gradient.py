@@ -6,8 +6,8 @@ from math import prod
 from profiler.tuning.kernels.diagonal_gradient import as_diagonal_gradient
 from profiler.tuning.kernels.launch import gets_tensor_cores
 from profiler.tuning.kernels.sliding_gradient import as_sliding_gradient
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.rewrite import Candidate, Pass, Priority, layer_rewrite
+from profiler.tuning.layer import Layer
+from profiler.tuning.rewrite import Candidate, Pass, Priority, layer_rewrite
 
 _MAX_SUMMED_TAPS, _MIN_DIAGONAL_TAPS = 49, 25
 _MAX_GRADIENT_LOADS = 56  # A kernel with more compiles slowly.

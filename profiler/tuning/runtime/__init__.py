@@ -1,6 +1,1 @@
-"""Applies a plan of rewrites to a module.
-
-An emitted file is made of whole modules from this folder, `rewrites` and `kernels`. These may
-therefore import only torch, the standard library and each other, always as `from … import name`,
-and no two of them may define the same top-level name.
-"""
+"""Applies a plan. Nothing here holds a weight: each call reads the model's own."""

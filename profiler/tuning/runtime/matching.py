@@ -1,16 +1,17 @@
-"""Finds the layers in a captured graph."""
+"""Finds the layers in a graph of ATen ops."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from profiler.tuning.runtime.capture import op_name
-from profiler.tuning.runtime.constants import Constants
-from profiler.tuning.runtime.layer import Layer
-from profiler.tuning.runtime.torch_private import op_schema
+from profiler.torch_compat import CONVOLUTION_OPS, op_schema
+from profiler.tuning.layer import Layer
+from profiler.tuning.runtime.nodes import op_name
+from profiler.tuning.sites import layer_of
 
 ACTIVATIONS = {"relu", "hardtanh", "leaky_relu", "gelu", "silu", "hardswish", "mish", "tanh"}
 
@@ -18,75 +19,65 @@ ACTIVATIONS = {"relu", "hardtanh", "leaky_relu", "gelu", "silu", "hardswish", "m
 class LayerMatch(NamedTuple):
     """One place in the graph where a layer is called."""
 
-    layer: Layer  # Matches that use the same weights share one `Layer`.
+    layer: Layer  # Its tensors are zeros.
     operands: list[Node]  # The input, and the residual if there is one.
+    weights: list[Node]  # These compute the layer's `tensors`.
     output: Node
     convolution: Node
 
 
-def find_layers(graph: GraphModule, known: Constants | None = None) -> list[LayerMatch]:
-    """Returns each convolution with constant weights, with the ops that only it feeds."""
-    known = known or Constants(graph)
-    constants, evaluate = known.nodes, known.value
-    matches = []
-    distinct: dict[object, Layer] = {}
-    claimed_adds: set[Node] = set()
+def find_layers(graph: GraphModule) -> list[LayerMatch]:
+    """Returns each convolution, with the ops that only it feeds."""
+    made: dict[object, Tensor] = {}
+
+    def zeros_for(node: Any) -> Any:
+        if (x := node and node.meta["val"]) is None:
+            return None
+        if (key := (x.shape, x.stride(), x.dtype, x.device)) not in made:
+            made[key] = zeros_like(x)
+        return made[key]
+
+    matches, claimed_adds = [], set[Node]()
     for node in graph.graph.nodes:
-        if op_name(node) in ("convolution", "_convolution") and constants >= {*node.args[1:3]}:
-            match = match_convolution(node, evaluate)
-            match = _extend_with_batch_norm(match, constants, evaluate)
-            match = _extend_with_activation(_extend_with_residual(match, claimed_adds))
-            layer = match.layer
-            key = (
-                str(layer),
-                str(layer.activation),
-                *map(id, (layer.weight, layer.bias, *layer.norm)),
-            )
-            matches.append(match._replace(layer=distinct.setdefault(key, layer)))
+        if node.target in CONVOLUTION_OPS and _has_real_work(node):
+            x, *weights = node.args[:3]
+            layer = layer_of(node, *map(zeros_for, weights))
+            match = LayerMatch(layer, [x], [*filter(None, weights)], node, node)
+            match = _extend_with_batch_norm(match, zeros_for)
+            matches.append(_extend_with_activation(_extend_with_residual(match, claimed_adds)))
     return matches
+
+
+def zeros_like(fake: Tensor) -> Tensor:
+    """Returns a real tensor like a node's value."""
+    return torch.empty_strided(
+        fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device
+    ).zero_()
+
+
+def _has_real_work(convolution: Node) -> bool:
+    y = convolution.meta["val"]
+    return bool(y.numel() and y.is_floating_point() and y.device.type in ("cpu", "cuda"))
 
 
 def _only_user(node: Node) -> Any:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def match_convolution(conv: Any, evaluate: Callable[[Any], Any]) -> LayerMatch:
-    """Returns a convolution's node as a layer. `evaluate` gives the value of a weight's node."""
-    x, weight, bias, stride, padding, dilation, transposed, output_padding, groups = conv.args[:9]
-    output_shape = conv.meta["val"].shape
-
-    def per_axis(sizes: list[int]) -> list[int]:
-        return [*sizes] * (len(output_shape) - 2) if len(sizes) == 1 else [*sizes]
-
-    layer = Layer(
-        input_shape=x.meta["val"].shape,
-        output_shape=output_shape,
-        weight=evaluate(weight),
-        bias=evaluate(bias),
-        stride=per_axis(stride),
-        padding=per_axis(padding),
-        dilation=per_axis(dilation),
-        output_padding=per_axis(output_padding),
-        transposed=transposed,
-        groups=groups,
-    )
-    return LayerMatch(layer, [x], conv, conv)
-
-
-def _extend_with_batch_norm(
-    match: LayerMatch, constants: set[Node | None], evaluate: Callable[[Any], Any]
-) -> LayerMatch:
+def _extend_with_batch_norm(match: LayerMatch, zeros_for: Callable[[Any], Any]) -> LayerMatch:
     node = _only_user(match.output)
-    if not (node and "batch_norm" in op_name(node)):
+    if not (node and "batch_norm" in op_name(node) and node.args[0] is match.output):
         return match
     args = dict(zip([each.name for each in op_schema(node).arguments], node.args, strict=False))
     statistics = [args.get(name) for name in ("running_mean", "running_var", "weight", "bias")]
     # The op returns a tuple, of which only the first item, the output, may be used.
     used = [user for user in node.users if user.users]
-    if args.get("training") or not constants >= {*statistics} or [u.args[1] for u in used] != [0]:
+    updates = args.get("training") or "with_update" in op_name(node)
+    if updates or not statistics[0] or [user.args[1] for user in used] != [0]:
         return match
-    norm = (*map(evaluate, statistics), args.get("eps", args.get("epsilon")))
-    return match._replace(layer=replace(match.layer, norm=norm), output=used[0])
+    norm = (*map(zeros_for, statistics), args.get("eps", args.get("epsilon")))
+    weights = [*match.weights, *filter(None, statistics)]
+    return match._replace(layer=replace(match.layer, norm=norm), weights=weights, output=used[0])
 
 
 def _extend_with_residual(match: LayerMatch, claimed_adds: set[Node]) -> LayerMatch:
@@ -98,7 +89,7 @@ def _extend_with_residual(match: LayerMatch, claimed_adds: set[Node]) -> LayerMa
     if not isinstance(other, Node) or other is match.output or node.kwargs.get("alpha", 1) != 1:
         return match
     y, residual = match.output.meta["val"], other.meta.get("val")
-    if residual is None or (residual.shape, residual.dtype) != (y.shape, y.dtype):
+    if not isinstance(residual, Tensor) or (residual.shape, residual.dtype) != (y.shape, y.dtype):
         return match
     claimed_adds.add(node)
     layer = replace(match.layer, has_residual=True)

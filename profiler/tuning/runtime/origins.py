@@ -1,20 +1,20 @@
-"""Keeps the module that each node of a graph came from, so that a profile can name it."""
+"""Keeps the modules that each node of a graph came from, so that a profile can name them."""
 
 from typing import Any
 
 from torch.fx import Graph, Interpreter, Node
 
-from profiler.tuning.runtime.torch_private import graph_being_traced
+from profiler.torch_compat import graph_being_traced
 
-ORIGIN = "fuseprof_origin"  # Under this key, a node's `meta` has a module's path and its class.
+_MODULE_STACK = "nn_module_stack"
 
 
-def set_origin(graph: Graph, origin: tuple[str, str] | None) -> None:
-    """Gives an origin to the nodes that have been added since this was last called."""
-    for node in reversed(graph.nodes):
-        if ORIGIN in node.meta:
+def inherit_origin(graph: Graph | None, source: Node) -> None:
+    """Gives the source's modules to the nodes that have been added since this was last called."""
+    for node in reversed(graph.nodes) if graph else ():
+        if _MODULE_STACK in node.meta:
             break
-        node.meta[ORIGIN] = origin
+        node.meta[_MODULE_STACK] = source.meta.get(_MODULE_STACK, {})
 
 
 class Retracing(Interpreter):
@@ -23,6 +23,5 @@ class Retracing(Interpreter):
     def run_node(self, node: Node) -> Any:
         """Runs one node."""
         result = super().run_node(node)
-        if graph := graph_being_traced():
-            set_origin(graph, node.meta.get(ORIGIN))
+        inherit_origin(graph_being_traced(), node)
         return result

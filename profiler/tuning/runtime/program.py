@@ -1,86 +1,154 @@
-"""Builds the function that a plan describes, for one shape and one set of weights."""
+"""Runs calls under the plan of one example: through Dynamo, or with its layers' rewrites alone."""
 
-from collections.abc import Sequence
+import builtins
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from threading import local
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.fx import GraphModule
 
-from profiler.tuning.runtime.capture import Captured
-from profiler.tuning.runtime.flattening import restride, tensors_of
-from profiler.tuning.runtime.plan import Plan
-from profiler.tuning.runtime.rewiring import rewire
-from profiler.tuning.runtime.rewrite import CallRewrite, FlatFunction
-from profiler.tuning.runtime.torch_private import autocast_disabled
+from profiler.errors import summarise
+from profiler.torch_compat import has_global_hooks, never_compiled, with_dynamo
+from profiler.tuning.copies import outside_hooks
+from profiler.tuning.layer import restride
+from profiler.tuning.plan import ExamplePlan
+from profiler.tuning.runtime.convolutions import PlannedConvolutions
+from profiler.tuning.runtime.cuda_graphs import Graphed
+from profiler.tuning.runtime.regions import Function, Region
+from profiler.tuning.sites import intercepting
+from profiler.workload.building import tensors_in
 
-# Two right results can differ by this much. These apply once a module has another dtype or device
-# than it was tuned with. On a GPU, float32 may be computed in TF32.
-_DTYPE_TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 0.1}
-_TOLERANCE_WITH_TF32 = 1e-2
+OnFallback = Callable[[str, str], None]  # This is told how a call ran, and why.
+
+MAX_COMPILING_CALLS = 5
+_KEEPS_CHANGING = "a value that it reads keeps changing"
+
+
+def _enter(function: Any, instead: Any, module: Any, args: Any, keywords: Any) -> Any:
+    """Dynamo starts here. If it leaves this frame as it is, the call still gets its rewrites."""
+    if torch.compiler.is_dynamo_compiling():
+        return function(module, *args, **keywords)
+    return instead(function, module, args, keywords)
+
+
+class Tracer:
+    """What Dynamo has made of a model. The programs of one search share it."""
+
+    def __init__(self) -> None:
+        self.regions: list[Region] = []
+        self.runs = Counter[Region]()
+        self.compiling_calls = 0
+        self.gave_up = ""  # This says why a frame inside the model could not be compiled.
+        self._call = local()
+        self._compiled: Function | None = None
+        self._uncompiled = never_compiled(self._run_uncompiled)
+
+    def __call__(self, program: "Program", function: Function, module: Any, *call: Any) -> Any:
+        """Returns `function(module, *args, **keywords)`."""
+        if not self._compiled:
+            # With a code object of its own, Dynamo looks through no other model's guards.
+            names = {"__builtins__": vars(builtins), "torch": torch}
+            entry = FunctionType(_enter.__code__.replace(), names)
+            self._compiled = with_dynamo(entry, self._backend, self._may_compile, self._refuse)
+        state = self._call
+        state.program, state.module, state.compiles, state.refusal = program, module, False, ""
+        try:
+            return self._compiled(function, self._uncompiled, module, *call)
+        finally:
+            # That frame ran without its rewrites, so later calls keep away from Dynamo.
+            self.gave_up, state.program, state.module = self.gave_up or state.refusal, None, None
+
+    def release(self, keep: ExamplePlan | None = None) -> None:
+        """Frees what was compiled. Dynamo keeps the regions while the model's code lives."""
+        for region in self.regions:
+            region.compiled = {
+                k: v for k, v in region.compiled.items() if keep and k[0] == keep.sites
+            }
+
+    def _backend(self, graph: GraphModule, _: object) -> Function:
+        self.regions.append(region := Region(graph, lambda: self._call.program))
+
+        def run(*inputs: Any) -> Any:
+            self.runs[region] += 1
+            return region(*inputs)
+
+        return run
+
+    def _may_compile(self) -> bool:
+        state = self._call
+        if not state.compiles:
+            # Hooks on the outermost module run outside the plan.
+            if any(module is not state.module for module, _, _ in outside_hooks(state.module)):
+                state.refusal = "a hook is registered on a module inside it"
+            elif self.compiling_calls >= MAX_COMPILING_CALLS:
+                state.refusal = _KEEPS_CHANGING
+            else:
+                state.compiles, self.compiling_calls = True, self.compiling_calls + 1
+        return bool(state.compiles)
+
+    def _refuse(self, error: Exception) -> None:
+        self._call.refusal = f"tracing failed: {summarise(error)}"
+
+    def _run_uncompiled(self, function: Function, module: Any, args: Any, keywords: Any) -> Any:
+        state = self._call
+        why, state.refusal = state.refusal or "Dynamo cannot trace it", ""
+        result = state.program.uncompiled(function, module, *args, **keywords)
+        state.program.fall_back("uncompiled", why)  # If the input was at fault, that has raised.
+        return result
 
 
 class Program:
-    """Computes one captured call from its input tensors. It has its own copy of the weights."""
+    """One example's plan, and what has been built from it. It serves any copy of the model."""
 
-    def __init__(self, captured: Captured, fn: FlatFunction, plan: Plan) -> None:
-        self.fn, self._unflatten_output = fn, captured.unflatten_output
-        self.signature = captured.signature
-        examples = captured.examples
-        copies_inputs = any(rewrite.keeps_input_copies for rewrite in plan.call_rewrites)
-        self._input_strides = None if copies_inputs else [x.stride() for x in examples]
-        # With no indices among its inputs, running it by mistake cannot fault the card.
-        self.may_start_early = all(x.is_cuda and x.is_floating_point() for x in examples)
+    def __init__(
+        self, plan: ExamplePlan, training: bool, fall_back: OnFallback, tracer: Tracer | None = None
+    ) -> None:
+        self.plan, self.training, self.on_fallback = plan, training, fall_back
+        self.tracer = tracer or Tracer()
+        self.may_capture = False
+        self.built: dict[object, Function] = {}
+        self.graphed: list[Graphed] = []
+        self._convolutions = PlannedConvolutions(plan, in_graph=False)
 
-    def __call__(self, *tensors: Tensor) -> Any:
-        """Returns what the module returns for a call with these tensors."""
-        with autocast_disabled():
-            if self._input_strides:
-                tensors = tuple(map(restride, tensors, self._input_strides))
-            return self._unflatten_output(self.fn(*tensors))
+    def __call__(
+        self, function: Function, module: Any, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Any:
+        """Returns `function(module, *args, **keywords)`."""
+        if self.plan.call_rewrites:
+            # Dynamo has no guard for these hooks.
+            why = (
+                "a hook is registered for all modules"
+                if has_global_hooks()
+                else self.tracer.gave_up
+            )
+            if not why:
+                return self._laid_out(self.tracer(self, function, module, args, keywords))
+            self.fall_back("uncompiled", why)
+        return self.uncompiled(function, module, *args, **keywords)
 
+    def uncompiled(self, fn: Function, /, *args: Any, **keywords: Any) -> Any:
+        """Calls a function with the layers' rewrites alone."""
+        if not self._convolutions:
+            return fn(*args, **keywords)
+        scripted = bool(args) and isinstance(args[0], torch.jit.ScriptModule)
+        with intercepting(self._convolutions.find, scripted):
+            return fn(*args, **keywords)
 
-def apply_call_rewrites(fn: Any, rewrites: Sequence[CallRewrite], examples: list[Tensor]) -> Any:
-    """Wraps `fn` in each rewrite in turn, so that the last is the outermost."""
-    with autocast_disabled():
-        for rewrite in rewrites:
-            inner, fn = fn, rewrite(fn, examples)
-            if not rewrite.compiles:  # A profile looks inside. A compiler's input is let go.
-                fn.__wrapped__ = inner
-    return fn
+    def _laid_out(self, result: Any) -> Any:
+        for index, shape, strides in self.plan.output_layouts:
+            for y in tensors_in(result)[index : index + 1]:
+                if y.shape == shape and not y.requires_grad:
+                    y.data = restride(y, strides)  # This reaches it in any container.
+        return result
 
+    def fall_back(self, how: str, why: str) -> None:
+        """Notes that a call runs in a slower way than the plan says."""
+        self.on_fallback(how, why)
 
-def build_function(captured: Captured, plan: Plan) -> FlatFunction:
-    """Rewrites the layers, and then the whole call."""
-    with autocast_disabled():
-        from_source = any(rewrite.starts_from_source for rewrite in plan.call_rewrites)
-        start = captured if from_source else rewire(captured, plan).forward
-        fn: FlatFunction = apply_call_rewrites(start, plan.call_rewrites, captured.examples)
-    return fn
-
-
-def build_program(captured: Captured, plan: Plan) -> Program:
-    """Builds a program from the parts of the plan that apply to this call's device and flags."""
-    tensors = captured.tensors
-    plan = plan._replace(call_rewrites=[it for it in plan.call_rewrites if it.applies(tensors)])
-    return Program(captured, build_function(captured, plan), plan)
-
-
-def check_program(program: Program, captured: Captured, tolerance: float) -> None:
-    """Raises ValueError unless the program matches the module, on the example and another input."""
-    tensors = captured.tensors
-    dtypes = {x.dtype for x in tensors}
-    tolerance = max(tolerance, *(_DTYPE_TOLERANCES.get(dtype, 0) for dtype in dtypes))
-    backends: Any = torch.backends
-    precisions = backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision
-    if "tf32" in precisions and any(x.is_cuda and x.dtype == torch.float32 for x in tensors):
-        tolerance = max(tolerance, _TOLERANCE_WITH_TF32)
-    # Below its smallest normal number, float16 has an absolute precision and no relative one.
-    smallest = torch.finfo(torch.float16).tiny if torch.float16 in dtypes else 0
-    for inputs in (captured.examples, [x.roll(1) for x in captured.examples]):
-        outputs = tensors_of(program(*inputs)), tensors_of(captured.call(*inputs))
-        for ours, theirs in zip(*outputs, strict=True):
-            wide, finite = torch.promote_types(theirs.dtype, torch.float64), theirs.isfinite()
-            ours, theirs = ours.to(wide).where(finite, 0), theirs.to(wide).where(finite, 0)
-            size = max(float(theirs.norm()), smallest * theirs.numel() ** 0.5)
-            if not (ours - theirs).norm() <= tolerance * size:
-                raise ValueError("the rewrites change its result; tune it again")
+    def release_graphs(self) -> None:
+        """Frees the CUDA graphs' memory."""
+        for each in self.graphed:
+            each.graphs.clear()

@@ -1,37 +1,29 @@
 """Rebuilds a graph around rewritten layers, and converts a tensor only where that is needed."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from profiler.tuning.runtime.capture import Captured, op_name
-from profiler.tuning.runtime.constants import Constants
-from profiler.tuning.runtime.flattening import restride
-from profiler.tuning.runtime.layer import TensorTransform, unchanged
-from profiler.tuning.runtime.matching import find_layers
-from profiler.tuning.runtime.origins import ORIGIN, set_origin
-from profiler.tuning.runtime.plan import Plan
-from profiler.tuning.runtime.rewrite import apply_exact_steps
+from profiler.tuning.layer import Layer, TensorTransform, restride, unchanged
+from profiler.tuning.runtime.matching import LayerMatch
+from profiler.tuning.runtime.nodes import op_name
+from profiler.tuning.runtime.origins import inherit_origin
+from profiler.tuning.runtime.weights import PreparedWeights
 
-# These ops accept any layout, as pointwise ops do. Others get the strides they were captured with.
-ANY_LAYOUT = (
+# These ops accept any layout, as pointwise ops do. Others get the strides they were traced with.
+_ANY_LAYOUT = re.compile(
     r".*_pool.d.*|upsample.*|.*_pad(_nd|.d)|cat|mean|pixel_shuffle|getitem|_to_copy|permute"
 )
 
 
-def rewire(captured: Captured, plan: Plan) -> GraphModule:
-    """Returns a new graph with the plan's layers, in which weights are computed beforehand."""
-    constants = Constants(captured.graph)
-    matches = find_layers(captured.graph, constants)
-    layers = {
-        old: apply_exact_steps(old, plan.steps_for(old)) for old in {m.layer for m in matches}
-    }
-    planned = {match.output: match for match in matches if layers[match.layer] is not match.layer}
-    graph, attributes = Graph(), dict[str, Any]()
+def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
+    """Returns a graph whose inputs are the prepared weights, and then the source's own."""
+    graph, planned = Graph(), {match.output: match for match in weights.matches}
+    prepared = [graph.placeholder(f"prepared_{index}") for index in range(weights.count)]
     # For each old node, these are its new nodes, by the transforms that have been applied to them.
     # The first entry is the one that was computed. The others were converted from it.
     versions: dict[Node, dict[tuple[TensorTransform, ...], Node]] = {}
@@ -42,60 +34,72 @@ def rewire(captured: Captured, plan: Plan) -> GraphModule:
             computed = next(iter(versions[node]))
             if computed[: len(wanted)] == wanted:  # Undo one transform that is not wanted.
                 transform = computed[len(wanted)]
-                fn, source = transform.inverse, transformed(node, computed[: len(wanted) + 1])
+                fn, operand = transform.inverse, transformed(node, computed[: len(wanted) + 1])
             else:
                 transform = wanted[-1]
-                fn, source = transform.forward, transformed(node, wanted[:-1])
-            versions[node][wanted] = graph.call_function(fn, (source, *transform.args))
+                fn, operand = transform.forward, transformed(node, wanted[:-1])
+            versions[node][wanted] = graph.call_function(fn, (operand, *transform.args))
         return versions[node][wanted]
 
-    def with_captured_strides(node: Node, strides: Sequence[int] | None = None) -> Node:
-        if node not in strides_may_differ and not strides:
+    def with_traced_strides(node: Node) -> Node:
+        if node not in strides_may_differ or not isinstance(node.meta.get("val"), Tensor):
             return transformed(node)
-        strides = strides or node.meta["val"].stride()
+        strides = node.meta["val"].stride()
         return transformed(node, (TensorTransform(restride, unchanged, (strides,)),))
 
-    for node in captured.graph.graph.nodes:
+    def call_layer(match: LayerMatch) -> None:
+        layer, positions, rewrite = weights.of(match)
+        transforms = layer.input_transforms, layer.output_transforms
+        operands = [*map(transformed, match.operands, transforms)]
+        tensors = [prepared[at] for at in positions] or [*map(with_traced_strides, match.weights)]
+        node = graph.call_function(_as_function(rewrite), (tensors, *operands))
+        versions[match.output] = {layer.output_transforms: node}
+        strides_may_differ.add(match.output)
+
+    for node in source.graph.nodes:
         if match := planned.get(node):
-            attributes[node.name] = layer = layers[match.layer]
-            transforms = layer.input_transforms, layer.output_transforms
-            operands = tuple(map(transformed, match.operands, transforms))
-            versions[node] = {layer.output_transforms: graph.call_module(node.name, operands)}
-            strides_may_differ.add(node)
-        elif node.op == "get_attr" or _can_be_stored(node, constants):
-            attributes[node.name] = constants.value(node)
-            versions[node] = {(): graph.get_attr(node.name)}
+            call_layer(match)
         elif node.op == "output":
-            graph.output(list(map(with_captured_strides, node.args[0], captured.output_strides)))
+            graph.output(map_arg(node.args[0], with_traced_strides))
         else:
-            pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-            any_layout = pointwise or re.fullmatch(ANY_LAYOUT, op_name(node))
-            convert = transformed if any_layout else with_captured_strides
+            any_layout = _takes_any_layout(node)
+            convert = transformed if any_layout else with_traced_strides
             args, keywords = map_arg((node.args, node.kwargs), convert)
-            versions[node] = {(): graph.create_node(node.op, node.target, args, keywords)}
+            versions[node] = {(): graph.create_node(node.op, _target_of(node), args, keywords)}
             if any_layout and strides_may_differ.intersection(node.all_input_nodes):
                 strides_may_differ.add(node)
         # A layer goes with its convolution, and the outputs' conversions with the first output.
-        source = match.convolution if match else node
-        if node.op == "output":
-            source = next(iter(node.all_input_nodes), node)
-        set_origin(graph, source.meta.get(ORIGIN))
-    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-    return GraphModule(attributes, graph)
+        origin = next(iter(node.all_input_nodes), node) if node.op == "output" else node
+        inherit_origin(graph, match.convolution if match else origin)
+    graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is _with_effects)
+    return GraphModule(source, graph)
 
 
-def _can_be_stored(node: Node, constants: Constants) -> bool:
-    """A constant that is returned is not stored, since the caller may write to it."""
-    return (
-        node in constants.from_weights
-        and isinstance(node.meta.get("val"), Tensor)
-        and any(user not in constants.nodes for user in node.users)
-        and not _is_returned(node, constants)
-    )
+def _takes_any_layout(node: Node) -> bool:
+    """A view that is returned must share the memory of its base, which may be returned too."""
+    tags = getattr(node.target, "tags", ())
+    if torch.Tag.nondeterministic_seeded in tags or _is_returned_view(node):
+        return False
+    return torch.Tag.pointwise in tags or bool(_ANY_LAYOUT.fullmatch(op_name(node)))
 
 
-def _is_returned(node: Node, constants: Constants) -> bool:
-    return any(
-        user.op == "output" or (user in constants.nodes and _is_returned(user, constants))
-        for user in node.users
-    )
+def _is_returned_view(node: Node) -> bool:
+    is_view = getattr(node.target, "is_view", False)
+    return is_view and any(user.op == "output" or _is_returned_view(user) for user in node.users)
+
+
+def _target_of(node: Node) -> Any:
+    return _with_effects if op_name(node) == "with_effects" else node.target
+
+
+def _with_effects(token: Tensor, op: Any, *args: Any, **keywords: Mapping[str, Any]) -> Any:
+    """Calls an op that may only raise or print. A compiler orders such ops again by itself."""
+    result = op(*args, **keywords)
+    return token, *(result if isinstance(result, tuple) else [result])
+
+
+def _as_function(rewrite: Callable[[Sequence[Tensor]], Layer]) -> Callable[..., Tensor]:
+    def rewritten_layer(tensors: Sequence[Tensor], *operands: Tensor) -> Tensor:
+        return rewrite(tensors)(*operands)
+
+    return rewritten_layer

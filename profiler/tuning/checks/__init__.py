@@ -1,0 +1,1 @@
+"""Compares a rewritten layer, or a whole tuned call, with a reference."""

@@ -1,0 +1,26 @@
+"""Defines the custom ops through which a compiler and a trace see our own kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Calling an op's function directly skips torch's dispatcher, so a trace does not show the op.
+FUNCTION_OF_OP: dict[Any, Callable[..., Tensor]] = {}
+
+
+def custom_op(
+    name: str, schema: str, function: Callable[..., Tensor], fake: Callable[..., Tensor]
+) -> Any:
+    """Returns `torch.ops.fuseprof.NAME`. `fake` returns an empty tensor like its result."""
+    # Files that version 0.1 emitted define ops too, and the first definition in a process stands.
+    # An op whose arguments change, or a kernel whose packed weight does, needs a new name.
+    if not hasattr(torch.ops.fuseprof, name):
+        qualified = f"fuseprof::{name}"
+        torch.library.define(qualified, schema, tags=(torch.Tag.needs_exact_strides,))
+        torch.library.impl(qualified, "default", function)
+        torch.library.register_fake(qualified, fake)
+    op = getattr(torch.ops.fuseprof, name).default
+    FUNCTION_OF_OP.setdefault(op, function)
+    return op

@@ -1,0 +1,43 @@
+"""Lets cuDNN time its kernels for a tuned model alone.
+
+A shape's first call fixes its kernel for that thread, whatever the flag is later. On a thread of
+its own the flag takes effect, and the caller's other convolutions keep their kernels.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+BENCHMARK_THREAD = ThreadPoolExecutor(1)
+
+
+def may_autotune(device: torch.device) -> bool:
+    """Returns whether the user's flags allow it, and have not turned it on already."""
+    cudnn = torch.backends.cudnn
+    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    return device.type == "cuda" and not (cudnn.benchmark or deterministic)
+
+
+def with_cudnn_benchmark(fn: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Returns a function that runs `fn` on that thread. The flag is on for its first call only."""
+    is_first = True
+
+    def on_thread(stream: torch.cuda.Stream, inputs: tuple[Any, ...], inference: bool) -> Any:
+        nonlocal is_first
+        torch.cuda.set_device(device)
+        with torch.inference_mode(inference), torch.no_grad(), torch.cuda.stream(stream):
+            if not is_first:
+                return fn(*inputs)
+            before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+            try:
+                return fn(*inputs)
+            finally:
+                torch.backends.cudnn.benchmark, is_first = before, False
+
+    def call(*inputs: Any) -> Any:
+        stream, inference = torch.cuda.current_stream(device), torch.is_inference_mode_enabled()
+        return BENCHMARK_THREAD.submit(on_thread, stream, inputs, inference).result()
+
+    return call

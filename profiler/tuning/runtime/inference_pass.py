@@ -1,0 +1,109 @@
+"""Applies a plan to a graph of ATen ops that needs no gradient, with Inductor after it or not."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from profiler.torch_compat import compile_for_inference, make_fx
+from profiler.tuning.kernels.custom_ops import custom_op
+from profiler.tuning.layer import Layer, restride
+from profiler.tuning.rewrite import Steps
+from profiler.tuning.runtime.host_time import with_less_host_time
+from profiler.tuning.runtime.matching import find_layers, zeros_like
+from profiler.tuning.runtime.nodes import op_name
+from profiler.tuning.runtime.origins import Retracing
+from profiler.tuning.runtime.rewiring import rewire
+from profiler.tuning.runtime.weights import PreparedWeights
+
+_FUSED_OPS = ("cudnn_convolution_relu", "cudnn_convolution_add_relu")
+# A model has hundreds of small kernels for its weights. These settings join them into a few.
+_COMBINING = {
+    "combo_kernels": True,
+    "combo_kernel_allow_mixed_sizes": 2,
+    "combo_kernels_autotune": 0,
+}
+
+
+class RewrittenGraph:
+    """Prepares the weights, and then runs the graph with its rewritten layers."""
+
+    def __init__(
+        self, source: GraphModule, steps_for: Callable[[Layer], Steps], inputs: Sequence[Any]
+    ) -> None:
+        matches = [(match, steps_for(match.layer)) for match in find_layers(source)]
+        self._weights = PreparedWeights(source, [it for it in matches if it[1]], inputs)
+        self.graph = rewire(source, self._weights)
+        self.weights_graph = with_less_host_time(self._weights.graph)
+        self._prepare: Callable[..., Any] = self.weights_graph.forward
+        self._run: Callable[..., Any] = self.graph.forward
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Returns what the source does."""
+        weights = [inputs[at] for at in self._weights.input_positions]
+        return self._run(*self._prepare(*weights), *inputs)
+
+    def weights_call(self) -> Callable[[], object] | None:
+        """Returns a call that prepares weights of zero, unless that takes no work."""
+        nodes = self._weights.graph.graph.find_nodes(op="placeholder")
+        weights = [zeros_like(node.meta["val"]) for node in nodes]
+        return partial(self._prepare, *weights) if _does_work(self._weights.graph) else None
+
+    def compile(self, inputs: Sequence[Any], **settings: object) -> None:
+        """Compiles both parts, so that norms, activations and conversions are fused."""
+        settings["layout_optimization"] = False  # The plan has chosen the layouts.
+        weights = [inputs[at] for at in self._weights.input_positions]
+        prepare = self._prepare
+        if _does_work(self._weights.graph):
+            combining = _COMBINING if any(x.is_cuda for x in weights) else {}
+            prepare = compile_for_inference(self._weights.graph, weights, **settings, **combining)
+        examples = [*prepare(*weights), *inputs]
+        graph = make_fx(lambda *tensors: Retracing(self.graph).run(*tensors), "fake")(*examples)
+        _replace_fused_ops(graph)
+        self._run, self._prepare = compile_for_inference(graph, examples, **settings), prepare
+
+
+def _does_work(graph: GraphModule) -> bool:
+    ops = [node.target for node in graph.graph.nodes if node.op == "call_function"]
+    return not all(getattr(op, "is_view", False) for op in ops)
+
+
+def _run_fused_op(
+    x: Tensor,
+    weight: Tensor,
+    residual: Tensor | None,
+    bias: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    output_shape: Sequence[int],
+    output_strides: Sequence[int],
+) -> Tensor:
+    arguments = bias, stride, padding, dilation, groups
+    if residual is None:
+        y = torch.cudnn_convolution_relu(x, weight, *arguments)
+    else:
+        y = torch.cudnn_convolution_add_relu(x, weight, residual, 1, *arguments)
+    return restride(y, tuple(output_strides))
+
+
+def _fused_op() -> Any:
+    """Returns cuDNN's fused ops as a custom op, since the compiler cannot infer their shapes."""
+    schema = torch.library.infer_schema(_run_fused_op, mutates_args=())
+    return custom_op(
+        "cudnn_fused", schema, _run_fused_op, lambda x, *args: x.new_empty_strided(*args[-2:])
+    )
+
+
+def _replace_fused_ops(graph: GraphModule) -> None:
+    for node in graph.graph.nodes:
+        if op_name(node) in _FUSED_OPS:
+            x, weight, *others = node.args
+            residual, y = others[0] if "add" in op_name(node) else None, node.meta["val"]
+            node.target = _fused_op()
+            node.args = (x, weight, residual, *others[-5:], [*y.shape], [*y.stride()])
+    graph.recompile()

@@ -1,0 +1,49 @@
+"""Reads what a node calls, returns and changes. All but `op_name` are for Dynamo's graphs."""
+
+from operator import getitem
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from profiler.torch_compat import base_of, tree_leaves
+
+
+def op_name(node: Node) -> str:
+    """Returns the name of a node's ATen op without its overload, such as "add"."""
+    return str(getattr(node.target, "__name__", "")).partition(".")[0]
+
+
+def example_of(node: Any) -> Any:
+    """Returns a node's fake value from Dynamo. An in-place op's is the same as its operand's."""
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def name_of(node: Node) -> str:
+    """Returns the name of the function or method that a node calls, or "" if it calls none."""
+    is_call = node.op in ("call_function", "call_method")
+    return getattr(node.target, "__name__", str(node.target)) if is_call else ""
+
+
+def written_by(node: Node) -> list[Tensor]:
+    """Returns what a node makes or changes. One with no result, like `x[0] = y`, changes `x`."""
+    return example_tensors_of(node) or example_tensors_of(node.args[:1])
+
+
+def bases_changed_by(node: Node) -> set[int]:
+    """Returns the `id` of each base that a node may change, judged by it returning an operand."""
+    is_pure_method = node.op == "call_method" and not str(node.target).endswith("_")
+    if is_pure_method or node.target is getitem or not node.op.startswith("call_"):
+        return set()
+    operands = {*map(id, example_tensors_of(node.all_input_nodes))}
+    return {id(base_of(y)) for y in written_by(node) if id(y) in operands}
+
+
+def returned_by(graph: Graph) -> list[Any]:
+    """Returns the nodes, and any constants, that a graph returns."""
+    return tree_leaves(graph.output_node().args)
+
+
+def example_tensors_of(nodes: Any) -> list[Tensor]:
+    """Returns all the fake tensors in these nodes' values."""
+    return [x for x in tree_leaves(map_arg(nodes, example_of)) if isinstance(x, Tensor)]

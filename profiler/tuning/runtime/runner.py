@@ -1,0 +1,154 @@
+"""Sends each call of a tuned model to the program for its shapes."""
+
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from threading import local
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from profiler.torch_compat import is_being_traced, is_sharded
+from profiler.tuning.copies import modules_of
+from profiler.tuning.plan import Plan, Shapes, sorted_shapes
+from profiler.tuning.runtime.program import Program
+from profiler.tuning.runtime.regions import Function
+from profiler.workload.building import tensors_in
+from profiler.workload.scenario import Workload
+
+FIRST_CALLS = 3  # A model may set itself up in its first calls, so each of these may capture.
+_MAX_COMPILED_NEW_SHAPES = 8
+
+_thread = local()
+
+
+class Runner:
+    """One plan, applied to one model. `interface` is a further base of that model's class."""
+
+    def __init__(self, plan: Plan, interface: type = object) -> None:
+        self.plan, self.interface = plan, interface
+        self.found: Any = None  # This is what the search found, if there was one.
+        self.examples: list[Workload] = []  # `refresh` prepares these again.
+        self.fallbacks = Counter[str]()
+        self.classes: dict[object, type] = {}
+        self.programs: dict[Shapes, Program] = {}
+        self._uncompiled: dict[object, Program] = {}
+        self._first_calls_left: dict[Shapes, int] = {}
+        self._last_shapes: Shapes | None = None
+        weakref.finalize(self, _release, self.programs).atexit = False
+        self.reset()
+
+    def __deepcopy__(self, memo: object) -> "Runner":
+        """A copy builds its own programs."""
+        copy = Runner(self.plan, self.interface)
+        copy.found, copy.examples = self.found, self.examples
+        return copy
+
+    def reset(self) -> None:
+        """Drops what was compiled and captured."""
+        _release(self.programs)
+        self._uncompiled.clear()
+        self._warned = set[str]()
+        for example in self.plan.examples:
+            self.use(Program(example, self.plan.training, _ignore))
+
+    def adopt(self, programs: Iterable[Program]) -> None:
+        """Starts afresh with these programs of a search, and frees what its other tries built."""
+        self.programs.clear()
+        self.reset()
+        self.fallbacks.clear()
+        for program in programs:
+            program.tracer.release(keep=program.plan)
+            self.use(program)
+
+    def use(self, program: Program) -> None:
+        """Gives one example's calls to a program. The next few of them may capture CUDA graphs."""
+        runner: Any = weakref.proxy(self)  # Dynamo may keep a program, which must not keep this.
+        program.on_fallback = partial(Runner.fall_back, runner)
+        self.programs[program.plan.input_shapes] = program
+        self._first_calls_left[program.plan.input_shapes] = FIRST_CALLS
+
+    def __call__(
+        self, function: Function, module: Any, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Any:
+        """Returns `function(module, *args, **keywords)`."""
+        if is_being_traced():
+            self.fall_back("as written", "a tracer or a transform needs every op", warn=False)
+            return function(module, *args, **keywords)
+        tensors = tensors_in([*args, *keywords.values()])
+        shapes = sorted_shapes(() if x.is_nested else x.shape for x in tensors)
+        program = self.programs.get(shapes) or self._for_new_shapes(shapes)
+        self._last_shapes, is_nested = shapes, getattr(_thread, "is_inside", False)
+        _thread.is_inside = True
+        try:
+            if program.plan.call_rewrites and (is_nested or self._is_other_pass(module, tensors)):
+                return program.uncompiled(function, module, *args, **keywords)
+            program.may_capture = self._is_first_call(shapes, module)
+            return program(function, module, args, keywords)
+        finally:
+            _thread.is_inside, program.may_capture = is_nested, False
+
+    def fall_back(self, how: str, why: str, warn: bool = True) -> None:
+        """Counts a call that runs in a slower way than the plan says, and warns of it once."""
+        self.fallbacks[text := f"{how}, since {why}"] += 1
+        if warn and text not in self._warned:
+            self._warned.add(text)
+            warnings.warn(f"The tuned model runs {text}.", stacklevel=2)
+
+    def _is_first_call(self, shapes: Shapes, module: Any) -> bool:
+        if not self._first_calls_left.get(shapes):
+            return False
+        self._first_calls_left[shapes] -= 1
+        # FSDP frees the weights between the two passes.
+        return not any(is_sharded(it) for root in modules_of(module) for it in root.modules())
+
+    def _is_other_pass(self, module: Any, tensors: Sequence[Tensor]) -> bool:
+        """Returns whether a training plan meets inference, or the reverse."""
+        if self.plan.training or not torch.is_grad_enabled():
+            return self.plan.training and not torch.is_grad_enabled()
+        # This only saves Dynamo some work, since each graph is asked too. So one weight will do.
+        weights = module.parameters() if isinstance(module, torch.nn.Module) else iter(())
+        if not any(x.requires_grad for x in (*tensors, *islice(weights, 1))):
+            return False
+        self.fall_back("uncompiled", "the call needs gradients; use torch.no_grad() for inference")
+        return True
+
+    def _for_new_shapes(self, shapes: Shapes) -> Program:
+        """Shapes that come twice in a row are compiled. Others get the layers' rewrites alone."""
+        nearest = self.plan.nearest(shapes)
+        if self.plan.training:
+            self._make_room()
+        has_room = len(self.programs) < len(self.plan.examples) + _MAX_COMPILED_NEW_SHAPES
+        if nearest.call_rewrites and shapes == self._last_shapes and has_room:
+            rewrites = tuple(it for it in nearest.call_rewrites if it != "cuda_graph")
+            plan = msgspec.structs.replace(nearest, input_shapes=shapes, call_rewrites=rewrites)
+            self.use(Program(plan, self.plan.training, _ignore))
+            return self.programs[shapes]
+        if nearest.call_rewrites:
+            self.fall_back("uncompiled", "its inputs have shapes that it was not tuned for", False)
+        if nearest.input_shapes not in self._uncompiled:
+            plan = msgspec.structs.replace(nearest, call_rewrites=())
+            self._uncompiled[nearest.input_shapes] = Program(plan, self.plan.training, _ignore)
+        return self._uncompiled[nearest.input_shapes]
+
+    def _make_room(self) -> None:
+        """Frees the CUDA graphs if a step of another size might not fit beside them."""
+        for program in self.programs.values():
+            held = [it.pool_bytes for each in program.graphed for it in each.graphs.values()]
+            if held and torch.cuda.mem_get_info()[0] < 2 * sum(held):
+                program.release_graphs()
+
+
+def _ignore(how: str, why: str) -> None:
+    pass
+
+
+def _release(programs: dict[Shapes, Program]) -> None:
+    for program in programs.values():
+        program.tracer.release()
+    programs.clear()

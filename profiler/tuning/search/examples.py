@@ -1,0 +1,102 @@
+"""Tunes a model for each of its examples, and returns the plan."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from inspect import ismethod
+from math import inf
+from typing import Any
+
+import msgspec
+import torch
+
+from profiler.runs.records import Environment
+from profiler.runs.tuning import Allowed, Tuning
+from profiler.tuning.copies import outside_hooks, without_outside_hooks
+from profiler.tuning.plan import ExamplePlan, Plan
+from profiler.tuning.runtime.preparing import shapes_of, without_model
+from profiler.tuning.runtime.runner import Runner
+from profiler.tuning.search.example_search import ExampleSearch
+from profiler.tuning.search.log import OutOfTime, SearchLog
+from profiler.workload.building import name_of_dtype, tensors_in
+from profiler.workload.scenario import Skip, Workload
+
+
+def tune_workload(
+    workload: Workload,
+    device: torch.device,
+    environment: Environment,
+    log: SearchLog,
+    allow: str | None,
+    budget_s: float | None,
+    further_inputs: Sequence[Sequence[Any]] = (),
+    interface: type = object,
+) -> tuple[Tuning, Runner]:
+    """Searches on the model itself, whose state it restores. Raises `Skip` if it cannot be tuned.
+
+    The runner holds the plan, and what the search has compiled for it.
+    """
+    fn, training = workload.fn, bool(workload.pass_)
+    scripted = isinstance(fn, torch.jit.ScriptModule)
+    if training and scripted:
+        raise Skip("tuning a training step needs the model's Python source")
+    if training and Allowed.of(allow).dtype:
+        raise Skip("a training step's precision is set by autocast, so `allow` takes no dtype")
+    why_uncompiled = "Dynamo cannot see into TorchScript" if scripted else ""
+    if any(module is not fn for module, _, _ in outside_hooks(fn)):
+        why_uncompiled = "a hook of yours is registered on a module inside the model"
+    pass_: Any = "forward_backward" if training else None  # The plan is for the whole step.
+    examples = [
+        replace(workload, fn=fn, inputs=it, pass_=pass_)
+        for it in (workload.inputs, *further_inputs)
+    ]
+    shapes = [*map(shapes_of, examples)]  # Examples with the same shapes would share a plan.
+    examples = [it for at, it in enumerate(examples) if shapes[at] not in shapes[:at]]
+    is_method = ismethod(fn) and isinstance(fn.__self__, torch.nn.Module)
+    plan = Plan(
+        torch=environment.torch,
+        device_name=environment.device_name or environment.device,
+        training=training,
+        method=fn.__name__ if is_method else "forward",
+        examples=tuple(ExamplePlan(input_shapes=shapes_of(it)) for it in examples),
+    )
+    runner, records, winners = Runner(plan, interface), list[Tuning](), []
+    with torch.set_grad_enabled(training), without_outside_hooks(fn):
+        for index, example in enumerate(examples):
+            record = Tuning(
+                allow=allow,
+                budget_s=0,
+                inputs=_describe_inputs(example),
+                training=training,
+                live_weights=True,
+            )
+            if index:
+                log.next_example(record.inputs or "")
+            if budget_s:  # An example that ends early leaves its time to the later ones.
+                left_s = budget_s - sum(each.seconds for each in records)
+                record.budget_s = max(
+                    left_s / (len(examples) - index), budget_s / len(examples) / 2
+                )
+            log.budget_s = record.budget_s or inf
+            try:
+                winners.append(
+                    ExampleSearch(example, device, log, record, runner, why_uncompiled).run()
+                )
+            except OutOfTime as late:
+                record.stopped = str(late)
+            record.tries, record.untried = log.tries, log.untried
+            record.seconds, record.budget_s = log.elapsed_s, log.budget_s
+            records.append(record)
+    won = {it.plan.input_shapes: it for it in winners if it}
+    plans = (won[it.input_shapes].plan if it.input_shapes in won else it for it in plan.examples)
+    runner.plan = msgspec.structs.replace(plan, examples=tuple(plans))
+    runner.adopt(won.values())
+    runner.examples = [without_model(it) for it in examples]
+    records[0].also = records[1:]
+    return records[0], runner
+
+
+def _describe_inputs(workload: Workload) -> str:
+    return ", ".join(
+        f"{'x'.join(map(str, x.shape)) or '[]'} {name_of_dtype(x.dtype)}"
+        for x in tensors_in(workload.inputs)
+    )
