@@ -9,7 +9,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
 from types import FrameType, ModuleType
@@ -554,6 +554,19 @@ def compile_lock() -> Any:
     from torch._dynamo.convert_frame import compile_lock
 
     return compile_lock
+
+
+@contextmanager
+def keeping_error_checks() -> Iterator[None]:
+    """Stops torch 2.11 from dropping the op that raises linalg's errors, whose result is unused."""
+    from torch._higher_order_ops import effects
+
+    with ExitStack() as stack:
+        if not effects._get_effect(name := "aten::_linalg_check_errors"):
+            stack.callback(
+                effects._register_effectful_op(name, effects._EffectType.ORDERED).destroy
+            )
+        yield
 
 
 def with_dynamo(

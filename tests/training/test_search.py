@@ -23,7 +23,13 @@ from profiler.workload.scenario import Workload
 from tests.support import TINY, cli, cli_json, refused, save
 from tests.training.support import Net, assert_trains_alike, spoil, state_of
 from tests.training.test_trainable import steps
-from tests.tuning.support import by_name, clock, is_rewritten, skip_code_generation
+from tests.tuning.support import (
+    by_name,
+    clock,
+    is_rewritten,
+    setting_the_clock,
+    skip_code_generation,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:The tuned")
 
@@ -206,7 +212,9 @@ def test_what_cannot_be_tuned_for_training_is_refused():
 def test_a_deterministic_step_is_compiled_graphed_measured_and_emitted():
     layers = "Conv2d(32, 32, 13, padding=6, groups=32), BatchNorm2d(32), Conv2d(32, 32, 1), GELU()"
     options = ["--input=32x32x56x56", "--autocast=bfloat16", "--backward", "--deterministic"]
-    run = cli_json("layer", layers, *options, "--variants=eager", "--tune", "--out=o")
+    favourites = setting_the_clock("diagonal", "passes chosen", "cuda_graph")
+    Path("net.py").write_text(f"{favourites}from torch.nn import *\nnet = Sequential({layers})\n")
+    run = cli_json("model", "net.py:net", *options, "--variants=eager", "--tune", "--out=o")
     case = run["cases"][1]
     whole = [it for it in case["tuning"]["tries"] if not it["layer"]]
     assert [it for it in case["tuning"]["tries"] if it["outcome"] in ("wrong", "failed")] == []

@@ -7,6 +7,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import warnings
 from functools import partial
 
 import pytest
@@ -29,7 +30,11 @@ from tests.tuning.support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("error:The tuned")
-MOVED = "ignore:The tuned model runs without its CUDA graph, since (a weight has moved|none was)"
+
+
+def expect(reason):
+    """On a GPU, the test goes on to make calls that cannot be replayed."""
+    warnings.filterwarnings("ignore", f"The tuned model runs .*, since {reason}")
 
 
 @pytest.fixture(params=["uncompiled", pytest.param("graphs", marks=pytest.mark.gpu)])
@@ -74,13 +79,14 @@ def test_it_trains_the_users_own_parameters(make):
     assert_trains_alike(net, tuned, partial(steps, x))
     assert uses_its_plan(tuned, x)
     torch.testing.assert_close(twin.state_dict(), net.state_dict())
+    expect("none was captured")
     torch.testing.assert_close(tuned.eval()(x), net.eval()(x))
     assert not twin.training
 
 
-@pytest.mark.filterwarnings(MOVED)
 def test_it_follows_checkpoints_moved_weights_and_other_shapes(make):
     net, tuned, _, x = make()
+    expect("a weight has moved")
     saved = {name: it + 0.5 * it.is_floating_point() for name, it in net.state_dict().items()}
 
     def train(module):
@@ -124,8 +130,8 @@ def test_activation_checkpointing_inside_it_and_around_it(make, kind):
     assert_trains_alike(*make()[:2], train)
 
 
-@pytest.mark.filterwarnings("ignore:The tuned model runs uncompiled, since a hook")
 def test_hooks_and_frozen_layers_take_effect_at_any_time(make):
+    expect("a hook")
     net, tuned, _, x = make()
 
     def train(module):
@@ -196,8 +202,8 @@ def test_a_compiled_step_trains_alike_and_refuses_a_second_derivative():
     assert [len(it.compiled) for it in program_of(tuned).tracer.regions] == [1]
 
 
-@pytest.mark.filterwarnings(MOVED)
 def test_a_compiled_step_notices_a_layer_that_is_unfrozen(make_compiled):
+    expect("none was captured")
     net, tuned, _, x = make_compiled()
 
     def train(module):

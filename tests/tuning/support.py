@@ -23,6 +23,7 @@ from profiler.tuning.search.clock import MAKE_CLOCK, Clock
 from profiler.tuning.survey import survey
 from profiler.workload.building import tensors_in
 from profiler.workload.scenario import Workload
+from tests.support import ROOT
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAST = ((fold_batch_norm,), (channels_last,))
@@ -132,11 +133,22 @@ def clock(seconds_of=None):
             self.time_s += count * seconds
             return seconds
 
+        def replay_seconds(self, graph, count, name):
+            return self.seconds(None, count, None, name)
+
     token = MAKE_CLOCK.set(Set)
     try:
         yield
     finally:
         MAKE_CLOCK.reset(token)
+
+
+def setting_the_clock(*favourites):
+    """Returns the first lines of a model's file, which set the clock of its worker."""
+    return (
+        f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nfrom tests.tuning import support\n"
+        f"(kept := support.clock(support.by_name(*{favourites}))).__enter__()\n"
+    )
 
 
 def small_net():

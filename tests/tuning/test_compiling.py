@@ -16,7 +16,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error:The tuned"),
 ]
 SHAPE = (2, 8, 12, 12)
-NET = "Sequential(Conv2d(8, 8, 3, padding=1, groups=8), BatchNorm2d(8), SiLU(), Dropout()).eval()"
+NET = "Sequential(Conv2d(8, 8, 3, padding=1), BatchNorm2d(8), SiLU(), Dropout()).eval()"
 
 
 def net():
@@ -25,7 +25,7 @@ def net():
 
 @pytest.fixture(scope="module")
 def tuned():
-    with clock(by_name("channels_last", "inductor", "layers chosen")):
+    with clock(by_name("fold_width", "inductor", "layers chosen")):
         return profiler.tune(net(), torch.randn(SHAPE), budget=1000)
 
 

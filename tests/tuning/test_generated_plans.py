@@ -18,7 +18,15 @@ from profiler.tuning.search.generated import SWITCH
 from profiler.tuning.search.layer_group import groups_of_matches
 from profiler.tuning.search.proposals import propose_plans
 from tests.support import DATA, cli_json, environment, explained
-from tests.tuning.support import COMPILED, GRAPHED, TRACED, clock, matches_in, plan_of
+from tests.tuning.support import (
+    COMPILED,
+    GRAPHED,
+    TRACED,
+    clock,
+    matches_in,
+    plan_of,
+    setting_the_clock,
+)
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("error:The tuned")
@@ -152,8 +160,10 @@ def test_the_search_checks_and_times_kernels():
 @pytest.mark.gpu
 def test_a_tuned_chain_has_its_kernels_in_the_tables_even_inside_a_cuda_graph(monkeypatch):
     monkeypatch.delenv(SWITCH)
-    options = ["--set=depth=100", "--set=size=100", "--variants=tuned", "--tune", "--budget=15"]
-    [case] = cli_json("scenario", "conv_add_relu", *options)["cases"]
+    favourites = setting_the_clock("rolling_kernel", "cuda_graph")
+    Path("chain.py").write_text(f"{favourites}from scenarios.conv_add_relu import scenario\n")
+    options = ["--set=depth=100", "--set=size=100", "--variants=tuned", "--tune", "--budget=30"]
+    [case] = cli_json("scenario", "chain.py", *options)["cases"]
     [row] = case["convs"]
     assert "cuda_graph" in case["tuning"]["rewrites"]
     assert (row["main_kernel"], row["calls"]) == ("fuseprof_rolling_convolution", 100)

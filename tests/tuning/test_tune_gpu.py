@@ -26,6 +26,7 @@ from tests.tuning.support import (
     matches_in,
     plan_of,
     program_of,
+    setting_the_clock,
 )
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:The tuned")]
@@ -122,7 +123,8 @@ def test_the_graphs_of_other_tries_and_of_the_caller_are_not_its_memory():
     del tuned
 
     options = ["--input=16x64x512x128", "--variants=eager", "--tune", "--budget=20"]
-    cases = by_variant(cli_json("layer", "ReLU()", *options))
+    Path("net.py").write_text(f"{setting_the_clock('nothing')}from torch.nn import ReLU\n")
+    cases = by_variant(cli_json("model", "net.py:ReLU", *options))
     assert cases["tuned"]["tuning"]["kept_original"]
     assert cases["tuned"]["peak_memory_bytes"] == cases["eager"]["peak_memory_bytes"]
 
@@ -234,7 +236,9 @@ def test_a_call_that_waits_for_the_host_gets_a_plan_without_a_graph():
         tuned = profiler.tune(net, x, budget=20)
     found = tuned.report.to_dict()
     assert found["rewrites"] == ["dynamo"]
-    assert any("the host waits" in (it["reason"] or "") for it in found["tries"])
+    reasons = {it["reason"] for it in found["tries"] if "cuda_graph" in it["rewrites"]}
+    assert {reason.partition(",")[0] for reason in reasons} == {"no CUDA graph could be captured"}
+    assert torch.randn(2, device="cuda").isfinite().all()
     torch.testing.assert_close(tuned(x), net(x), atol=0, rtol=1e-2)
 
 

@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from threading import RLock
+from typing import Any
 
 import torch
+from torch.cuda import CUDAGraph
 
 from profiler.errors import summarise
 from profiler.measure.collectors.memory import WORKSPACE_POOLS
 from profiler.torch_compat import close_graph_pool
 from profiler.tuning.runtime.autotuning import BENCHMARK_THREAD
 
-_failed_graphs: list[torch.cuda.CUDAGraph] = []  # The host's allocator may still refer to these.
+_failed_graphs: list[CUDAGraph] = []  # The host's allocator may still refer to these.
 
 
 class CannotCapture(Exception):
@@ -41,25 +43,24 @@ class Card:
         self._lock.release()
 
     @contextmanager
-    def capturing(
-        self, sibling: torch.cuda.CUDAGraph | None = None
-    ) -> Iterator[torch.cuda.CUDAGraph]:
+    def capturing(self, sibling: CUDAGraph | None = None) -> Iterator[CUDAGraph]:
         """Captures the block, or raises `CannotCapture`. A sibling shares its memory pool."""
-        graph = torch.cuda.CUDAGraph()
-        pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
+        graph, pool = CUDAGraph(), sibling.pool() if sibling else torch.cuda.graph_pool_handle()
         with self._lock, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             self._make_workspace()
             BENCHMARK_THREAD.submit(self._make_workspace).result()
+            if not sibling:  # A new pool cannot use the memory that the allocator has cached.
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
             try:
-                # In this mode, other threads such as a DataLoader's may go on allocating memory.
-                with torch.cuda.graph(graph, pool, self._stream, "thread_local"):
+                with _capture(graph, pool):
                     yield graph
             except RuntimeError as error:
                 if not isinstance(error, torch.OutOfMemoryError):
                     _failed_graphs.append(graph)
                 close_graph_pool(self._device, pool)
                 # Torch's random generator takes itself to be in a capture until one has ended.
-                with torch.cuda.graph(torch.cuda.CUDAGraph(), None, self._stream, "thread_local"):
+                with _capture(CUDAGraph(), None):
                     torch.zeros(1, device=self._device)
                 raise CannotCapture(summarise(error)) from None
 
@@ -73,6 +74,16 @@ class Card:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream), pool:
             x = torch.ones(16, 16, device=self._device)
             torch.addmm(x[0], x @ x, x)
+
+
+@contextmanager
+def _capture(graph: CUDAGraph, pool: Any) -> Iterator[None]:
+    # In this mode, other threads such as a DataLoader's may go on allocating memory.
+    graph.capture_begin(pool, "thread_local")
+    try:
+        yield
+    finally:
+        graph.capture_end()
 
 
 @cache

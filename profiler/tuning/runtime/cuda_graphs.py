@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from profiler.errors import summarise
 from profiler.torch_compat import backward_keeps_graph, clone_all, is_recomputed, version_of
 from profiler.tuning.layer import restride
 from profiler.tuning.runtime.capturing import CannotCapture, card_for, require_no_host_work
@@ -165,9 +166,8 @@ class Graphed:
     ) -> None:
         self._fn, self._weights = fn, weights
         self._may_capture, self._on_miss = may_capture, on_miss
-        self.graphs: dict[
-            tuple[int, ...], _Graphs
-        ] = {}  # These are by the addresses that they hold.
+        # These are by the addresses that they hold.
+        self.graphs: dict[tuple[int, ...], _Graphs] = {}
         self._in_place: list[int] = []
         self.failure = ""  # This says why nothing can be captured.
 
@@ -204,8 +204,11 @@ class Graphed:
                 graphs = _Graphs(self._fn, inputs, self._weights)
             if self.graphs and graphs.in_place != self._in_place:
                 raise CannotCapture("it writes to other tensors from call to call")
-        except (CannotCapture, torch.OutOfMemoryError) as error:  # The call itself may still fit.
-            self.failure = str(error) if isinstance(error, CannotCapture) else "memory ran out"
+        except torch.AcceleratorError:
+            raise
+        # The call itself may still fit in memory, or work on the inputs that it was given.
+        except (CannotCapture, RuntimeError) as error:
+            self.failure = str(error) if isinstance(error, CannotCapture) else summarise(error)
             self._on_miss(self.failure)
             return None
         self._in_place = graphs.in_place

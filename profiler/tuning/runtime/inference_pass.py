@@ -20,11 +20,13 @@ from profiler.tuning.runtime.rewiring import rewire
 from profiler.tuning.runtime.weights import PreparedWeights
 
 _FUSED_OPS = ("cudnn_convolution_relu", "cudnn_convolution_add_relu")
-# A model has hundreds of small kernels for its weights. These settings join them into a few.
+# A model has hundreds of small kernels for its weights. These settings join them into a few, which
+# needs them to be flat.
 _COMBINING = {
     "combo_kernels": True,
-    "combo_kernel_allow_mixed_sizes": 2,
     "combo_kernels_autotune": 0,
+    "triton.max_tiles": 1,
+    "triton.coalesce_tiling_analysis": False,
 }
 
 

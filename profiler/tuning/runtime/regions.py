@@ -20,6 +20,7 @@ from profiler.torch_compat import (
     autocast_disabled,
     compile_lock,
     convolutions_allow_tf32,
+    keeping_error_checks,
     with_aten_graph,
 )
 from profiler.tuning.plan import ExamplePlan
@@ -200,7 +201,12 @@ class Region:
 def _building() -> Iterator[None]:
     """Keeps the compilers' settings, warnings and random numbers from the user's program."""
     cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with compile_lock(), warnings.catch_warnings(), torch.random.fork_rng(cards):
+    with (
+        compile_lock(),
+        keeping_error_checks(),
+        warnings.catch_warnings(),
+        torch.random.fork_rng(cards),
+    ):
         warnings.filterwarnings("ignore", module="torch")
         yield
 

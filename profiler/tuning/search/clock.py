@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import pairwise
 from pathlib import Path
 from time import monotonic
 
@@ -33,6 +34,18 @@ class Clock:
                 call()
 
         return time_single_call(block, device).total_s / count
+
+    def replay_seconds(self, graph: torch.cuda.CUDAGraph, count: int, name: Sequence[str]) -> float:
+        """Returns the time of the quickest of so many replays in a row, by the card's own clock.
+
+        A busy host changes none of them, and another process on the card only some.
+        """
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        for event in events:
+            graph.replay()
+            event.record()
+        events[-1].synchronize()
+        return float(min(start.elapsed_time(end) for start, end in pairwise(events))) / 1000
 
     @contextmanager
     def turn(self) -> Iterator[None]:

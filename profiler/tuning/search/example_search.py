@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import combinations
 
@@ -29,7 +30,7 @@ from profiler.tuning.search.layer_search import LayerSearch
 from profiler.tuning.search.log import OVERRUN, SearchLog
 from profiler.tuning.search.plan_search import RECIPE, Entry, PlanSearch
 from profiler.tuning.search.proposals import Choices, CompilerCosts, propose_plans
-from profiler.tuning.search.timing import LONG_CALL_S, quick_seconds
+from profiler.tuning.search.timing import LONG_CALL_S, LayerTimer, quick_seconds
 from profiler.tuning.sites import ConvolutionCall
 from profiler.tuning.survey import survey
 from profiler.tuning.work import direct_products, slowest_seconds
@@ -61,7 +62,9 @@ class ExampleSearch:
         self._allowed, self._why_uncompiled = Allowed.of(record.allow), why_uncompiled
         self._runner = runner
         # A GPU's default budget leaves out the time of the first compiles.
-        self._always_compiles = device.type == "cuda" and not record.budget_s
+        self._always_compiles = log.compiles_for_free = (
+            device.type == "cuda" and not record.budget_s
+        )
         self._host_us = HOST_COST_US if device.type == "cuda" else 0
         self._groups: list[LayerGroup] = []
         self._compile_s: dict[str, float] = {}  # These are by the names of the plans.
@@ -134,9 +137,8 @@ class ExampleSearch:
         alone = groups_of_calls(calls_outside(self._found, in_graphs or []), "{layer}")
         compiles = not self._why_uncompiled and self._may_compile() and in_graphs is not None
         self._groups = [*(in_graphs or []), *alone]
-        share = _LAYER_SHARE / 2 if compiles and not self._always_compiles else _LAYER_SHARE
-        LayerSearch(self._log, self._allowed, self._limit_s, compiles).run(self._groups, share)
         is_small = len(self._groups) <= _FEW_LAYERS
+        self._search_layers(self._groups, compiles, is_last=not is_small)
         if is_small or alone or not compiles:
             self._try_uncompiled(self._groups)
         if in_graphs is None:
@@ -158,21 +160,19 @@ class ExampleSearch:
         if self._why_uncompiled or not self._log.has_time(_MIN_TRACE_S + 6 * self._call_s, share=1):
             return None
         self._log.announce("tracing the model")
-        start_s = self._log.elapsed_s
         try:
-            matches = self._plans.trace()
+            with self._log.compiling():
+                matches = self._plans.trace()
         except torch.AcceleratorError:
             raise
         except Exception as error:
             why = error if isinstance(error, Unusable) else summarise(error)
             self._record.notes.append(f"No plan was compiled, since {why}.")
             return None
-        if not self._record.budget_s:
-            self._log.budget_s += self._log.elapsed_s - start_s
         return groups_of_matches(matches)
 
     def _try_compiled_graphs(self, groups: Sequence[LayerGroup], is_small: bool) -> None:
-        costs = CompilerCosts(groups, self._log.clock)
+        costs = CompilerCosts(groups, LayerTimer(self._log.clock, self._device))
         proposed = {"layers chosen for the compiler": costs.propose()}
         without = costs.propose(with_kernels=False)
         proposed[RECIPE] = {it: _in_channels_last(it) for it in groups}
@@ -189,23 +189,22 @@ class ExampleSearch:
             self._try_compiled(name, choices, self._sites(choices, without), is_free=index < 2)
 
     def _search_step(self) -> None:
-        search = LayerSearch(self._log, self._allowed, self._limit_s, for_compiler=False)
         compiles = not self._why_uncompiled and self._may_compile()
         is_small = len(self._found.sites) <= _FEW_LAYERS
         as_called = groups_of_calls(self._found.passes, "{name} of {layer}")
 
-        def try_uncompiled(share: float) -> None:
+        def try_uncompiled(compiles: bool) -> None:
             self._groups += as_called
-            search.run(as_called, share, self._call_s)
+            self._search_layers(as_called, compiles, is_last=False, step_s=self._call_s)
             self._try_uncompiled(as_called)
 
         if is_small or not compiles:
-            try_uncompiled(_LAYER_SHARE / 2 if compiles else _LAYER_SHARE)
+            try_uncompiled(compiles)
         if not compiles:
             return
         sites = self._sites({}, {})
         if not (recipe := self._try_compiled(RECIPE, {}, sites, is_free=True)):
-            return None if is_small else try_uncompiled(_LAYER_SHARE)
+            return None if is_small else try_uncompiled(compiles=False)
         recipe_s = 1e-6 * recipe.cost_us
         # Around a lone layer, a compiler finds too little to catch up with the best plan so far.
         is_lone = self._found.passes.total() <= len(Pass)
@@ -214,7 +213,7 @@ class ExampleSearch:
             for (call, name), count in self._found.passes.items():
                 counts[call_in_compiled_step(call), name] += count
             groups = groups_of_calls(counts, "{name} of {layer}" + _COMPILED)
-            search.run(groups, 0.9 if self._always_compiles else _LAYER_SHARE, recipe_s)
+            self._search_layers(groups, compiles, is_last=True, step_s=recipe_s)
             self._groups += groups
             choices = {it: it.best_alone() for it in groups}
             if _saved_us(choices) >= _MIN_SAVING_TO_COMPILE * 1e6 * recipe_s:
@@ -222,6 +221,18 @@ class ExampleSearch:
                 sites = self._sites(choices, without)
                 self._try_compiled("passes chosen for the compiler", choices, sites, is_free=True)
         self._try_with_fewer(min(self._plans.entries, key=lambda entry: entry.cost_us))
+
+    def _search_layers(
+        self, groups: Sequence[LayerGroup], compiles: bool, is_last: bool, step_s: float = 0
+    ) -> None:
+        """`is_last` says that only the first compiles follow, which may be outside the budget."""
+        log, share = self._log, _LAYER_SHARE
+        if compiles and is_last and self._always_compiles:
+            share = 1
+        elif compiles and not self._always_compiles:  # Half of what is left is kept for compiling.
+            share = (1 + log.elapsed_s / log.budget_s) / 2
+        timer = LayerTimer(log.clock, self._device)
+        LayerSearch(log, timer, self._allowed, self._limit_s, compiles).run(groups, share, step_s)
 
     def _sites(self, choices: Choices, without_kernels: Choices) -> list[SitePlan]:
         """Returns a record for each layer, with these steps for a graph and its best for none."""
@@ -247,11 +258,9 @@ class ExampleSearch:
         is_free &= self._always_compiles
         compiled_s = sum(it.compile_s for it in regions)
         fits = is_free or log.has_time(max(self._compile_s.values(), default=0), share=1)
-        start_s = log.elapsed_s
-        entry = self._try(name, choices, sites, ["dynamo", "inductor"], fits)
+        with log.compiling() if is_free else nullcontext():
+            entry = self._try(name, choices, sites, ["dynamo", "inductor"], fits)
         self._compile_s[name] = sum(it.compile_s for it in regions) - compiled_s
-        if is_free:
-            log.budget_s += log.elapsed_s - start_s
         if name == RECIPE and entry:
             record.recipe_us, record.recipe_compile_s = entry.result.time_us, self._compile_s[name]
         elif name == RECIPE and fits:

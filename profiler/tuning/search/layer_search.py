@@ -19,10 +19,10 @@ from profiler.tuning.search.candidates import candidates, without_fusion
 from profiler.tuning.search.generated import compile_side_by_side
 from profiler.tuning.search.layer_group import LayerGroup
 from profiler.tuning.search.log import OVERRUN, SearchLog
-from profiler.tuning.search.timing import LONG_CALL_S, layer_seconds
+from profiler.tuning.search.timing import LONG_CALL_S, LayerTimer
 from profiler.tuning.work import direct_products, products, slowest_seconds
 
-_COMPILING_SHARE = 0.25  # Generated kernels may take this share of the budget to compile.
+_COMPILING_SHARE = 0.5  # Generated kernels may take this share of the budget to compile.
 _MIN_SHARE_OF_STEP = 0.005  # A pass that takes less of a training step is left as it is.
 _MIN_ZEROS_S = 1  # A candidate that could spend longer on a transposed layer's zeros is left out.
 
@@ -32,6 +32,7 @@ class LayerSearch:
     """Tries candidates on single layers, and stores the results in each `LayerGroup`."""
 
     log: SearchLog
+    timer: LayerTimer
     allowed: Allowed
     time_limit_s: float  # This applies to each try.
     for_compiler: bool  # Each layer in a graph is also timed without its epilogue.
@@ -57,7 +58,8 @@ class LayerSearch:
         if generated := [(group, steps) for *_, group, steps in ranked if is_generated(steps)]:
             self.log.announce(f"compiling {len(generated)} generated kernels")
             layers = (group.rewritten(steps) for group, steps in generated)
-            compile_side_by_side(layers, _COMPILING_SHARE * self.log.budget_s)
+            with self.log.compiling():
+                compile_side_by_side(layers, _COMPILING_SHARE * self.log.budget_s)
         for index, (*_, group, steps) in enumerate(ranked):
             # The time spent so far is wasted unless at least one candidate follows it.
             self._try(group, steps, share if index else OVERRUN)
@@ -114,8 +116,7 @@ class LayerSearch:
         weights = check.layer.tensors if group.pass_ == Pass.OUTPUT else []
         call = partial(layer_pass, *layer_pass.laid_out([*check.operands(), *weights]))
         record.relative_error = min(check_steps(check, group.pass_, steps, call()), 1e9)
-        seconds = layer_seconds(self.log.clock, call, group.device, record.rewrites)
-        record.time_us = record.converted_us = 1e6 * seconds
+        record.time_us = record.converted_us = self.timer(call, record.rewrites)
 
     @torch.no_grad()
     def _time_in_graph(self, group: LayerGroup, steps: Steps, record: Try) -> None:
@@ -128,7 +129,8 @@ class LayerSearch:
             return restride(y, group.site.y.strides)
 
         autotune = bool(steps) and group.can_autotune(steps) and may_autotune(group.device)
-        autotune &= not group.is_replaced(steps)
+        # Letting cuDNN time its kernels on a slow layer could take minutes.
+        autotune &= not group.is_replaced(steps) and group.can_autotune(())
         result = converted()
         record.relative_error = min(check_steps(check, Pass.OUTPUT, steps, result), 1e9)
         if autotune and check.layer.weight.dtype == torch.float32:  # It may move onto TF32.
@@ -138,23 +140,17 @@ class LayerSearch:
         del result
         candidate = apply_steps(check.layer, steps)
         transformed = transform_operands(candidate, operands)
-        time_s = partial(
-            layer_seconds,
-            self.log.clock,
-            device=group.device,
-            name=record.rewrites,
-            autotune=autotune,
-        )
-        record.time_us = 1e6 * time_s(lambda: candidate(*transformed))
+        time_us = partial(self.timer, name=record.rewrites, autotune=autotune)
+        record.time_us = time_us(lambda: candidate(*transformed))
         record.converted_us = record.bare_us = record.time_us
         if record.time_us > 1e6 * LONG_CALL_S:
             return  # Beside such a layer, neither conversions nor an epilogue matter.
         if steps and record.time_us < (group.results[()].time_us or 0):
-            record.converted_us = 1e6 * time_s(converted)
+            record.converted_us = time_us(converted)
         if self.for_compiler and not any(it.fuses_epilogue for it in rewrites_in(steps)):
             bias = None if candidate.compute is convolve else candidate.bias
             bare = replace(candidate, bias=bias, norm=(), activation=(), edge_masks=())
-            record.bare_us = 1e6 * time_s(lambda: bare(transformed[0]))
+            record.bare_us = time_us(lambda: bare(transformed[0]))
 
 
 def _laid_out_like(x: Tensor, example: Tensor) -> Tensor:

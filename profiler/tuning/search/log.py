@@ -1,6 +1,7 @@
 """The tries of a search, and the time that it has left."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from math import inf
 
 import torch
@@ -41,7 +42,7 @@ class SearchLog:
         self._tries = {each.key: each for each in earlier_tries}
         self._on_step, self._start = on_step, self.clock.now() - elapsed_s
         self._example: str | None = None
-        self.budget_s, self.untried = inf, 0
+        self.budget_s, self.untried, self.compiles_for_free = inf, 0, False
 
     @property
     def elapsed_s(self) -> float:
@@ -63,6 +64,15 @@ class SearchLog:
         if self.budget_s < inf:
             clock = f"{self.elapsed_s:.0f} of {self.budget_s:.0f} s"
         self._on_step(f"{clock}, {step}", time_limit_s, [*self._tries.values()][-1:])
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Adds the block's time to the budget, if that is meant to leave compiling out."""
+        start_s = self.elapsed_s
+        try:
+            yield
+        finally:
+            self.budget_s += (self.elapsed_s - start_s) * self.compiles_for_free
 
     def has_time(self, seconds: float, share: float = OVERRUN) -> bool:
         """Returns whether a step this long would end within this share of the budget."""

@@ -23,7 +23,7 @@ from profiler.tuning.runtime.runner import Runner
 from profiler.tuning.search.log import SearchLog
 from profiler.tuning.search.proposals import Choices
 from profiler.tuning.search.race import Side, race
-from profiler.tuning.search.timing import MIN_GAIN, layer_seconds, quick_seconds
+from profiler.tuning.search.timing import MIN_GAIN, LayerTimer, quick_seconds
 from profiler.tuning.snapshot import Snapshot
 from profiler.workload.building import tensors_in
 from profiler.workload.passes import Call, call_of
@@ -119,8 +119,8 @@ class PlanSearch:
         parts = [region.weights_part(program.plan) for region in self.tracer.runs.elements()]
         if not (calls := [*filter(None, parts)]):
             return None
-        return 1e6 * layer_seconds(
-            self._log.clock, lambda: [it() for it in calls], self._device, ["the weights"]
+        return LayerTimer(self._log.clock, self._device)(
+            lambda: [it() for it in calls], ["weights"]
         )
 
     def run_try(

@@ -8,12 +8,12 @@ import torch
 from torch.fx import Node
 
 from profiler.tuning.rewrite import Steps, is_generated, rewrites_in
-from profiler.tuning.rewrites.layout import channels_last
+from profiler.tuning.rewrites.batch_norm import fold_batch_norm
+from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.runtime.matching import LayerMatch
 from profiler.tuning.runtime.nodes import op_name
-from profiler.tuning.search.clock import Clock
 from profiler.tuning.search.layer_group import LayerGroup
-from profiler.tuning.search.timing import MIN_GAIN, layer_seconds
+from profiler.tuning.search.timing import MIN_GAIN, LayerTimer
 
 Choices = dict[LayerGroup, Steps]
 
@@ -59,8 +59,8 @@ def propose_plans(groups: Sequence[LayerGroup], with_kernels: bool = True) -> di
 class CompilerCosts:
     """Estimates each candidate's time once a compiler has fused all that it can."""
 
-    def __init__(self, groups: Sequence[LayerGroup], clock: Clock) -> None:
-        self._groups, self._pass_us = groups, cache(partial(_pass_us, clock))
+    def __init__(self, groups: Sequence[LayerGroup], timer: LayerTimer) -> None:
+        self._groups, self._pass_us = groups, cache(partial(_pass_us, timer))
 
     def propose(self, plain: bool = False, with_kernels: bool = True) -> Choices:
         """A `plain` plan keeps each tensor's shape, so no reshape gets in a compiler's way."""
@@ -69,7 +69,8 @@ class CompilerCosts:
             options = [
                 it for it in _options(group, with_kernels) if not (plain and _reshapes(group, it))
             ]
-            chosen[group] = min(options, key=partial(self._cost_us, group), default=())
+            best = min(options, key=partial(self._cost_us, group), default=())
+            chosen[group] = _without_needless_folding(group, best)
         return chosen
 
     def _cost_us(self, group: LayerGroup, steps: Steps) -> float:
@@ -87,6 +88,14 @@ class CompilerCosts:
         written = group.rewritten(steps).weight.nbytes if steps else 0
         weights = len({match.weights[0] for match in group.matches})
         return layers_us + weights * written / _LARGE * self._pass_us(_LARGE, group.device)
+
+
+def _without_needless_folding(group: LayerGroup, steps: Steps) -> Steps:
+    """After a library's bare convolution, the pass that adds a bias can apply the norm instead."""
+    if {*rewrites_in(steps)} not in ({fold_batch_norm, it} for it in (channels_last, contiguous)):
+        return steps
+    group.results.setdefault(steps[1:], group.results[steps])
+    return steps[1:]
 
 
 def _options(group: LayerGroup, with_kernels: bool) -> list[Steps]:
@@ -144,7 +153,7 @@ def _is_library_op(node: Node) -> bool:
     return op_name(node) in ("convolution", "_convolution", "mm", "addmm", "bmm")
 
 
-def _pass_us(clock: Clock, size_bytes: int, device: torch.device) -> float:
+def _pass_us(timer: LayerTimer, size_bytes: int, device: torch.device) -> float:
     """Measures one pointwise kernel that reads and writes this many bytes."""
     source, target = torch.ones(2, size_bytes // 4 + 1, device=device)
-    return 1e6 * layer_seconds(clock, lambda: torch.neg(source, out=target), device, ["one pass"])
+    return timer(lambda: torch.neg(source, out=target), ["one pass"])

@@ -13,35 +13,48 @@ from profiler.workload.passes import Call
 MIN_GAIN = 1.03  # A smaller gain is not worth a rewrite.
 LONG_CALL_S = 0.2  # One call this long is timed well enough by itself.
 
-_BLOCK_S, _GRAPH_BLOCK_S, _BLOCKS = 0.005, 0.001, 4
-_CALLS_PER_GRAPH = 10  # A short call is repeated in its graph, to dilute the graph's own launch.
+_BLOCK_S, _BLOCKS = 0.005, 4
+# A short call is repeated in its graph, to dilute the graph's own launch.
+_SHORT_CALL_S, _CALLS_PER_GRAPH = 50e-6, 8
+_REPLAYS = (3, 16)  # A graph is replayed at least and at most this often.
 
 
-def quick_seconds(
-    clock: Clock, call: Call, device: torch.device, name: Sequence[str], block_s: float = _BLOCK_S
-) -> float:
+def quick_seconds(clock: Clock, call: Call, device: torch.device, name: Sequence[str]) -> float:
     """Times a warm call as the fastest of a few blocks, since noise only ever adds time."""
     with clock.turn():
         once = clock.seconds(call, 1, device, name)
         if once > LONG_CALL_S:
             return once
-        return min(clock.seconds(call, ceil(block_s / once), device, name) for _ in range(_BLOCKS))
+        return min(clock.seconds(call, ceil(_BLOCK_S / once), device, name) for _ in range(_BLOCKS))
 
 
-def layer_seconds(
-    clock: Clock, call: Call, device: torch.device, name: Sequence[str], autotune: bool = False
-) -> float:
-    """Times one layer. On a GPU this uses a CUDA graph, or host time would hide the kernels'."""
-    if device.type != "cuda":
-        return quick_seconds(clock, call, device, name)
-    call()  # cuDNN chooses its plan in a first call.
-    if (once := clock.seconds(call, 1, device, name)) > LONG_CALL_S:
-        return once  # Letting cuDNN time its kernels on such a layer could take minutes.
-    if autotune and may_autotune(device):
-        call = with_cudnn_benchmark(call, device)
-        call()
-    repeats = _CALLS_PER_GRAPH if once < _GRAPH_BLOCK_S else 1
-    with card_for(device).capturing() as graph:
-        for _ in range(repeats):
-            call()
-    return quick_seconds(clock, graph.replay, device, name, _GRAPH_BLOCK_S) / repeats
+class LayerTimer:
+    """Times single layers. On a GPU it uses a CUDA graph, or host time would hide the kernels'."""
+
+    def __init__(self, clock: Clock, device: torch.device) -> None:
+        self._clock, self._device = clock, device
+        self._graph: torch.cuda.CUDAGraph | None = None  # The next graph reuses its memory.
+
+    def __call__(self, call: Call, name: Sequence[str], autotune: bool = False) -> float:
+        """Returns the time of one call, in microseconds."""
+        if self._device.type != "cuda":
+            return 1e6 * quick_seconds(self._clock, call, self._device, name)
+        if autotune and may_autotune(self._device):
+            call = with_cudnn_benchmark(call, self._device)
+        call()  # cuDNN chooses its plan in a first call.
+        seconds = self._replay_seconds(call, 1, name)
+        if seconds < _SHORT_CALL_S:
+            seconds = self._replay_seconds(call, _CALLS_PER_GRAPH, name)
+        return 1e6 * seconds
+
+    def _replay_seconds(self, call: Call, repeats: int, name: Sequence[str]) -> float:
+        with card_for(self._device).capturing(self._graph) as graph:
+            for _ in range(repeats):
+                call()
+        self._graph, (least, most) = graph, _REPLAYS
+        with self._clock.turn(), torch.cuda.device(self._device):
+            seconds = self._clock.replay_seconds(graph, 1, name)
+            if seconds < LONG_CALL_S:
+                count = min(max(ceil(2 * _BLOCK_S / seconds), least), most)
+                seconds = min(seconds, self._clock.replay_seconds(graph, count, name))
+        return seconds / repeats
