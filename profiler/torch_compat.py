@@ -569,16 +569,24 @@ def keeping_error_checks() -> Iterator[None]:
         yield
 
 
+class TensorChanged(Exception):
+    """A weight's dtype, shape or strides are not those that were traced. Nothing has run yet."""
+
+
 def with_dynamo(
     function: Callable[..., Any],
     backend: Callable[..., Any],
     may_compile: Callable[[], bool],
     on_error: Callable[[Exception], None],
+    quick_guards: bool,
 ) -> Callable[..., Any]:
     """Does what torch.compile does, for fixed sizes, and with settings that reach no other call.
 
     A frame whose guards fail runs uncompiled unless `may_compile`, and so does one whose compiling
     raises. If the input is at fault, the model then raises its own error.
+
+    Dynamo's guards on the weights take half of a small model's host time. With `quick_guards`, a
+    call that is one graph has them checked in a single pass instead, which raises `TensorChanged`.
     """
     from torch._dynamo import config, optimize, trace_rules
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
@@ -596,7 +604,16 @@ def with_dynamo(
         "skip_fsdp_guards": False,
         "optimize_ddp": False,
     }
-    context: Any = optimize(backend)
+    outermost: list[ExitStack] = []  # This is filled while that frame compiles.
+
+    def on_graph(graph: Any, examples: Sequence[Any]) -> Callable[..., Any]:
+        is_whole = outermost and not graph.compile_subgraph_reason.graph_break
+        if not (quick_guards and is_whole and all(map(torch.is_tensor, examples))):
+            return backend(graph, examples)  # type: ignore[no-any-return]
+        outermost[0].enter_context(config.patch(skip_tensor_guards_with_matching_dict_tags=True))
+        return _with_tensor_guards(backend(graph, examples))
+
+    context: Any = optimize(on_graph)
     convert = context.callback
 
     def callback(frame: Any, *args: Any) -> Any:
@@ -604,7 +621,8 @@ def with_dynamo(
             return convert(frame, *args)
         try:
             if may_compile():
-                with compile_lock(), config.patch(settings):
+                with compile_lock(), config.patch(settings), ExitStack() as stack:
+                    outermost[:] = [stack] if frame.f_code is function.__code__ else []
                     return convert(frame, *args)
         except Exception as error:
             on_error(error)
@@ -612,6 +630,21 @@ def with_dynamo(
 
     vars(callback)["_torchdynamo_orig_backend"], context.callback = convert, callback
     return context(function)  # type: ignore[no-any-return]
+
+
+def _with_tensor_guards(fn: Callable[..., Any]) -> Callable[..., Any]:
+    guards: Any = None
+
+    def guarded(*inputs: torch.Tensor) -> Any:
+        nonlocal guards
+        if guards is None:
+            make: Any = torch._C._dynamo.guards.TensorGuards
+            guards = make(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        elif not guards.check(*inputs):
+            raise TensorChanged
+        return fn(*inputs)
+
+    return guarded
 
 
 def with_aten_graph(

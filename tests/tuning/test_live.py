@@ -98,6 +98,7 @@ CHANGES = [
     _new_parameter,
     _toggle_hook,
     lambda it: setattr(it.body[0].weight, "data", torch.randn_like(it.body[0].weight)),
+    lambda it: setattr(it.body[0].weight, "data", it.body[0].weight.data.transpose(2, 3)),
     lambda it: it.body[1].running_var.uniform_(0.5, 2),
     lambda it: it.load_state_dict(Block().state_dict()),
     lambda it: setattr(it, "scale", it.scale + 1),
@@ -133,13 +134,31 @@ def test_it_equals_the_original_whatever_changes_between_calls(pair, seed):
 def test_new_values_in_the_weights_need_no_compiling(pair):
     model, tuned, x = pair(Block())
     assert_same(model, tuned, x)
-    for change in (_ema, _fused_step, CHANGES[5], CHANGES[6]):
+    for change in (_ema, _fused_step, CHANGES[6], CHANGES[7]):
         for each in (model, tuned):
             torch.manual_seed(0)
             change(each)
         assert_same(model, tuned, x)
     assert program_of(tuned).tracer.compiling_calls <= 1
     assert bool(graphs_of(tuned)) == x.is_cuda
+
+
+@pytest.mark.filterwarnings("ignore:The tuned model runs without its CUDA graph")
+@pytest.mark.parametrize(
+    "change",
+    [lambda w: w.transpose(2, 3), lambda w: w[..., :2, :2], lambda w: w.float()],
+    ids=["strides", "shape", "dtype"],
+)
+def test_a_weight_may_change_its_form_where_it_is(pair, change):
+    class Casting(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x.to(self.weight.dtype))
+
+    model, tuned, x = pair(Casting(4, 4, 3, bias=False))
+    assert_same(model, tuned, x, calls=4)
+    for each in (model, tuned):
+        each.weight.data = change(each.weight.data)
+    assert_same(model, tuned, x, calls=2, rtol=5e-3, atol=5e-3)
 
 
 @pytest.mark.filterwarnings("ignore:The tuned model runs uncompiled, since a hook")

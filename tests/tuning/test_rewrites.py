@@ -360,7 +360,7 @@ class Network(nn.Module):
         )
         self.norm, self.groups = nn.BatchNorm2d(channels), nn.GroupNorm(1, 2 * channels)
         self.up = nn.utils.parametrizations.weight_norm(nn.ConvTranspose2d(2 * channels, 3, 2, 2))
-        self.activation = activation
+        self.activation, self.mix = activation, nn.Conv2d(2 * channels, 2 * channels, 1)
 
     def forward(self, x):
         a = self.activation(self.stem(x))
@@ -370,7 +370,7 @@ class Network(nn.Module):
         b[:, 0].mul_(2)
         c = self.convs[3](b)
         d = torch.cat([c.relu(), torch.add(c, a, alpha=2)], 1)
-        e = self.up(self.groups(nn.functional.max_pool2d(d, 2)))
+        e = self.up(self.groups(nn.functional.max_pool2d(self.mix(d) + d.flip(1), 2)))
         return {"image": e, "flat": (b.view(len(b), -1), nn.functional.adaptive_avg_pool2d(c, 1))}
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from profiler.errors import summarise
-from profiler.torch_compat import has_global_hooks, never_compiled, with_dynamo
+from profiler.torch_compat import TensorChanged, has_global_hooks, never_compiled, with_dynamo
 from profiler.tuning.copies import outside_hooks
 from profiler.tuning.layer import restride
 from profiler.tuning.plan import ExamplePlan
@@ -48,14 +48,14 @@ class Tracer:
 
     def __call__(self, program: "Program", function: Function, module: Any, *call: Any) -> Any:
         """Returns `function(module, *args, **keywords)`."""
-        if not self._compiled:
-            # With a code object of its own, Dynamo looks through no other model's guards.
-            names = {"__builtins__": vars(builtins), "torch": torch}
-            entry = FunctionType(_enter.__code__.replace(), names)
-            self._compiled = with_dynamo(entry, self._backend, self._may_compile, self._refuse)
         state = self._call
         state.program, state.module, state.compiles, state.refusal = program, module, False, ""
         try:
+            # A training step's host time is hidden behind the card's.
+            self._compiled = self._compiled or self._entry(quick_guards=not program.training)
+            return self._compiled(function, self._uncompiled, module, *call)
+        except TensorChanged:
+            self._compiled = self._entry(quick_guards=False)
             return self._compiled(function, self._uncompiled, module, *call)
         finally:
             # That frame ran without its rewrites, so later calls keep away from Dynamo.
@@ -67,6 +67,13 @@ class Tracer:
             region.compiled = {
                 k: v for k, v in region.compiled.items() if keep and k[0] == keep.sites
             }
+
+    def _entry(self, quick_guards: bool) -> Function:
+        # With a code object of its own, Dynamo looks through no other model's guards.
+        entry = FunctionType(
+            _enter.__code__.replace(), {"__builtins__": vars(builtins), "torch": torch}
+        )
+        return with_dynamo(entry, self._backend, self._may_compile, self._refuse, quick_guards)
 
     def _backend(self, graph: GraphModule, _: object) -> Function:
         self.regions.append(region := Region(graph, lambda: self._call.program))

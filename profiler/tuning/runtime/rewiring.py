@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from profiler.tuning.layer import Layer, TensorTransform, restride, unchanged
+from profiler.tuning.rewrites.layout import to_channels_last
 from profiler.tuning.runtime.matching import LayerMatch
 from profiler.tuning.runtime.nodes import op_name
 from profiler.tuning.runtime.origins import inherit_origin
@@ -18,6 +20,7 @@ from profiler.tuning.runtime.weights import PreparedWeights
 _ANY_LAYOUT = re.compile(
     r".*_pool.d.*|upsample.*|.*_pad(_nd|.d)|cat|mean|pixel_shuffle|getitem|_to_copy|permute"
 )
+_CHANNELS_LAST = TensorTransform(to_channels_last, unchanged)
 
 
 def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
@@ -28,6 +31,12 @@ def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
     # The first entry is the one that was computed. The others were converted from it.
     versions: dict[Node, dict[tuple[TensorTransform, ...], Node]] = {}
     strides_may_differ: set[Node] = set()
+
+    read_in_channels_last = {
+        match.operands[0]
+        for match in weights.matches
+        if _CHANNELS_LAST in weights.of(match).layer.input_transforms[:1]
+    }
 
     def transformed(node: Node, wanted: tuple[TensorTransform, ...] = ()) -> Node:
         if wanted not in versions[node]:
@@ -63,7 +72,11 @@ def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
             graph.output(map_arg(node.args[0], with_traced_strides))
         else:
             any_layout = _takes_any_layout(node)
-            convert = transformed if any_layout else with_traced_strides
+            convert: Any = transformed if any_layout else with_traced_strides
+            if node in read_in_channels_last and _is_concatenation(node):
+                # Its parts are then written in that layout, so the whole needs no second copy.
+                convert = partial(transformed, wanted=(_CHANNELS_LAST,))
+                strides_may_differ.add(node)
             args, keywords = map_arg((node.args, node.kwargs), convert)
             versions[node] = {(): graph.create_node(node.op, _target_of(node), args, keywords)}
             if any_layout and strides_may_differ.intersection(node.all_input_nodes):
@@ -81,6 +94,11 @@ def _takes_any_layout(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded in tags or _is_returned_view(node):
         return False
     return torch.Tag.pointwise in tags or bool(_ANY_LAYOUT.fullmatch(op_name(node)))
+
+
+def _is_concatenation(node: Node) -> bool:
+    """Torch also lets an empty tensor of one dimension be a part."""
+    return op_name(node) == "cat" and all(it.meta["val"].dim() > 2 for it in node.all_input_nodes)
 
 
 def _is_returned_view(node: Node) -> bool:
