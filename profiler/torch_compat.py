@@ -622,6 +622,7 @@ def with_dynamo(
         try:
             if may_compile():
                 with compile_lock(), config.patch(settings), ExitStack() as stack:
+                    stack.enter_context(warnings.catch_warnings(action="ignore"))
                     outermost[:] = [stack] if frame.f_code is function.__code__ else []
                     return convert(frame, *args)
         except Exception as error:

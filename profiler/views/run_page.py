@@ -26,7 +26,7 @@ from profiler.views.run_remarks import (
 from profiler.views.run_verdict import run_verdict
 from profiler.views.sweep_page import finding_counts, is_grid, sweep_summary
 from profiler.views.tables import Detail, counters_table, primitives_table, rows_table
-from profiler.views.tuning_page import gains_table, tuning_blocks
+from profiler.views.tuning_page import gains_table, measured_gain, tuning_blocks
 from profiler.views.verdict import ACTIONS_SHOWN
 
 RunBy = Literal[
@@ -74,7 +74,13 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
             blocks.append(costs_table(measured))
         for case in measured if by in ("case", "tuning") else ():
             if case.tuning:
-                blocks += tuning_blocks(case.tuning, name(case), detail, summary=by == "case")
+                blocks += tuning_blocks(
+                    case.tuning,
+                    name(case),
+                    detail,
+                    summary=by == "case",
+                    gain=measured_gain(case, cases),
+                )
         if by == "tuning" and not any(case.tuning for case in measured):
             asked = any(case.variant.startswith(TUNED) for case in cases)
             advice = "The reason is above." if asked else "Measure with --tune."
@@ -98,7 +104,9 @@ def _brief(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
     blocks: list[Block] = []
     for case in cases:
         if case.tuning:
-            blocks += tuning_blocks(case.tuning, name(case), detail, summary=True)
+            blocks += tuning_blocks(
+                case.tuning, name(case), detail, summary=True, gain=measured_gain(case, cases)
+            )
     for case in [case for case in cases if any_attributed(case.modules)][:1]:
         blocks += module_list(case.modules, f"module, under {name(case)}", detail)
     for case in cases:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from math import inf
 
-from profiler.runs.records import Case
+from profiler.runs.records import EAGER, Case, case_key
 from profiler.runs.tuning import Allowed, Try, TunedLayer, Tuning
 from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
@@ -13,12 +13,25 @@ from profiler.views.tables import Detail
 _NOTABLE_MEMORY = 1.02
 
 
-def tuning_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> list[Block]:
-    """Returns the result for each example. A summary lists only the first tries that lost."""
+def measured_gain(case: Case, cases: Sequence[Case]) -> float | None:
+    """Returns a tuned case's gain by the run's own medians, if the run has the eager case too."""
+    eager_us = next((it.median_us for it in cases if it.key == case_key(case.params, EAGER)), None)
+    return eager_us / case.median_us if eager_us and case.median_us else None
+
+
+def tuning_blocks(
+    tuning: Tuning, name: str, detail: Detail, summary: bool, gain: float | None = None
+) -> list[Block]:
+    """Returns the result for each example. A summary lists only the first tries that lost.
+
+    `gain` is the first example's `measured_gain`. The page then has no second figure from the race.
+    """
     blocks: list[Block] = []
     for search in (tuning, *tuning.also):
         title = f"{name}, for {search.inputs}" if tuning.also else name
-        blocks += _example_blocks(search, title, detail, summary)
+        blocks += _example_blocks(
+            search, title, detail, summary, gain if search is tuning else None
+        )
     if tuning.file:
         arguments = "module, x" if tuning.training else "module.eval(), x"
         use = f"from {tuning.file.removesuffix('.py')} import apply\nfast = apply({arguments})"
@@ -30,9 +43,13 @@ def tuning_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> l
     return blocks
 
 
-def _example_blocks(tuning: Tuning, name: str, detail: Detail, summary: bool) -> list[Block]:
-    blocks: list[Block] = [Heading(f"{name}:", _verdict(tuning))]
-    if tuning.recipe_us and tuning.original_us:
+def _example_blocks(
+    tuning: Tuning, name: str, detail: Detail, summary: bool, gain: float | None
+) -> list[Block]:
+    blocks: list[Block] = [Heading(f"{name}:", _verdict(tuning, gain))]
+    if gain and tuning.recipe_us and not tuning.kept_original:
+        blocks.append(Line(f"In the search it ran at {_over_recipe(tuning)} the recipe's speed."))
+    elif tuning.recipe_us and tuning.original_us:
         blocks.append(_side_by_side(tuning, tuning.original_us, tuning.recipe_us))
     blocks += _step_table(tuning)
     blocks += [Line(text, "plain") for text in _costs(tuning)]
@@ -103,10 +120,14 @@ def _step_table(tuning: Tuning) -> list[Block]:
 def gains_table(cases: Sequence[Case], name: Callable[[Case], str], detail: Detail) -> list[Block]:
     """Returns one row for each tuned case of a run, the largest gain first."""
     tuned = [(case, case.tuning) for case in cases if case.tuning]
-    shown = sorted(tuned, key=lambda pair: -(pair[1].gain or 0))[: detail.top]
+    gains = {case.key: measured_gain(case, cases) or it.gain or 0 for case, it in tuned}
+    shown = sorted(tuned, key=lambda pair: -gains[pair[0].key])[: detail.top]
     columns = [
         Column("case", [name(case) for case, _ in shown], "text"),
-        Column("gain", ["none" if it.kept_original else f"{it.gain:.2f}×" for _, it in shown]),
+        Column(
+            "gain",
+            ["none" if it.kept_original else f"{gains[case.key]:.2f}×" for case, it in shown],
+        ),
         *(
             [Column("over the recipe", [_over_recipe(it) for _, it in shown])]
             if any(it.recipe_us for _, it in shown)
@@ -133,7 +154,7 @@ def _costliest_first(tries: list[Try]) -> list[Try]:
     return sorted(tries, key=lambda t: (-costs.get(t.layer, 0), t.layer, t.time_us or inf))
 
 
-def _verdict(tuning: Tuning) -> str:
+def _verdict(tuning: Tuning, gain: float | None) -> str:
     if tuning.stopped:
         return f"the original is kept, since {tuning.stopped}. Raise the budget"
     if tuning.gain is None and tuning.untried:
@@ -144,6 +165,8 @@ def _verdict(tuning: Tuning) -> str:
     race = f"{times} in turns, noise {units.percent(tuning.noise)}"
     if tuning.kept_original:
         return f"no gain beyond the noise, so the original is kept (the best try: {race})"
+    if gain:
+        return f"{gain:.2f}× as fast as the original, by the medians of this run"
     return f"{tuning.gain:.2f}× as fast as the original ({race})"
 
 

@@ -242,6 +242,31 @@ def test_an_op_that_raises_still_does_under_inductor():
             tuned(0 * x)
 
 
+class Attending(nn.Module):
+    """At a batch of 1, tracing and torch's kernels disagree about a layout in it."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.conv, self.norm = (
+            nn.Conv2d(4, 4, 1),
+            nn.Conv2d(4, 4, 3),
+            nn.GroupNorm(2, 4),
+        )
+
+    def forward(self, x):
+        tokens = self.first(x).flatten(2).transpose(1, 2).contiguous()
+        x = tokens.transpose(1, 2).reshape(x.shape) + x
+        x = nn.functional.interpolate(x + self.first(self.norm(x)), scale_factor=2.0)
+        return self.norm(self.conv(x))
+
+
+@torch.no_grad()
+def test_a_layer_that_is_left_as_written_may_have_another_layout_than_was_traced():
+    model, x = Attending(), torch.randn(1, 4, 8, 8)
+    tuned = profiler.with_plan(model, plan_for(model, x, call_rewrites=TRACED, steps=()))
+    torch.testing.assert_close(tuned(x), model(x))
+
+
 class Sharing(nn.Conv2d):
     def forward(self, x):
         y = super().forward(x).relu()

@@ -78,6 +78,8 @@ def test_the_page_gives_the_verdict_and_the_tries(tuned_run, width):
     page = cli("show", tuned_run[1], COLUMNS=str(width)).stdout
     for part in ["as fast as the original", "For inference", "Peak memory", '"plan.json", x)']:
         assert part in page
+    eager, tuned, _ = (case["median_us"] for case in tuned_run[0]["cases"])
+    assert f"tuned:  {eager / tuned:.2f}× as fast" in page
     assert max(map(len, page.splitlines())) <= width
     table = cli("show", tuned_run[1], "--by=tuning", "--variants=tuned", "--format=csv").stdout
     tries = by_variant(tuned_run[0])["tuned"]["tuning"]["tries"]

@@ -301,7 +301,7 @@ def test_two_traces_rows_are_named_by_their_work(page):
 
 def test_tuning_and_a_comparison(page):
     visit(page, "report", recorded_run("tuned"))
-    assert "2.73× as fast" in page.locator("#tuning").inner_text()
+    assert "2.72× as fast" in page.locator("#tuning").inner_text()
     assert len(column(table(page, "try"), "outcome")) == 48
 
     runs = [recorded_run(name) for name in ("sample", "deeper")]

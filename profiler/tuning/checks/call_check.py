@@ -153,7 +153,7 @@ class CallCheck:
                 if fn is self._workload.fn and self._state.tensors:
                     raise ValueError("a function's weights cannot be converted")
                 for module in modules_of(fn):
-                    module.to(self._wider[0])
+                    torch.nn.Module.to(module, self._wider[0])  # A library's own `to` may complain.
                 wide = map_tensors(self._widened, tuple(inputs))
                 workload = replace(self._workload, inputs=copy_of_inputs(wide), autocast=None)
                 results = _run(fn, fn, workload, draws.again())

@@ -30,7 +30,6 @@ def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
     # For each old node, these are its new nodes, by the transforms that have been applied to them.
     # The first entry is the one that was computed. The others were converted from it.
     versions: dict[Node, dict[tuple[TensorTransform, ...], Node]] = {}
-    strides_may_differ: set[Node] = set()
 
     read_in_channels_last = {
         match.operands[0]
@@ -51,10 +50,12 @@ def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
         return versions[node][wanted]
 
     def with_traced_strides(node: Node) -> Node:
-        if node not in strides_may_differ or not isinstance(node.meta.get("val"), Tensor):
+        """Even torch's own kernels may choose another layout than tracing did."""
+        value: Any = node.meta.get("val")
+        is_result = node.op == "call_function" and isinstance(value, Tensor)
+        if not is_result or value.layout != torch.strided or 0 in value.stride():
             return transformed(node)
-        strides = node.meta["val"].stride()
-        return transformed(node, (TensorTransform(restride, unchanged, (strides,)),))
+        return transformed(node, (TensorTransform(restride, unchanged, (value.stride(),)),))
 
     def call_layer(match: LayerMatch) -> None:
         layer, positions, rewrite = weights.of(match)
@@ -63,7 +64,6 @@ def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
         tensors = [prepared[at] for at in positions] or [*map(with_traced_strides, match.weights)]
         node = graph.call_function(_as_function(rewrite), (tensors, *operands))
         versions[match.output] = {layer.output_transforms: node}
-        strides_may_differ.add(match.output)
 
     for node in source.graph.nodes:
         if match := planned.get(node):
@@ -71,16 +71,12 @@ def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
         elif node.op == "output":
             graph.output(map_arg(node.args[0], with_traced_strides))
         else:
-            any_layout = _takes_any_layout(node)
-            convert: Any = transformed if any_layout else with_traced_strides
+            convert: Any = transformed if _takes_any_layout(node) else with_traced_strides
             if node in read_in_channels_last and _is_concatenation(node):
                 # Its parts are then written in that layout, so the whole needs no second copy.
                 convert = partial(transformed, wanted=(_CHANNELS_LAST,))
-                strides_may_differ.add(node)
             args, keywords = map_arg((node.args, node.kwargs), convert)
             versions[node] = {(): graph.create_node(node.op, _target_of(node), args, keywords)}
-            if any_layout and strides_may_differ.intersection(node.all_input_nodes):
-                strides_may_differ.add(node)
         # A layer goes with its convolution, and the outputs' conversions with the first output.
         origin = next(iter(node.all_input_nodes), node) if node.op == "output" else node
         inherit_origin(graph, match.convolution if match else origin)

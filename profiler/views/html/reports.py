@@ -37,7 +37,7 @@ from profiler.views.steps_page import breakdown_blocks
 from profiler.views.sweep_page import finding_counts, is_grid, neighbour_tables
 from profiler.views.tables import Detail, alert, counters_table, primitives_table, rows_table
 from profiler.views.trace_page import page_findings, trace_heading
-from profiler.views.tuning_page import gains_table, tuning_blocks
+from profiler.views.tuning_page import gains_table, measured_gain, tuning_blocks
 from profiler.views.units import duration, plural
 
 _MAX_BARS = 32
@@ -64,7 +64,8 @@ def run_report(
     grid = is_grid(run)
 
     def tuning(case: Case) -> list[Block]:
-        return tuning_blocks(case.tuning, name(case), detail, summary=False) if case.tuning else []
+        gain = measured_gain(case, cases)
+        return tuning_blocks(case.tuning, name(case), detail, False, gain) if case.tuning else []
 
     def panel(case: Case, timeline: Timeline | str) -> list[Part]:
         if case.status != "ok":
