@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.tuning_tables import page_with_tables
 from tests.support import MEASURING, ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -61,3 +62,7 @@ def test_every_option_is_in_the_manual():
     options = {o for name in names for o in re.findall(r"--[a-z0-9-]+", cli(name, "--help").stdout)}
     assert {"--sweep", "--port"} < options
     assert {option for option in options if option not in manual} <= {"--help"}
+
+
+def test_the_tuning_tables_are_those_of_the_stored_results():
+    assert page_with_tables() == (ROOT / "docs/benchmarks.md").read_text()

@@ -22,6 +22,7 @@ from profiler.tuning.runtime.in_place import (
     attach,
     callable_for,
     detach,
+    hand_over,
     sharing_state,
     untuned,
     untuned_copy,
@@ -97,7 +98,7 @@ def tune(
                 ) from None
         runner.found = msgspec.json.encode((record, environment))
         is_copy = isinstance(fn, torch.nn.Module) and not backward
-        tuned = attach(example.fn if is_copy else sharing_state(fn), runner)
+        tuned = hand_over(example.fn if is_copy else sharing_state(fn), runner)
         prepare(tuned, runner)
     return tuned
 
@@ -139,14 +140,14 @@ def _apply(
     attach(sharing_state(model), runner)  # This raises if the model lacks the plan's method.
     if not (inputs or keywords):
         require_weights(model, plan)
-        return attach(target, runner)
+        return hand_over(target, runner)
     fn = callable_for(sharing_state(model), runner)
     found, device = load_live_object(fn, inputs, keywords)
     example = _example(fn, inputs, keywords, device, plan.training)
     with _own_calls(example, [], device, found.name):
         with preserve_tensors(found.captured_tensors):
             runner = checked_runner(model, runner, example, device)
-        prepare(tuned := attach(target, runner), runner)
+        prepare(tuned := hand_over(target, runner), runner)
     return tuned
 
 

@@ -1,6 +1,7 @@
 """Plans as files, `profiler.apply`, the backend, and what a tuned model is."""
 
 import copy
+import gc
 import inspect
 import io
 import json
@@ -9,6 +10,7 @@ import runpy
 import subprocess
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -404,3 +406,13 @@ def test_a_plans_layers_ignore_the_batch_and_prefer_the_nearest_size():
     layers = [sites_in(conv, torch.randn(1, 4, n, n))[0].layer for n in (8, 64, 50, 9)]
     plan = program_of(profiler.apply(conv, plan_of(layers[:2], [X]))).plan
     assert [plan.site_for(it, "output").input_size[0] for it in layers] == [8, 64, 64, 8]
+
+
+def test_what_was_built_is_freed_with_the_model_or_its_plan():
+    plan = plan_for(small_net(), X, call_rewrites=TRACED)
+    first, second = (profiler.apply(small_net(), plan, X) for _ in range(2))
+    programs = [weakref.ref(program_of(it)) for it in (first, second)]
+    del first
+    profiler.apply(second, None)
+    gc.collect()
+    assert [program() for program in programs] == [None, None]

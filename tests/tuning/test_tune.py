@@ -156,8 +156,8 @@ def test_a_wrong_convolution_is_caught_where_the_output_would_hide_it():
 
 def test_the_search_outlives_a_candidate_that_crashes_and_one_that_hangs():
     command = sabotaged("""
-        from profiler.tuning.search import example_search
-        example_search._MIN_COMPILE_S = 1000
+        from profiler.tuning.search import tries
+        tries._MIN_COMPILE_S = 1000
         fft._multiply_spectra = lambda *_: os.abort()
         layout.to_contiguous = lambda x: time.sleep(300 * (len(x) == 2)) or x.contiguous()
         """)

@@ -4,6 +4,7 @@ The model gets a subclass with its class's name. The runner belongs to that subc
 own attributes stay as they were, and a replica of it is tuned too.
 """
 
+import weakref
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial, update_wrapper, wraps
@@ -63,8 +64,18 @@ def attach(model: Any, runner: Runner) -> Any:
     return model
 
 
+def hand_over(model: Any, runner: Runner) -> Any:
+    """Like `attach`, for the one object that the user gets. The runner is closed when that goes."""
+    if earlier := runners_of(model).get(runner.plan.method):
+        earlier.close()
+    weakref.finalize(model := attach(model, runner), runner.close).atexit = False
+    return model
+
+
 def detach(model: Any) -> None:
     """Undoes `attach`."""
+    for runner in runners_of(model).values():
+        runner.close()
     if _ORIGINAL_CLASS in vars(type(model)):
         object.__setattr__(model, "__class__", _original_class(model))
     else:  # FSDP or a parametrization has put a class of its own on top.
@@ -100,8 +111,8 @@ def _original_class(model: object) -> Any:
 def _set_class(model: Any, runners: dict[str, Runner], own: frozenset[str] | None = None) -> None:
     """`own` has the methods that the instance itself holds, as TorchScript's and wrappers' do."""
     base, last = _original_class(model), [*runners.values()][-1]
-    if base is type(model):
-        detach(model)
+    if base is type(model):  # An earlier class of ours may lie beneath one of FSDP's.
+        runners_of(model).clear()
     own = frozenset(runners.keys() & vars(model).keys()) if own is None else own
     if (key := (base, own, *runners.values())) not in last.classes:
         live = dict(runners)
@@ -164,7 +175,7 @@ def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:
     if runners := deepcopy(runners_of(self)):
         for name in runners:
             getattr(copy, name)  # TorchScript puts a method on the instance when it is first used.
-        _set_class(copy, runners)
+        _own(copy, runners, None)
     return copy
 
 
@@ -193,5 +204,11 @@ def restore(version: int, original: Any, saved: dict[str, Any], own: frozenset[s
     for name, (plan, interface, found) in saved.items():
         runners[name] = Runner(read_plan(plan), interface)
         runners[name].found = found
-    _set_class(model, runners, own)
+    _own(model, runners, own)
     return model
+
+
+def _own(model: Any, runners: dict[str, Runner], own: frozenset[str] | None) -> None:
+    _set_class(model, runners, own)
+    for runner in runners.values():
+        weakref.finalize(model, runner.close).atexit = False

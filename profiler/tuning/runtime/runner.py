@@ -1,10 +1,8 @@
 """Sends each call of a tuned model to the program for its shapes."""
 
 import warnings
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from itertools import islice
 from threading import local
 from typing import Any
@@ -40,7 +38,6 @@ class Runner:
         self._uncompiled: dict[object, Program] = {}
         self._first_calls_left: dict[Shapes, int] = {}
         self._last_shapes: Shapes | None = None
-        weakref.finalize(self, _release, self.programs).atexit = False
         self.reset()
 
     def __deepcopy__(self, memo: object) -> "Runner":
@@ -51,11 +48,18 @@ class Runner:
 
     def reset(self) -> None:
         """Drops what was compiled and captured."""
-        _release(self.programs)
+        for program in self.programs.values():
+            program.tracer.release()
+        self.programs.clear()
         self._uncompiled.clear()
         self._warned = set[str]()
         for example in self.plan.examples:
-            self.use(Program(example, self.plan.training, _ignore))
+            self.use(Program(example, self.plan.training, self.fall_back))
+
+    def close(self) -> None:
+        """Frees all that it holds on a card. Torch may keep the model's class, and so this."""
+        self.reset()
+        self.examples = []
 
     def adopt(self, programs: Iterable[Program]) -> None:
         """Starts afresh with these programs of a search, and frees what its other tries built."""
@@ -68,8 +72,7 @@ class Runner:
 
     def use(self, program: Program) -> None:
         """Gives one example's calls to a program. The next few of them may capture CUDA graphs."""
-        runner: Any = weakref.proxy(self)  # Dynamo may keep a program, which must not keep this.
-        program.on_fallback = partial(Runner.fall_back, runner)
+        program.on_fallback = self.fall_back
         self.programs[program.plan.input_shapes] = program
         self._first_calls_left[program.plan.input_shapes] = FIRST_CALLS
 
@@ -127,13 +130,15 @@ class Runner:
         if nearest.call_rewrites and shapes == self._last_shapes and has_room:
             rewrites = tuple(it for it in nearest.call_rewrites if it != "cuda_graph")
             plan = msgspec.structs.replace(nearest, input_shapes=shapes, call_rewrites=rewrites)
-            self.use(Program(plan, self.plan.training, _ignore))
+            self.use(Program(plan, self.plan.training, self.fall_back))
             return self.programs[shapes]
         if nearest.call_rewrites:
             self.fall_back("uncompiled", "its inputs have shapes that it was not tuned for", False)
         if nearest.input_shapes not in self._uncompiled:
             plan = msgspec.structs.replace(nearest, call_rewrites=())
-            self._uncompiled[nearest.input_shapes] = Program(plan, self.plan.training, _ignore)
+            self._uncompiled[nearest.input_shapes] = Program(
+                plan, self.plan.training, self.fall_back
+            )
         return self._uncompiled[nearest.input_shapes]
 
     def _make_room(self) -> None:
@@ -142,13 +147,3 @@ class Runner:
             held = [it.pool_bytes for each in program.graphed for it in each.graphs.values()]
             if held and torch.cuda.mem_get_info()[0] < 2 * sum(held):
                 program.release_graphs()
-
-
-def _ignore(how: str, why: str) -> None:
-    pass
-
-
-def _release(programs: dict[Shapes, Program]) -> None:
-    for program in programs.values():
-        program.tracer.release()
-    programs.clear()
