@@ -17,10 +17,10 @@ CARD_LOCK = "FUSEPROF_CARD_LOCK"
 
 
 class Clock:
-    """Searches that name the same file in `FUSEPROF_CARD_LOCK` take turns to time their calls."""
+    """Searches that name the same file in `FUSEPROF_CARD_LOCK` take turns on the card."""
 
     def __init__(self) -> None:
-        self._waited_s = 0.0
+        self._waited_s, self._has_turn = 0.0, False
 
     def now(self) -> float:
         """Returns a time in seconds, which stands still while the search waits for its turn."""
@@ -49,8 +49,8 @@ class Clock:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Keeps other searches from timing anything meanwhile."""
-        if not (path := os.environ.get(CARD_LOCK)):
+        """Keeps other searches from checking or timing anything meanwhile. Turns may nest."""
+        if self._has_turn or not (path := os.environ.get(CARD_LOCK)):
             yield
             return
         import fcntl  # Windows has none.
@@ -59,7 +59,11 @@ class Clock:
             start = monotonic()
             fcntl.flock(file, fcntl.LOCK_EX)
             self._waited_s += monotonic() - start
-            yield
+            self._has_turn = True
+            try:
+                yield
+            finally:
+                self._has_turn = False
 
 
 # A test sets this to a clock of its own, so that nothing depends on winning a race.

@@ -100,7 +100,9 @@ class LayerSearch:
         as_written_s = 1e-6 * (group.results[()].time_us or 0) if steps else 0
         fits = self.log.has_time(as_written_s * (1 if share == OVERRUN else 3), share)
         measure = partial(self._time_in_graph if group.matches else self._time_alone, group, steps)
-        record = self.log.run_try(group.name, step_names(steps), measure, self.time_limit_s, fits)
+        names = step_names(steps)
+        with self.log.clock.turn():  # cuDNN times its own kernels in a first call.
+            record = self.log.run_try(group.name, names, measure, self.time_limit_s, fits)
         if record and record.outcome == "slower":
             group.results[steps] = record
         return steps in group.results

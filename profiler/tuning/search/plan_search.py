@@ -141,10 +141,11 @@ class PlanSearch:
         def measure(record: Try) -> None:
             self.tracer.compiling_calls = 0
             call = self._warm(program)
-            record.relative_error = check.error(self._under(program))
-            if _is_deterministic() and not check.repeats_exactly(self._under(program)):
-                raise WrongResult("two calls from the same state differ")
-            record.time_us = 1e6 * quick_seconds(self._log.clock, call, self._device, names)
+            with self._log.clock.turn():
+                record.relative_error = check.error(self._under(program))
+                if _is_deterministic() and not check.repeats_exactly(self._under(program)):
+                    raise WrongResult("two calls from the same state differ")
+                record.time_us = 1e6 * quick_seconds(self._log.clock, call, self._device, names)
 
         names = [name, *plan.call_rewrites]
         limit_s += _COMPILE_LIMIT_S if plan.call_rewrites else 0
@@ -166,9 +167,13 @@ class PlanSearch:
             return None
         self._log.announce("racing the best against the original")
         recipe = next((it for it in ranked if it.result.rewrites[0] == RECIPE), None)
+        rival = next((it for it in ranked if it.result.rewrites[0] != RECIPE), None)
         close = [it for it in ranked[:2] if it.cost_us <= _CLOSE * ranked[0].cost_us]
-        races_recipe = recipe and recipe.cost_us < _HOPELESS * ranked[0].cost_us
-        finalists = [*dict.fromkeys([*close, *([recipe] if recipe and races_recipe else [])])]
+        # One disturbed timing must not decide between the recipe and the best other plan.
+        hopeful = [
+            it for it in (rival, recipe) if it and it.cost_us < _HOPELESS * ranked[0].cost_us
+        ]
+        finalists = [*dict.fromkeys([*close, *hopeful])]
         try:
             sides = [Side(self.call(None), [], call_s), *map(self._side, finalists)]
             outcome = race(sides, self._device, self._log)
