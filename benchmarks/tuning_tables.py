@@ -69,7 +69,9 @@ def table(rows: Iterable[Row]) -> str:
             }
         )
         setups.add(f"{tuned['card']}, torch {tuned['torch']}, Triton {tuned['triton']}")
-    columns = [key for key in (lines[0] if lines else ()) if any(line[key] for line in lines)]
+    if not lines:
+        return "These cases have no stored results.\n"
+    columns = [key for key in lines[0] if any(line[key] for line in lines)]
     body = [columns, ["---"] * len(columns), *([line[key] for key in columns] for line in lines)]
     return (
         "".join(f"| {' | '.join(cells)} |\n" for cells in body)

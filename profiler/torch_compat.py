@@ -666,13 +666,50 @@ def with_aten_graph(
     return compile_graph(graph, [*examples], boxed, keep_inference_input_mutations=True)  # type: ignore[no-any-return]
 
 
+def _copy_offset_views(graph: torch.fx.Graph) -> None:
+    """Inductor's `as_strided` drops its operand's offset, so such an operand is copied first."""
+
+    def reach(x: torch.Tensor) -> tuple[int, int]:
+        return x.numel(), sum(
+            (size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)
+        )
+
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+        source: Any = node.args[0]
+        x, has_own_offset = source.meta["val"], any(it is not None for it in node.args[3:])
+        if x.storage_offset() and not has_own_offset and reach(x) == reach(node.meta["val"]):
+            # Inductor leaves out the second op's copy, which only gives the first its strides.
+            copies = [
+                (torch.ops.aten.clone.default,),
+                (torch.ops.prims.copy_strided.default, x.stride()),
+            ]
+            for op, *args in copies:
+                with graph.inserting_before(node), x.fake_mode:
+                    source, x = graph.call_function(op, (source, *args)), op(x, *args)
+                source.meta["val"] = x
+            node.update_arg(0, source)
+
+
+def _with_our_pass(settings: dict[str, object]) -> dict[str, object]:
+    """The pass runs last, since a copy that Inductor drops can leave a view in its place."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    class Pass(CustomGraphPass):
+        __call__ = staticmethod(_copy_offset_views)
+
+        def uuid(self) -> bytes:
+            return get_hash_for_files((__file__,))
+
+    return {**settings, "post_grad_custom_post_pass": Pass()}
+
+
 def compile_for_inference(
     graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor], **settings: object
 ) -> Callable[..., Any]:
     """Compiles an ATen graph with these settings of Inductor's. The result is cached on disk."""
     from torch._inductor import config, standalone_compile
 
-    with config.patch(settings):
+    with config.patch(_with_our_pass(settings)):
         return standalone_compile(graph, [*examples], dynamic_shapes="from_example_inputs")
 
 
@@ -691,4 +728,4 @@ def compile_for_training(
         "donated_buffer": False,
     }
     with config.patch(as_in_eager):
-        return _inductor.compile(graph, [*examples], settings)  # type: ignore[no-any-return]
+        return _inductor.compile(graph, [*examples], _with_our_pass(settings))  # type: ignore[no-any-return]

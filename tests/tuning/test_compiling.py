@@ -9,7 +9,17 @@ import torch
 from torch import nn
 
 import profiler
-from tests.tuning.support import COMPILED, by_name, clock, is_rewritten, ops_run_by, plan_for
+from profiler.tuning.rewrites.folding import fold_width
+from profiler.tuning.rewrites.layout import channels_last
+from tests.tuning.support import (
+    COMPILED,
+    by_name,
+    clock,
+    is_rewritten,
+    ops_run_by,
+    plan_for,
+    tuned_copy,
+)
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("g++"), reason="needs g++"),
@@ -96,3 +106,22 @@ def test_without_a_working_compiler_it_keeps_its_rewrites(monkeypatch):
         fast = profiler.with_plan(original, plan_for(original, x, call_rewrites=COMPILED), x)
     torch.testing.assert_close(fast(x), original(x))
     assert is_rewritten(fast, x)
+
+
+class Slicing(nn.Conv2d):
+    """Each `as_strided`, its own or a layout's, reads a view that starts inside its storage."""
+
+    def forward(self, x):
+        y = super().forward(x[1:].clone())
+        channel = y.cos()[:, 1:2]
+        joined = torch.cat([y[1:].clone(), y[:-1].sin()], dim=1)
+        return channel.as_strided(channel.shape, channel.stride()).exp(), joined
+
+
+@torch.no_grad()
+def test_a_compiled_plan_reads_a_slice_from_its_own_start():
+    model = Slicing(4, 4, 3, padding=1)
+    x = torch.randn(4, 4, 8, 8).to(memory_format=torch.channels_last)
+    steps = ((channels_last,), (fold_width, 2))
+    tuned = tuned_copy(model, x, call_rewrites=COMPILED, steps=steps)
+    torch.testing.assert_close(tuned(x), model(x))

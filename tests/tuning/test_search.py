@@ -11,11 +11,16 @@ import torch
 from torch import nn
 
 import profiler
+from profiler.runs.tuning import Try
+from profiler.tuning.rewrites.bias import bias_as_channel
+from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.runtime.program import Program
+from profiler.tuning.search.layer_group import groups_of_matches
 from profiler.tuning.search.log import SearchLog
+from profiler.tuning.search.proposals import CompilerCosts
 from profiler.tuning.search.race import Side, race
 from tests.support import by_variant, cli, cli_json, refused
-from tests.tuning.support import by_name, clock, is_rewritten
+from tests.tuning.support import by_name, clock, is_rewritten, matches_in, skip_code_generation
 
 SLOW = "Conv2d(8, 8, 31, padding=15, groups=8)"
 
@@ -272,3 +277,39 @@ def test_a_race_that_cannot_tell_goes_on_while_there_is_time(gain, spread, budge
     log.budget_s = budget_s
     outcome = race([Side(print, [], 0.02), Side(print, ["tuned"], 0.02)], torch.device("cpu"), log)
     assert (outcome.won, log.elapsed_s > 0.6) == (won, goes_on)
+
+
+def test_one_disturbed_timing_does_not_hand_the_win_to_the_recipe(monkeypatch):
+    skip_code_generation(monkeypatch)
+    usual, disturbed = by_name("fold_width", "inductor", "layers chosen"), iter(range(5))
+
+    def seconds_of(name):
+        is_disturbed = "layers chosen" in str(name) and next(disturbed, None) is not None
+        return usual(name) * (3 if is_disturbed else 1)
+
+    # With this many layers, only that plan and the recipe are compiled.
+    model = nn.Sequential(*(nn.Conv2d(8, 8, size, padding=size // 2) for size in (1, 3, 5, 7)))
+    tuned = tune(model.eval(), torch.randn(1, 8, 8, 8), seconds_of=seconds_of, budget=1000)
+    tries = {each["rewrites"][0]: each for each in whole_tries(tuned)}
+    ours, recipe = tries["layers chosen for the compiler"], tries["the recipe"]
+    assert ours["time_us"] > 1.4 * recipe["time_us"]
+    assert (ours["outcome"], tuned.gain) == ("won", pytest.approx(4))
+
+
+class Shortcut(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.shortcut = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1)
+
+    def forward(self, x):
+        return (self.main(x) + self.shortcut(x)).relu()
+
+
+def test_a_shortcut_pays_for_its_bias_since_the_next_layer_reads_it_from_memory():
+    groups = groups_of_matches(matches_in(Shortcut().eval(), torch.randn(2, 8, 8, 8)))
+    [shortcut] = [it for it in groups if not it.layer.has_residual]
+    plain, with_bias = ((channels_last,),), ((bias_as_channel,), (channels_last,))
+    for steps, bare_us in [(plain, 100), (with_bias, 190)]:
+        shortcut.results[steps] = Try(layer=shortcut.name, rewrites=[], bare_us=bare_us)
+    costs = CompilerCosts(groups, timer=lambda call, name: 100 * 2)
+    assert costs.propose()[shortcut] == with_bias

@@ -47,3 +47,14 @@ def returned_by(graph: Graph) -> list[Any]:
 def example_tensors_of(nodes: Any) -> list[Tensor]:
     """Returns all the fake tensors in these nodes' values."""
     return [x for x in tree_leaves(map_arg(nodes, example_of)) if isinstance(x, Tensor)]
+
+
+def is_library_op(node: Node) -> bool:
+    """Returns whether cuDNN or cuBLAS runs this node, so that a compiler cannot fuse it."""
+    return op_name(node) in ("convolution", "_convolution", "mm", "addmm", "bmm")
+
+
+def is_channels_last(node: Node) -> bool:
+    """Returns whether this node of an ATen graph is a dense tensor with its channels innermost."""
+    value = node.meta["val"]
+    return bool(value.dim() > 1 and value.movedim(1, -1).is_contiguous())

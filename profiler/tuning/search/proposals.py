@@ -11,7 +11,7 @@ from profiler.tuning.rewrite import Steps, is_generated, rewrites_in
 from profiler.tuning.rewrites.batch_norm import fold_batch_norm
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.runtime.matching import LayerMatch
-from profiler.tuning.runtime.nodes import op_name
+from profiler.tuning.runtime.nodes import is_channels_last, is_library_op, op_name
 from profiler.tuning.search.layer_group import LayerGroup
 from profiler.tuning.search.timing import MIN_GAIN, LayerTimer
 
@@ -61,6 +61,8 @@ class CompilerCosts:
 
     def __init__(self, groups: Sequence[LayerGroup], timer: LayerTimer) -> None:
         self._groups, self._pass_us = groups, cache(partial(_pass_us, timer))
+        # A layer reads its input from memory, and its residual too if it fuses that.
+        self._operands = {x for group in groups for match in group.matches for x in match.operands}
 
     def propose(self, plain: bool = False, with_kernels: bool = True) -> Choices:
         """A `plain` plan keeps each tensor's shape, so no reshape gets in a compiler's way."""
@@ -79,7 +81,7 @@ class CompilerCosts:
             self._pass_us(prod(shape) * layer.weight.element_size(), group.device)
             for shape in (layer.input_shape, layer.output_shape)
         )
-        passes = [_extra_passes(group, steps, match) for match in group.matches]
+        passes = [_extra_passes(group, steps, match, self._operands) for match in group.matches]
         bare_us = group.results[steps].bare_us or 0
         layers_us = sum(
             bare_us + inputs * input_us + outputs * output_us for inputs, outputs in passes
@@ -108,27 +110,29 @@ def _reshapes(group: LayerGroup, steps: Steps) -> bool:
     return shapes[0] != shapes[1] or after.weight.shape != before.weight.shape
 
 
-def _extra_passes(group: LayerGroup, steps: Steps, match: LayerMatch) -> tuple[float, float]:
+def _extra_passes(
+    group: LayerGroup, steps: Steps, match: LayerMatch, operands: set[Node]
+) -> tuple[float, float]:
     """Estimates the passes over the input and the output that the compiler must add to a layer.
 
     A conversion or an epilogue costs a whole pass beside a library's op, and less where it can be
     fused into a neighbouring kernel. Tensors inside the model are taken to be channels last.
     """
     rewrites, source = rewrites_in(steps), match.operands[0]
-    is_last = channels_last in rewrites or (not steps and _is_channels_last(match.output))
+    is_last = channels_last in rewrites or (not steps and is_channels_last(match.output))
     copies_input = any(it.copies_input for it in rewrites)
     copies_output = any(it.copies_output for it in rewrites)
     if steps and group.rewritten(steps).edge_masks:
         copies_input = copies_output = True
     is_returned = any(user.op == "output" for user in match.output.users)
-    copies_input |= is_last != (_is_channels_last(source) or source.op != "placeholder")
-    copies_output |= is_last != (_is_channels_last(match.output) or not is_returned)
+    copies_input |= is_last != (is_channels_last(source) or source.op != "placeholder")
+    copies_output |= is_last != (is_channels_last(match.output) or not is_returned)
     # Two of the group's layers in a row share their form.
     outputs, inputs = {it.output for it in group.matches}, {it.operands[0] for it in group.matches}
     input_passes = output_passes = 0.0
     if copies_input and source not in outputs:
-        input_passes = 1 if source.op == "placeholder" or _is_library_op(source) else _FUSED_COPY
-    is_written = is_returned or any(map(_is_library_op, match.output.users))
+        input_passes = 1 if source.op == "placeholder" or is_library_op(source) else _FUSED_COPY
+    is_written = _must_be_written(match.output, operands)
     if is_written and _leaves_epilogue(group, steps):
         output_passes = 1.5 if group.layer.has_residual else 1
     elif copies_output and match.output not in inputs:
@@ -136,8 +140,15 @@ def _extra_passes(group: LayerGroup, steps: Steps, match: LayerMatch) -> tuple[f
     return input_passes, output_passes
 
 
-def _is_channels_last(node: Node) -> bool:
-    return bool(node.meta["val"].movedim(1, -1).is_contiguous())
+def _must_be_written(node: Node, operands: set[Node]) -> bool:
+    """Returns whether no later kernel can compute this tensor as it goes."""
+    # A compiler drops a copy, such as the one that stands for dropout in eval mode.
+    copies = (user for user in node.users if op_name(user) == "clone")
+    return (
+        node in operands
+        or any(user.op == "output" or is_library_op(user) for user in node.users)
+        or any(_must_be_written(copy, operands) for copy in copies)
+    )
 
 
 def _leaves_epilogue(group: LayerGroup, steps: Steps) -> bool:
@@ -147,10 +158,6 @@ def _leaves_epilogue(group: LayerGroup, steps: Steps) -> bool:
     has_bias = layer.bias is not None or bool(layer.norm)
     adds_bias = any(it.includes_bias for it in rewrites)
     return bool(layer.activation) or layer.has_residual or (has_bias and not adds_bias)
-
-
-def _is_library_op(node: Node) -> bool:
-    return op_name(node) in ("convolution", "_convolution", "mm", "addmm", "bmm")
 
 
 def _pass_us(timer: LayerTimer, size_bytes: int, device: torch.device) -> float:
