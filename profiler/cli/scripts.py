@@ -84,8 +84,8 @@ def run(
             if script.status:
                 notes.append(f"The script ended with status {script.status}.")
             if folder and (assembled := assemble_run(scratch_path, name, notes)):
-                stored = _answer(assembled, folder, format)
-                status = 0 if stored else 2
+                stored, printed = _answer(assembled, folder, format)
+                status = 0 if stored and printed else 2
             elif folder:
                 # Whoever asks for --to-end by name wants the script's own status.
                 status = 0 if stop is False else 2
@@ -113,9 +113,9 @@ def _program(command: list[str], module: bool) -> list[str]:
     )
 
 
-def _answer(assembled: Assembled, folder: Path, format: FormatName) -> bool:
-    """Prints the run even if it cannot be saved, and returns whether it was."""
-    failure = None
+def _answer(assembled: Assembled, folder: Path, format: FormatName) -> tuple[bool, bool]:
+    """Returns whether the run was saved, and whether it was printed. Each is tried regardless."""
+    failure, printed = None, True
     try:
         assembled.store(folder)
     except InputError as error:
@@ -124,11 +124,12 @@ def _answer(assembled: Assembled, folder: Path, format: FormatName) -> bool:
         print_run(assembled.run, None if failure else folder, Showing(format=format))
     except OSError as error:
         complain("error", f"Cannot print the answer: {error.strerror}. `fuseprof show` has it.")
+        printed = False
     if failure:
         complain("error", failure)
     else:
         remark(f"Saved in {folder}")
-    return not failure
+    return not failure, printed
 
 
 def _stop(script: Script, folder: Path | None) -> None:

@@ -64,6 +64,19 @@ def test_output_to_a_full_disk(format):
     assert b"Traceback" not in done.stderr
 
 
+@on_linux
+def test_an_answer_that_cannot_be_printed_is_saved_and_ends_in_an_error():
+    Path("loop.py").write_text(
+        "import torch\nconv = torch.nn.Conv2d(1, 1, 1)\n"
+        "for _ in range(200):\n    conv(torch.ones(1, 1, 4, 4))\n"
+    )
+    with Path("/dev/full").open("w") as full:
+        args = command("run", "--out=saved", "loop.py")
+        done = subprocess.run(args, env=environment(), stdout=full, stderr=subprocess.PIPE)
+    assert (done.returncode, b"Cannot print the answer" in done.stderr) == (2, True)
+    assert Path("saved/run.json").exists()
+
+
 def test_a_case_with_no_room_for_its_trace_is_measured_again_on_resume():
     limit = f"""
         import resource
