@@ -703,12 +703,25 @@ def _with_our_pass(settings: dict[str, object]) -> dict[str, object]:
     return {**settings, "post_grad_custom_post_pass": Pass()}
 
 
+def is_random_op(node: torch.fx.Node) -> bool:
+    """Returns whether an ATen op draws numbers. Attention has that tag even with no dropout."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_tagged and "attention" not in str(node.target)
+
+
 def compile_for_inference(
     graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor], **settings: object
 ) -> Callable[..., Any]:
     """Compiles an ATen graph with these settings of Inductor's. The result is cached on disk."""
     from torch._inductor import config, standalone_compile
 
+    if torch.__version__ < "2.13" and sum(map(is_random_op, graph.graph.nodes)) > 1:
+        # Each of these would let it run the random ops in another order.
+        settings |= {
+            "reorder_for_locality": False,
+            "reorder_for_peak_memory": False,
+            "max_fusion_size": 1,
+        }
     with config.patch(_with_our_pass(settings)):
         return standalone_compile(graph, [*examples], dynamic_shapes="from_example_inputs")
 

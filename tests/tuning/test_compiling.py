@@ -125,3 +125,21 @@ def test_a_compiled_plan_reads_a_slice_from_its_own_start():
     steps = ((channels_last,), (fold_width, 2))
     tuned = tuned_copy(model, x, call_rewrites=COMPILED, steps=steps)
     torch.testing.assert_close(tuned(x), model(x))
+
+
+class Drawing(nn.Conv2d):
+    def forward(self, x):
+        y = super().forward(x).tanh()
+        drawn = [torch.rand_like(y), torch.bernoulli(y.sigmoid()), torch.empty_like(y).normal_()]
+        dropped = [nn.functional.dropout(it) for it in (y, y[:, 1:], y.transpose(1, 3))]
+        return [it + 1 for it in (*drawn, *dropped, nn.functional.dropout2d(y))]
+
+
+@torch.no_grad()
+def test_a_compiled_plan_draws_the_same_numbers_in_another_layout():
+    model, x = Drawing(4, 4, 3), torch.randn(2, 4, 8, 8)
+    results = []
+    for each in (tuned_copy(model, x, call_rewrites=COMPILED), model):
+        torch.manual_seed(0)
+        results.append(each(x))
+    torch.testing.assert_close(*results)

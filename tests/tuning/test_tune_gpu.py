@@ -134,7 +134,7 @@ def test_every_try_runs_and_the_recipe_is_shown_beside_the_winner(dtype):
     net = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.GELU()).to(
         "cuda", dtype
     )
-    with clock(by_name("channels_last", "inductor", "cuda_graph", "layers chosen")):
+    with clock(by_name("bias_as_channel", "inductor", "cuda_graph", "layers chosen")):
         tuned = profiler.tune(net, torch.randn(2, 1, 16, 16, device="cuda", dtype=dtype))
     found = tuned.report.to_dict()
     assert [it for it in found["tries"] if it["outcome"] not in ("won", "slower")] == []

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from profiler.torch_compat import compile_for_inference, make_fx
 from profiler.tuning.kernels.custom_ops import custom_op
@@ -14,8 +14,9 @@ from profiler.tuning.layer import Layer, restride
 from profiler.tuning.rewrite import Steps
 from profiler.tuning.runtime.host_time import with_less_host_time
 from profiler.tuning.runtime.matching import find_layers, zeros_like
-from profiler.tuning.runtime.nodes import is_channels_last, is_library_op, op_name
+from profiler.tuning.runtime.nodes import op_name
 from profiler.tuning.runtime.origins import Retracing
+from profiler.tuning.runtime.pinning import pin_layouts
 from profiler.tuning.runtime.rewiring import rewire
 from profiler.tuning.runtime.weights import PreparedWeights
 
@@ -65,7 +66,7 @@ class RewrittenGraph:
         examples = [*prepare(*weights), *inputs]
         graph = make_fx(lambda *tensors: Retracing(self.graph).run(*tensors), "fake")(*examples)
         _replace_fused_ops(graph)
-        _pin_concatenations(graph)
+        pin_layouts(graph.graph)
         graph.recompile()
         self._run, self._prepare = compile_for_inference(graph, examples, **settings), prepare
 
@@ -110,28 +111,3 @@ def _replace_fused_ops(graph: GraphModule) -> None:
             residual, y = others[0] if "add" in op_name(node) else None, node.meta["val"]
             node.target = _fused_op()
             node.args = (x, weight, residual, *others[-5:], [*y.shape], [*y.stride()])
-
-
-def _pin_concatenations(graph: GraphModule) -> None:
-    """Keeps each concatenation in channels last that was traced in it.
-
-    Inductor may make it contiguous and then copy it, unless one of its parts has a fixed layout.
-    A library's or a kernel's result has, and so has whatever `as_strided` is given.
-    """
-    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
-        parts = [it for it in node.all_input_nodes if is_channels_last(it)]
-        if node.meta["val"].is_contiguous() or not is_channels_last(node):
-            continue
-        if not parts or not all(map(_has_free_layout, parts)):
-            continue
-        part = min(parts, key=lambda it: it.meta["val"].numel())
-        layout = part.meta["val"].shape, part.meta["val"].stride()
-        with graph.graph.inserting_before(node):
-            pinned = graph.graph.call_function(torch.ops.aten.as_strided.default, (part, *layout))
-        pinned.meta = part.meta.copy()
-        node.replace_input_with(part, pinned)
-
-
-def _has_free_layout(node: Node) -> bool:
-    is_aten_op = getattr(node.target, "namespace", "aten") == "aten" and node.op == "call_function"
-    return is_aten_op and not (is_library_op(node) or getattr(node.target, "is_view", False))

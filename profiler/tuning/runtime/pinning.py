@@ -1,0 +1,43 @@
+"""Holds Inductor to the traced layouts where they matter, in a graph of ATen ops.
+
+It stores a tensor that it computes in any order, unless that tensor is read through `as_strided`.
+"""
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from profiler.torch_compat import is_random_op
+from profiler.tuning.runtime.nodes import is_channels_last, is_library_op, op_name
+
+
+def pin_layouts(graph: Graph) -> None:
+    """Pins the operands of random ops, and one part of each concatenation in channels last."""
+    for node in [*graph.nodes]:
+        for operand in _operands_to_pin(node):
+            x = operand.meta["val"]
+            with graph.inserting_before(node):
+                as_strided = torch.ops.aten.as_strided.default
+                pinned = graph.call_function(as_strided, (operand, x.shape, x.stride()))
+            pinned.meta = operand.meta.copy()
+            node.replace_input_with(operand, pinned)
+
+
+def _operands_to_pin(node: Node) -> list[Node]:
+    if is_random_op(node):  # It draws its numbers in the order of its operand's memory.
+        return [it for it in node.all_input_nodes if _has_order(it.meta["val"])]
+    if op_name(node) == "cat" and is_channels_last(node) and not node.meta["val"].is_contiguous():
+        # Unless one part has a fixed layout, Inductor may make the whole contiguous and copy it.
+        parts = [it for it in node.all_input_nodes if is_channels_last(it)]
+        if parts and all(map(_has_free_layout, parts)):
+            return [min(parts, key=lambda it: it.meta["val"].numel())]
+    return []
+
+
+def _has_order(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 1 and 0 not in value.stride()
+
+
+def _has_free_layout(node: Node) -> bool:
+    is_aten_op = getattr(node.target, "namespace", "aten") == "aten" and node.op == "call_function"
+    return is_aten_op and not (is_library_op(node) or getattr(node.target, "is_view", False))
