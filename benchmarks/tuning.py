@@ -58,14 +58,18 @@ def call_of(case: Case, model: Any, x: Tensor, copies_output: bool = False) -> C
         model.zero_grad()
         with torch.autocast("cuda", case.dtype):
             y = model(x)
-        upstream.extend([] if upstream else [torch.randn_like(y)])
+        if not upstream:
+            upstream.append(torch.randn_like(y))
         y.backward(upstream[0])
 
     return step if case.training else infer
 
 
 def as_expert(case: Case, model: nn.Module, x: Tensor) -> Callable[[], object]:
-    """Channels last, cudnn.benchmark, CUDA graphs and, for inference, freezing and a copy."""
+    """Returns a compiled call with channels last, cudnn.benchmark and CUDA graphs.
+
+    For inference it also freezes the weights, and copies the output out of its graph.
+    """
     torch.backends.cudnn.benchmark = True
     config: Any = import_module("torch._inductor.config")
     config.freezing = not case.training
@@ -78,7 +82,7 @@ def tuned_calls(case: Case, side: str, folder: Path) -> tuple[dict[str, Any], di
     """Returns the calls to time, and what the search found. An earlier release's file is timed."""
     model, x = build(case)
     with torch.autocast("cuda", case.dtype, enabled=case.training):
-        tuned, found = profiler.tune(model, x, backward=case.training), {}
+        tuned = profiler.tune(model, x, backward=case.training)
         report = tuned.report.to_dict()
         (folder / "report.json").write_text(json.dumps(report))
         if tuned.gain and side == "earlier":

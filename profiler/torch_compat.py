@@ -81,6 +81,11 @@ def measurement_of(calls_per_block: int, block_times_s: list[float]) -> "Measure
     return Measurement(calls_per_block, block_times_s, TaskSpec("call()", ""))
 
 
+def is_deterministic() -> bool:
+    """Returns whether either of torch's two flags asks for deterministic convolutions."""
+    return torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+
+
 def convolutions_allow_tf32() -> bool:
     """Reads the flag through `fp32_precision`, the one getter that is right however it was set."""
     cudnn: Any = torch.backends.cudnn
@@ -362,14 +367,6 @@ def jit_load(file: IO[bytes], device: torch.device | None = None) -> Any:
 def jit_cold_copy(module: Any) -> Any:
     """Saves and reloads a module, since scripting the same code again reuses its optimised plan."""
     return jit_load(io.BytesIO(module.save_to_buffer()))
-
-
-def jit_attribute_names(module: Any) -> set[str]:
-    """Returns the names of the attributes that a TorchScript module and its submodules read."""
-    if not hasattr(module, "forward"):
-        return set()
-    graph = module.inlined_graph  # Its nodes are valid only while the graph is alive.
-    return {node.s("name") for node in graph.findAllNodes("prim::GetAttr")}
 
 
 def _tensor_constants(module: Any) -> list[Any]:
@@ -669,7 +666,8 @@ def with_aten_graph(
 def _copy_offset_views(graph: torch.fx.Graph) -> None:
     """Inductor's `as_strided` drops its operand's offset, so such an operand is copied first."""
 
-    def reach(x: torch.Tensor) -> tuple[int, int]:
+    def extent(x: torch.Tensor) -> tuple[int, int]:
+        """Returns the number of elements, and the distance from the first to the last."""
         return x.numel(), sum(
             (size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)
         )
@@ -677,8 +675,8 @@ def _copy_offset_views(graph: torch.fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
         source: Any = node.args[0]
         x, has_own_offset = source.meta["val"], any(it is not None for it in node.args[3:])
-        if x.storage_offset() and not has_own_offset and reach(x) == reach(node.meta["val"]):
-            # Inductor leaves out the second op's copy, which only gives the first its strides.
+        if x.storage_offset() and not has_own_offset and extent(x) == extent(node.meta["val"]):
+            # The clone makes the copy. `copy_strided` only gives it the view's strides.
             copies = [
                 (torch.ops.aten.clone.default,),
                 (torch.ops.prims.copy_strided.default, x.stride()),
@@ -690,8 +688,11 @@ def _copy_offset_views(graph: torch.fx.Graph) -> None:
             node.update_arg(0, source)
 
 
-def _with_our_pass(settings: dict[str, object]) -> dict[str, object]:
-    """The pass runs last, since a copy that Inductor drops can leave a view in its place."""
+def _with_offset_views_copied(settings: dict[str, object]) -> dict[str, object]:
+    """Adds `_copy_offset_views` to Inductor's settings.
+
+    It must run after Inductor's own passes, which can replace a clone by the view that it copied.
+    """
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
     class Pass(CustomGraphPass):
@@ -722,7 +723,7 @@ def compile_for_inference(
             "reorder_for_peak_memory": False,
             "max_fusion_size": 1,
         }
-    with config.patch(_with_our_pass(settings)):
+    with config.patch(_with_offset_views_copied(settings)):
         return standalone_compile(graph, [*examples], dynamic_shapes="from_example_inputs")
 
 
@@ -741,4 +742,4 @@ def compile_for_training(
         "donated_buffer": False,
     }
     with config.patch(as_in_eager):
-        return _inductor.compile(graph, [*examples], _with_our_pass(settings))  # type: ignore[no-any-return]
+        return _inductor.compile(graph, [*examples], _with_offset_views_copied(settings))  # type: ignore[no-any-return]

@@ -63,7 +63,7 @@ class Tuned:
                 f"A plan is saved as .json or .py, not as {file.name}. For the model with its "
                 "weights, use torch.save."
             )
-        if all(example.changes_nothing for example in plan.examples):
+        if plan.changes_nothing:
             raise InputError("No rewrite gained anything, so there is no file. Use the original.")
         try:
             replace_file(file, _FORMS[file.suffix](plan))

@@ -11,7 +11,12 @@ import torch
 
 from profiler.errors import InputError
 from profiler.runs.records import Environment, Settings, cudnn_version
-from profiler.torch_compat import convolutions_allow_tf32, matmuls_allow_tf32, set_tf32
+from profiler.torch_compat import (
+    convolutions_allow_tf32,
+    is_deterministic,
+    matmuls_allow_tf32,
+    set_tf32,
+)
 from profiler.version import __version__
 
 
@@ -57,7 +62,7 @@ def current_flags() -> dict[str, Any]:
     return {
         "threads": torch.get_num_threads(),
         "cudnn_benchmark": cudnn.benchmark,
-        "deterministic": cudnn.deterministic or torch.are_deterministic_algorithms_enabled(),
+        "deterministic": is_deterministic(),
         "tf32": convolutions_allow_tf32(),
         "tf32_matmul": matmuls_allow_tf32(),
     }

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from profiler.workload.building import name_of_dtype
+
 
 class TensorTransform(NamedTuple):
     """A reversible change to how a tensor is stored, such as its layout or its padding.
@@ -122,7 +124,7 @@ class Layer:
         """Describes the layer with its whole input, as reports show it."""
         words = {
             f"{_sizes(self.input_shape)} * {_sizes(self.weight.shape)}": True,
-            str(self.weight.dtype).removeprefix("torch."): True,
+            name_of_dtype(self.weight.dtype): True,
             f"transposed to {_sizes(self.output_shape[2:])}": self.transposed,
             f"stride {_sizes(self.stride)}": max(self.stride) > 1,
             f"pad {_sizes(self.padding)}": any(self.padding),

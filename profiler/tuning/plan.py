@@ -95,6 +95,11 @@ class ExamplePlan(_Record, frozen=True, kw_only=True):
         """Whether the original was the fastest for this example."""
         return not (self.call_rewrites or any(site.steps_uncompiled for site in self.sites))
 
+    def without_cuda_graph(self) -> "ExamplePlan":
+        """Returns the plan for shapes that were no example, which never get a CUDA graph."""
+        rewrites = tuple(it for it in self.call_rewrites if it != "cuda_graph")
+        return msgspec.structs.replace(self, call_rewrites=rewrites)
+
     def site_for(self, layer: Layer, pass_: Pass) -> SitePlan | None:
         """Returns this layer's record, or else the most similar one with the same convolution."""
         own = SitePlan.of(layer, pass_, (), (), ())
@@ -118,6 +123,11 @@ class Plan(_Record, frozen=True, kw_only=True):
     training: bool = False
     method: str = "forward"
     examples: Annotated[tuple[ExamplePlan, ...], msgspec.Meta(min_length=1)]
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether the original was the fastest for every example."""
+        return all(example.changes_nothing for example in self.examples)
 
     def nearest(self, shapes: Shapes) -> ExamplePlan:
         """Returns what won for inputs of these shapes, or else for the nearest size."""

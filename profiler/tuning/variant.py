@@ -53,7 +53,7 @@ def tuning_backend(
                 workload, target.device, environment, log, allow, budget_s, further
             )
         files = {}
-        if not all(example.changes_nothing for example in runner.plan.examples):
+        if not runner.plan.changes_nothing:
             record.file, record.plan = file_name, plan_name(file_name)
             files = {record.file: to_python(runner.plan), record.plan: to_json(runner.plan)}
         program, start = runner.programs[shapes_of(workload)], perf_counter()

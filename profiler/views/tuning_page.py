@@ -33,10 +33,10 @@ def tuning_blocks(
             search, title, detail, summary, gain if search is tuning else None
         )
     if tuning.file:
-        arguments = "module, x" if tuning.training else "module.eval(), x"
-        use = f"from {tuning.file.removesuffix('.py')} import apply\nfast = apply({arguments})"
+        module = "module" if tuning.training else "module.eval()"
+        use = f"from {tuning.file.removesuffix('.py')} import apply\nfast = apply({module}, x)"
         if tuning.plan:
-            use = f'profiler.apply({arguments.replace(", x", "")}, "{tuning.plan}", x)'
+            use = f'profiler.apply({module}, "{tuning.plan}", x)'
         blocks.append(
             Code(use, f"To use it, copy {tuning.plan or tuning.file} from the run folder")
         )

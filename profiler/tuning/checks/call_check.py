@@ -196,7 +196,7 @@ class CallCheck:
 
 
 def settle_model(example: Workload, first_call: Callable[[], object]) -> None:
-    """Makes the model's first call, of which nothing but mere setting up remains."""
+    """Makes the model's first call, and undoes its changes unless they are one-time setup."""
     other = replace(example, inputs=map_tensors(fresh_values, tuple(example.inputs)), pass_=None)
 
     def other_call() -> list[Tensor]:

@@ -53,7 +53,7 @@ class Comparison:
             else:
                 self._tolerances[key] = max(ROUNDING_MARGIN * error, tolerance)
         self._alignment = self._alignment_of(original)
-        # These many tensors are checked for their size alone.
+        # This many tensors are checked for their size alone.
         self.unchecked = 0 if self._alignment >= _MIN_ALIGNMENT else len(self._noisy)
         checked = [*self._tolerances, *([] if self.unchecked else self._noisy)]
         self.can_fail = any(key in gradients or not step for key in checked)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from profiler.torch_compat import is_deterministic
 from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import (
     layer_rewrite,
@@ -25,8 +26,7 @@ def cudnn_fused(layer: Layer) -> Layer:
     cudnn = torch.backends.cudnn
     require(layer.weight.is_cuda and torch.version.cuda and cudnn.enabled, "cuDNN")
     require(layer.weight.dtype != torch.float64, "at most 32 bits")
-    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    require(not deterministic, "the deterministic flag off, since the op ignores it")
+    require(not is_deterministic(), "the deterministic flag off, since the op ignores it")
     require(len(layer.stride) > 1 and not (layer.transposed or layer.norm), "a plain convolution")
     require(layer.activation and layer.activation[0] is torch.ops.aten.relu_, "a relu")
     # Given no bias, torch would fill one with zeros on every call.

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from profiler.torch_compat import is_deterministic
+
 BENCHMARK_THREAD = ThreadPoolExecutor(1)
 
 
 def may_autotune(device: torch.device) -> bool:
     """Returns whether the user's flags allow it, and have not turned it on already."""
-    cudnn = torch.backends.cudnn
-    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    return device.type == "cuda" and not (cudnn.benchmark or deterministic)
+    return device.type == "cuda" and not (torch.backends.cudnn.benchmark or is_deterministic())
 
 
 def with_cudnn_benchmark(fn: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

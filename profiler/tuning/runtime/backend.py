@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch.fx import GraphModule
 
 from profiler.errors import InputError
@@ -28,11 +27,8 @@ def backend(
     # A graph's inputs include the buffers, and leave out the call's inputs that it does not use.
     same = (it for it in plan.examples if {*it.input_shapes} & {*shapes})
     example = next(same, None)
-    program = Program(example or plan.nearest(shapes), plan.training, _warn)
+    program = Program(example or plan.nearest(shapes).without_cuda_graph(), plan.training, _warn)
     region, first_calls = Region(graph, lambda: program), iter(range(FIRST_CALLS))
-    if not example:
-        rewrites = tuple(it for it in program.plan.call_rewrites if it != "cuda_graph")
-        program.plan = replace(program.plan, call_rewrites=rewrites)
 
     def run(*inputs: Any) -> Any:
         if not program.plan.call_rewrites:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from profiler.torch_compat import is_being_profiled, op_schema
+from profiler.torch_compat import is_being_profiled
 from profiler.tuning.kernels.custom_ops import FUNCTION_OF_OP
 from profiler.tuning.layer import restride
+from profiler.tuning.runtime.nodes import writes_in_place
 
 
 def with_less_host_time(source: GraphModule) -> GraphModule:
@@ -41,7 +42,7 @@ def with_less_host_time(source: GraphModule) -> GraphModule:
 
 def mutates(graph: GraphModule) -> bool:
     """Returns whether any op of the graph writes in place."""
-    return any(schema and schema.is_mutable for schema in map(op_schema, graph.graph.nodes))
+    return any(map(writes_in_place, graph.graph.nodes))
 
 
 def _is_worth_storing(node: Node) -> bool:

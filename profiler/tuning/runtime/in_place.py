@@ -65,7 +65,7 @@ def attach(model: Any, runner: Runner) -> Any:
 
 
 def hand_over(model: Any, runner: Runner) -> Any:
-    """Like `attach`, for the one object that the user gets. The runner is closed when that goes."""
+    """Attaches the runner to the object that the user gets, and closes it when that is freed."""
     if earlier := runners_of(model).get(runner.plan.method):
         earlier.close()
     weakref.finalize(model := attach(model, runner), runner.close).atexit = False
@@ -175,7 +175,7 @@ def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:
     if runners := deepcopy(runners_of(self)):
         for name in runners:
             getattr(copy, name)  # TorchScript puts a method on the instance when it is first used.
-        _own(copy, runners, None)
+        _attach_to_copy(copy, runners, None)
     return copy
 
 
@@ -204,11 +204,12 @@ def restore(version: int, original: Any, saved: dict[str, Any], own: frozenset[s
     for name, (plan, interface, found) in saved.items():
         runners[name] = Runner(read_plan(plan), interface)
         runners[name].found = found
-    _own(model, runners, own)
+    _attach_to_copy(model, runners, own)
     return model
 
 
-def _own(model: Any, runners: dict[str, Runner], own: frozenset[str] | None) -> None:
+def _attach_to_copy(model: Any, runners: dict[str, Runner], own: frozenset[str] | None) -> None:
+    """Tunes a deep copy or an unpickled model. Its runners are closed when it is freed."""
     _set_class(model, runners, own)
     for runner in runners.values():
         weakref.finalize(model, runner.close).atexit = False

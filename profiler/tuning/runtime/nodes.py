@@ -1,4 +1,7 @@
-"""Reads what a node calls, returns and changes. All but `op_name` are for Dynamo's graphs."""
+"""Reads what a node calls, returns and changes.
+
+The functions are for Dynamo's graphs, unless their docstrings speak of ATen.
+"""
 
 from operator import getitem
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from profiler.torch_compat import base_of, tree_leaves
+from profiler.torch_compat import base_of, op_schema, tree_leaves
 
 
 def op_name(node: Node) -> str:
@@ -49,8 +52,13 @@ def example_tensors_of(nodes: Any) -> list[Tensor]:
     return [x for x in tree_leaves(map_arg(nodes, example_of)) if isinstance(x, Tensor)]
 
 
+def writes_in_place(node: Node) -> bool:
+    """Returns whether this ATen op writes to one of its operands."""
+    return bool((schema := op_schema(node)) and schema.is_mutable)
+
+
 def is_library_op(node: Node) -> bool:
-    """Returns whether cuDNN or cuBLAS runs this node, so that a compiler cannot fuse it."""
+    """Returns whether cuDNN or cuBLAS runs this ATen op, so that a compiler cannot fuse it."""
     return op_name(node) in ("convolution", "_convolution", "mm", "addmm", "bmm")
 
 

@@ -24,7 +24,6 @@ from profiler.workload.building import tensors_in
 OnFallback = Callable[[str, str], None]  # This is told how a call ran, and why.
 
 MAX_COMPILING_CALLS = 5
-_KEEPS_CHANGING = "a value that it reads keeps changing"
 
 
 def _enter(function: Any, instead: Any, module: Any, args: Any, keywords: Any) -> Any:
@@ -91,7 +90,7 @@ class Tracer:
             if any(module is not state.module for module, _, _ in outside_hooks(state.module)):
                 state.refusal = "a hook is registered on a module inside it"
             elif self.compiling_calls >= MAX_COMPILING_CALLS:
-                state.refusal = _KEEPS_CHANGING
+                state.refusal = "a value that it reads keeps changing"
             else:
                 state.compiles, self.compiling_calls = True, self.compiling_calls + 1
         return bool(state.compiles)

@@ -20,6 +20,7 @@ from profiler.torch_compat import (
     autocast_disabled,
     compile_lock,
     convolutions_allow_tf32,
+    is_deterministic,
     keeping_error_checks,
     with_aten_graph,
 )
@@ -217,18 +218,15 @@ def _inference_key(plan: ExamplePlan) -> tuple[object, ...]:
 
 def _inductor_settings() -> dict[str, object]:
     """The plan brings its own CUDA graphs, and draws the random numbers that eager mode does."""
-    deterministic = (
-        torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    )
     fixed = {"freezing": False, "triton.cudagraphs": False, "fallback_random": True}
-    return {**fixed, "deterministic": deterministic}
+    return {**fixed, "deterministic": is_deterministic()}
 
 
 def _graphed(setting: Setting, fn: Function, graph: GraphModule, inputs: Sequence[Any]) -> Function:
     devices = {x.device for x in example_tensors_of([*graph.graph.nodes])}
     if "cuda_graph" not in setting.plan.call_rewrites or all(it.type == "cpu" for it in devices):
         return fn
-    # Dynamo names each input after the way to it.
+    # Dynamo names each input after its attribute path, so a buffer's name has `_buffers_` in it.
     names = [str(node.target) for node in graph.graph.find_nodes(op="placeholder")]
     weights = {at for at, name in enumerate(names) if "_buffers_" in name}
     weights |= {at for at, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)}

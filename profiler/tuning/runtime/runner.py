@@ -30,7 +30,7 @@ class Runner:
 
     def __init__(self, plan: Plan, interface: type = object) -> None:
         self.plan, self.interface = plan, interface
-        self.found: Any = None  # This is what the search found, if there was one.
+        self.found: Any = None  # After a search, this is its record and environment as JSON.
         self.examples: list[Workload] = []  # `refresh` prepares these again.
         self.fallbacks = Counter[str]()
         self.classes: dict[object, type] = {}
@@ -57,7 +57,7 @@ class Runner:
             self.use(Program(example, self.plan.training, self.fall_back))
 
     def close(self) -> None:
-        """Frees all that it holds on a card. Torch may keep the model's class, and so this."""
+        """Frees its GPU memory. The runner may outlive its model, since torch keeps the class."""
         self.reset()
         self.examples = []
 
@@ -128,8 +128,7 @@ class Runner:
             self._make_room()
         has_room = len(self.programs) < len(self.plan.examples) + _MAX_COMPILED_NEW_SHAPES
         if nearest.call_rewrites and shapes == self._last_shapes and has_room:
-            rewrites = tuple(it for it in nearest.call_rewrites if it != "cuda_graph")
-            plan = msgspec.structs.replace(nearest, input_shapes=shapes, call_rewrites=rewrites)
+            plan = msgspec.structs.replace(nearest.without_cuda_graph(), input_shapes=shapes)
             self.use(Program(plan, self.plan.training, self.fall_back))
             return self.programs[shapes]
         if nearest.call_rewrites:

@@ -15,6 +15,7 @@ from profiler.torch_compat import CONVOLUTION_OPS, graph_being_traced, make_fx, 
 from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import Steps, apply_steps
 from profiler.tuning.runtime.matching import LayerMatch
+from profiler.tuning.runtime.nodes import writes_in_place
 from profiler.tuning.runtime.origins import inherit_origin
 
 _MAX_WEIGHT_OPS = 32  # A weight that takes more is computed in its place, so never twice.
@@ -98,14 +99,10 @@ def _movable_ancestors(weights: Sequence[Node]) -> set[Node] | None:
         found.add(node)
         pending += node.all_input_nodes
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        is_written = any(_writes(user) and user.args[0] is node for user in node.users)
+        is_written = any(writes_in_place(user) and user.args[0] is node for user in node.users)
         is_opaque = (
             node.op == "call_function" and not op_schema(node) and node.target is not getitem
         )
         if is_random or is_written or is_opaque or node.target in CONVOLUTION_OPS:
             return None
     return found if sum(node.op == "call_function" for node in found) <= _MAX_WEIGHT_OPS else None
-
-
-def _writes(node: Node) -> bool:
-    return bool((schema := op_schema(node)) and schema.is_mutable)

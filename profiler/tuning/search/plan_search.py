@@ -10,6 +10,7 @@ import torch
 
 from profiler.measure.collectors.memory import PeakMemory
 from profiler.runs.tuning import Try, Tuning
+from profiler.torch_compat import is_deterministic
 from profiler.tuning.checks.call_check import CallCheck
 from profiler.tuning.checks.comparison import WrongResult
 from profiler.tuning.copies import copy_of_inputs
@@ -143,7 +144,7 @@ class PlanSearch:
             call = self._warm(program)
             with self._log.clock.turn():
                 record.relative_error = check.error(self._under(program))
-                if _is_deterministic() and not check.repeats_exactly(self._under(program)):
+                if is_deterministic() and not check.repeats_exactly(self._under(program)):
                     raise WrongResult("two calls from the same state differ")
                 record.time_us = 1e6 * quick_seconds(self._log.clock, call, self._device, names)
 
@@ -249,7 +250,3 @@ def _refuse(how: str, why: str) -> None:
     """A model may have some graphs that can be captured, and others that cannot."""
     if "CUDA graph" not in how:
         raise Unusable(why)
-
-
-def _is_deterministic() -> bool:
-    return torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
