@@ -5,7 +5,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler.jobs.loops.costly_steps import Cycle, find_cycle
+from profiler.jobs.loops.costly_steps import Cycle, find_cycle, is_beyond_chance
 
 
 def noisy_steps(seed, count):
@@ -31,3 +31,23 @@ def test_noise_and_pauses_that_do_not_come_round_are_no_cycle(seed):
 def test_costly_steps_need_not_be_alike():
     steps = noisy_steps(0, 80) | {25: 2000, 50: 30, 75: 200}
     assert find_cycle(steps, {}) == Cycle(25, 0)
+
+
+def test_a_busy_hosts_pauses_make_cycles_but_none_that_is_beyond_chance():
+    found = []
+    for seed in range(300):
+        draw = random.Random(seed)
+        steps = {n: s / 2000 for n, s in noisy_steps(seed, 100).items()}
+        steps |= {n: draw.uniform(0.003, 0.03) for n in draw.sample([*steps], 2 + seed % 25)}
+        if cycle := find_cycle(steps, {}):
+            found.append(is_beyond_chance(cycle, steps))
+    assert (len(found) > 50, any(found)) == (True, False)
+
+
+def test_a_costly_step_that_is_as_short_as_a_pause_has_to_come_round_more_often():
+    def steps(count, costly_s):
+        return {n: 0.001 * s if n % 25 else costly_s for n, s in noisy_steps(0, count).items()}
+
+    assert is_beyond_chance(Cycle(25, 0), steps(60, 0.5))
+    assert not is_beyond_chance(Cycle(25, 0), steps(60, 0.02))
+    assert is_beyond_chance(Cycle(25, 0), steps(150, 0.02))

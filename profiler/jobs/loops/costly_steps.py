@@ -8,6 +8,8 @@ _MIN_FACTOR = 2  # A costly step takes at least this many times as long as the u
 _MIN_SHARE = 0.1  # Its extra time is at least this share of the loop's.
 _MIN_PERIOD = 3  # With a shorter period, no step is the usual one.
 _TRIED = 6  # This many of the longest steps are tried as the first and the second sighting.
+_LONGEST_PAUSE_S = 0.2  # A busy host can hold up any step for this long.
+_MAX_CHANCE = 0.001
 
 
 class Cycle(NamedTuple):
@@ -61,6 +63,20 @@ def find_cycle(
     }
     shares = {cycle: share_of(cycle, timed, others) for cycle in sorted(cycles - {*refuted})}
     return max(filter(shares.get, shares), key=shares.__getitem__, default=None)
+
+
+def is_beyond_chance(cycle: Cycle, timed: Mapping[int, float]) -> bool:
+    """Returns whether a busy host's pauses are unlikely to have made this cycle.
+
+    Any two pauses make a cycle. So a step that is no longer than a pause has to come round several
+    times, and the more often, the more of the other steps are as long.
+    """
+    own = [seconds for number, seconds in timed.items() if cycle.holds(number)]
+    if (shortest := min(own)) - median(timed.values()) > _LONGEST_PAUSE_S:
+        return True
+    as_long = sum(seconds >= shortest for seconds in timed.values()) / len(timed)
+    possible_cycles = len(timed) ** 2 / 2
+    return possible_cycles * as_long ** len(own) < _MAX_CHANCE
 
 
 def share_of(cycle: Cycle, timed: Mapping[int, float], others: Mapping[int, float]) -> float:

@@ -15,7 +15,13 @@ from statistics import median
 import torch
 from msgspec.structs import replace
 
-from profiler.jobs.loops.costly_steps import Cycle, find_cycle, is_worth_waiting, share_of
+from profiler.jobs.loops.costly_steps import (
+    Cycle,
+    find_cycle,
+    is_beyond_chance,
+    is_worth_waiting,
+    share_of,
+)
 from profiler.jobs.loops.live_facts import live_facts
 from profiler.jobs.loops.raw import RawRecording, Steps, Timing, save_raw
 from profiler.jobs.loops.schedule import Schedule, is_steady, schedule_after
@@ -220,6 +226,9 @@ class Recorder:
             if over and self._cycle and not self._costly_step_stands():
                 refuted.append(self._cycle)
                 self._cycle = None
+            if over and self._cycle and not self._is_cycle_certain():
+                yield from self._until_next(self._cycle)
+                continue
             # Early on, noise can pass for a cycle. Some attempts are kept for when all is known.
             attempts = _MAX_REFUTED * (2 if over else 1)
             searching = not (self._timing_s or self._cycle) and len(refuted) < attempts
@@ -236,6 +245,17 @@ class Recorder:
             if over:
                 return
             yield Use.TIMING
+
+    def _until_next(self, cycle: Cycle) -> Phase:
+        """Times the steps up to and including the cycle's next one."""
+        self._restart_clock()
+        number = cycle.next_from(self.raw.steps_seen + 1)
+        while self.raw.steps_seen < number:
+            yield Use.TIMING
+
+    def _is_cycle_certain(self) -> bool:
+        assert self._cycle
+        return is_beyond_chance(self._cycle, self._log.costs_s(wait=True)[0])
 
     def _record_costly(self, cycle: Cycle, schedule: Schedule) -> Phase:
         """Records the cycle's next step, and keeps the cycle if that step was costly too."""
@@ -274,7 +294,7 @@ class Recorder:
             settling = [*log.times(Use.SETTLING).items()]
             timed = dict(settling[1:]) | timed or dict(settling)
         raw.usual, raw.costly, raw.period = replace(self._usual), None, None
-        if self._cycle and self._costly_step_stands():
+        if self._cycle and self._costly_step_stands() and self._is_cycle_certain():
             costly = [timed.pop(number) for number in [*filter(self._cycle.holds, timed)]]
             raw.costly, raw.period = self._costly, self._cycle.period
             self._sum_up(raw.costly, costly, costly)
