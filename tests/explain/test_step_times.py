@@ -57,6 +57,19 @@ def test_under_lightning_the_passes_are_not_the_optimisers():
     assert re.search(r"Where +backward \d+%, forward", cli("show", trace.parent).stdout)
 
 
+def test_the_wait_for_other_ranks_at_the_end_of_a_closure_is_not_the_optimisers():
+    events = [
+        event("user_annotation", "ProfilerStep#1", 0, 1000),
+        event("user_annotation", "Optimizer.step#SGD.step", 0, 1000),
+        event("cpu_op", "aten::mm", 0, 100),
+        event("cpu_op", "autograd::engine::evaluate_function: MmBackward0", 100, 200),
+        event("user_annotation", "gloo:all_reduce", 250, 700, tid=2),
+        event("cpu_op", "aten::add_", 950, 50),
+    ]
+    [step] = explained(save(events))["breakdown"]
+    assert step["parts"] == {"forward": 100, "backward": 200, "communication": 650, "optimiser": 50}
+
+
 @pytest.mark.parametrize("trace", [CLEAN, SLOW_LOADER, recorded("chain_script_c8_h244_k3_nchw")])
 def test_a_page_has_one_unit_and_one_busy_share(trace):
     report, page = explained(trace), cli("trace", trace, "--top=0", COLUMNS="200").stdout

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import textwrap
-from collections import Counter
 from pathlib import Path
 
 from tests.support import environment
@@ -24,6 +23,12 @@ class Data(torch.utils.data.Dataset):
         time.sleep(self.seconds)
         return torch.randn(3, 8, 8)
 net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Dropout(), nn.ReLU())
+"""
+# Each pass of this op takes a known time, which a busy host can only make longer.
+PAUSE_US = 10_000
+PAUSE = f"""
+        class Pause(torch.autograd.Function):
+            forward = backward = staticmethod(lambda _, x: time.sleep({PAUSE_US / 1e6}) or x * 1)
 """
 
 
@@ -45,10 +50,9 @@ def is_alive(pid):
     return status.exists() and status.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
-def shares(case):
-    """The share of the recorded steps that each part has."""
-    times = sum((Counter(step["parts"]) for step in case["breakdown"]), Counter())
-    return Counter({name: time_us / times.total() for name, time_us in times.items()})
+def shortest(case, part):
+    """The least time that a part has in any recorded step."""
+    return min(step["parts"].get(part, 0) for step in case["breakdown"])
 
 
 def conv_calls(case):

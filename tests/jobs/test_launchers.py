@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.jobs.support import conv_calls, run, script, shares
+from tests.jobs.support import PAUSE, PAUSE_US, conv_calls, run, script, shortest
 from tests.support import cli
 
 BOTH_PASSES = [("backward", 1), ("forward", 1)]
@@ -22,24 +22,27 @@ def ranks(result):
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_lightning(devices):
-    name = script(f"""
+    name = script(
+        PAUSE
+        + f"""
         import lightning
         class Model(lightning.LightningModule):
             def __init__(self):
                 super().__init__()
                 self.net = net
             def training_step(self, batch, index):
-                return self.net(batch.repeat(4, 1, 16, 16)).square().mean()
+                return Pause.apply(self.net(batch)).square().mean()
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), 0.01)
         quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
         trainer = lightning.Trainer(accelerator="cpu", devices={devices}, max_steps=40, **quiet)
         trainer.fit(Model(), torch.utils.data.DataLoader(Data(), 4))
-        """)
+        """
+    )
     result, _ = run(name)
     assert ranks(result) == ([None] if devices == 1 else [0, 1])
-    for parts in map(shares, result["cases"]):
-        assert min(parts["forward"], parts["backward"]) > parts["optimiser"]
+    for case in result["cases"]:
+        assert min(shortest(case, "forward"), shortest(case, "backward")) >= PAUSE_US
 
 
 def test_accelerate_by_its_name():

@@ -10,7 +10,17 @@ from resource import RLIMIT_FSIZE, setrlimit
 import pytest
 
 import profiler
-from tests.jobs.support import FUSEPROF, HEAD, conv_calls, is_alive, run, script, shares
+from tests.jobs.support import (
+    FUSEPROF,
+    HEAD,
+    PAUSE,
+    PAUSE_US,
+    conv_calls,
+    is_alive,
+    run,
+    script,
+    shortest,
+)
 from tests.support import ROOT, cli, cli_json, environment, refused, wait_until
 
 
@@ -229,17 +239,19 @@ def test_the_answer_comes_at_once_and_the_script_goes_on_with_nothing_of_ours_in
         "sgd.step(closure)",
         "lbfgs.step(closure)",
         # Each parameter has its own optimiser, which steps within the backward pass.
-        "net(x).square().mean().backward()",
+        "Pause.apply(net(x)).square().mean().backward()",
     ],
 )
 def test_both_passes_count_as_passes_wherever_the_update_is(update):
-    name = script(f"""
-        x = torch.randn(16, 3, 96, 96)
+    name = script(
+        PAUSE
+        + f"""
+        x = torch.randn(2, 3, 8, 8)
         sgd = torch.optim.SGD(net.parameters(), 0.01)
         lbfgs = torch.optim.LBFGS(net.parameters(), 1e-3, max_iter=2, tolerance_change=0)
         def closure():
             sgd.zero_grad()
-            loss = net(x).square().mean()
+            loss = Pause.apply(net(x)).square().mean()
             loss.backward()
             return loss
         for weight in [] if {"closure" in update} else net.parameters():
@@ -247,11 +259,13 @@ def test_both_passes_count_as_passes_wherever_the_update_is(update):
             weight.register_post_accumulate_grad_hook(lambda _, own=own: own.step())
         for _ in range(30):
             {update}
-        """)
+        """
+    )
     [case] = run(name)[0]["cases"]
-    parts, closures = shares(case), 2 if "lbfgs" in update else 1
+    closures = 2 if "lbfgs" in update else 1
     assert conv_calls(case) == [("backward", closures), ("forward", closures)]
-    assert min(parts["forward"], parts["backward"]) > parts["optimiser"] > 0
+    assert min(shortest(case, "forward"), shortest(case, "backward")) >= closures * PAUSE_US
+    assert shortest(case, "optimiser") > 0
 
 
 @pytest.mark.parametrize("period", [25, 32])

@@ -7,11 +7,13 @@ import msgspec
 
 from profiler.explain.steps.intervals import covered_by, layered, pieces
 from profiler.explain.steps.loop import (
+    BACKWARD,
     COMMUNICATION,
     COMPILING,
     COPIES,
     DATA,
     FORWARD,
+    OPTIMISER,
     OTHER,
     PYTHON,
     SYNCS,
@@ -42,8 +44,10 @@ def step_breakdowns(loop: Loop) -> list[StepBreakdown]:
         DATA: phases[DATA],
         COPIES: covered_by(event.launch for event in loop.copies if event.launch),
         SYNCS: loop.time_in(SpanKind.SYNC),
-        **{name: times for name, times in phases.items() if name not in (OTHER, FORWARD)},
-        COMMUNICATION: loop.time_in(SpanKind.COMMUNICATION),
+        # DDP waits for the other ranks after its last backward op, which may be inside a closure.
+        COMMUNICATION: loop.time_in(SpanKind.COMMUNICATION).without(phases[BACKWARD]),
+        OPTIMISER: phases[OPTIMISER],
+        BACKWARD: phases[BACKWARD],
         OTHER: phases[OTHER],
         FORWARD: phases[FORWARD],
     }

@@ -53,6 +53,11 @@ class Intervals:
         """Returns how much of them lies within the others."""
         return sum(self.within(start, end) for start, end in other)
 
+    def without(self, other: "Intervals") -> "Intervals":
+        """Returns the parts of them that lie outside the others."""
+        cuts = sorted({*self.starts, *self.ends, *other.starts, *other.ends})
+        return union((a, b) for a, b in pairwise(cuts) if a in self and a not in other)
+
 
 def union(stretches: Iterable[tuple[int, int]]) -> Intervals:
     """Returns the times that any of these stretches covers."""
