@@ -495,6 +495,16 @@ def is_recomputed() -> bool:
     return hooks is not None or in_backward_pass()
 
 
+def allow_retaining(node: Any) -> None:
+    """Lets a compiled graph's node run under `retain_graph`, after it has run without that.
+
+    Torch takes a graph that was compiled with no donated buffers to have some.
+    """
+    metadata: Any = getattr(getattr(node, "_forward_cls", None), "metadata", None)
+    if getattr(metadata, "bw_donated_idxs", ()) is None:
+        metadata.bw_donated_idxs = []
+
+
 def base_of(x: torch.Tensor) -> torch.Tensor:
     """Returns the tensor that autograd knows this one as a view of, or else the tensor itself."""
     return x if x._base is None else x._base
@@ -620,6 +630,7 @@ def with_dynamo(
             if may_compile():
                 with compile_lock(), config.patch(settings), ExitStack() as stack:
                     stack.enter_context(warnings.catch_warnings(action="ignore"))
+                    stack.enter_context(_breaking_at_custom_gradients())
                     outermost[:] = [stack] if frame.f_code is function.__code__ else []
                     return convert(frame, *args)
         except Exception as error:
@@ -628,6 +639,21 @@ def with_dynamo(
 
     vars(callback)["_torchdynamo_orig_backend"], context.callback = convert, callback
     return context(function)  # type: ignore[no-any-return]
+
+
+def _breaking_at_custom_gradients() -> Any:
+    """Leaves an `autograd.Function` out of the graph, where its second derivative would be lost."""
+    from unittest.mock import patch
+
+    from torch._dynamo.exc import unimplemented
+    from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
+
+    def refuse(*_: object) -> None:
+        unimplemented(
+            gb_type="autograd.Function", context="", explanation="It runs as written.", hints=[]
+        )
+
+    return patch.object(AutogradFunctionApplyVariable, "call_function", refuse)
 
 
 def _with_tensor_guards(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -230,6 +230,54 @@ def test_any_outputs_gradients_flow_as_in_eager_mode(tune, seed):
             loss = sum(outputs[index].sin().sum() for index in used)
             wanted = [*outputs, *module.parameters()]
             found.append(torch.autograd.grad(loss, wanted, retain_graph=True, allow_unused=True))
-        return found
+        outputs, weights = module(x), [*module.parameters()]
+        loss = sum(y.sin().sum() for y in outputs)
+        first = torch.autograd.grad(loss, weights, create_graph=True, allow_unused=True)
+        (loss + sum(it.square().sum() for it in first if it is not None)).backward()
+        return found, first
 
     assert_trains_alike(net, tuned, train)
+
+
+class Critic(nn.Module):
+    """Each call changes its spectral norms' vectors and its statistics, and draws numbers."""
+
+    def __init__(self):
+        super().__init__()
+        first = nn.utils.parametrizations.spectral_norm(nn.Conv2d(2, 4, 3, padding=1))
+        nn.init.normal_(first.parametrizations.weight.original)
+        self.body = nn.Sequential(first, nn.BatchNorm2d(4), nn.Tanh(), nn.Dropout())
+        self.head = nn.utils.spectral_norm(nn.Conv2d(4, 3, 3))
+
+    def forward(self, x):
+        y = self.head(self.body(x))
+        return y[:, :2], y[:, 1:].transpose(2, 3), y[:, :1].expand(-1, 3, -1, -1)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_penalty_on_the_gradient_is_that_of_its_own_forward_pass(tune, autocast):
+    net, tuned, x = tune(Critic())
+    dtype = torch.float32 if autocast else torch.float64
+
+    def train(module):
+        real, fake = (it.to(dtype).clone().requires_grad_() for it in (x, x.flip(0)))
+        seen = []
+        real.register_hook(lambda grad: seen.append(grad.shape))
+        with torch.autocast(x.device.type, torch.float16, autocast):
+            scores = [sum(y.float().sin().sum() for y in module(it)) for it in (real, fake)]
+        [grad] = torch.autograd.grad(scores[0], real, create_graph=True)
+        (sum(scores) + grad.square().sum()).backward()
+        return grad, seen
+
+    tolerance = {"atol": 0.1, "rtol": 0.02} if autocast else {}
+    assert_trains_alike(net.to(dtype), tuned.to(dtype), train, **tolerance)
+
+
+def test_a_batch_of_gradients_is_right_and_a_changed_input_is_noticed(tune):
+    net, tuned, x = tune(nn.Sequential(nn.Conv2d(2, 1, 3), nn.BatchNorm2d(1), nn.Tanh()))
+    jacobian = torch.autograd.functional.jacobian
+    assert_trains_alike(net, tuned, lambda module: jacobian(module, x, vectorize=True))
+    y = tuned(changed := x.clone().requires_grad_())
+    changed.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(y.sum(), changed, create_graph=True)

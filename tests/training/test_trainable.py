@@ -191,14 +191,12 @@ def test_a_second_derivative_or_a_batch_of_gradients_is_right_when_not_compiled(
     assert_trains_alike(net, tuned, partial(train, x))
 
 
-def test_a_compiled_step_trains_alike_and_refuses_a_second_derivative():
+def test_a_compiled_step_trains_alike_and_has_a_second_derivative():
     net, _, twin, x = twins()
     tuned = profiler.with_plan(twin, plan_for(net, x, *COMPILED), x.requires_grad_())
     torch.testing.assert_close(state_of(twin), state_of(net), rtol=0, atol=0)
     assert_trains_alike(net, tuned, partial(steps, x))
-    for refused in (gradient_penalty, jacobian):
-        with pytest.raises(RuntimeError, match=r"no second derivative.*use the original"):
-            refused(x.detach(), tuned)
+    assert_trains_alike(net, tuned, partial(gradient_penalty, x.detach()))
     assert [len(it.compiled) for it in program_of(tuned).tracer.regions] == [1]
 
 
@@ -216,10 +214,9 @@ def test_a_compiled_step_notices_a_layer_that_is_unfrozen(make_compiled):
 
 
 @pytest.mark.gpu
-def test_a_graphed_step_refuses_a_second_derivative_and_a_changed_weight():
-    _, tuned, twin, x = twins(*GRAPHED, device="cuda")
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        gradient_penalty(x, tuned)
+def test_a_graphed_step_has_a_second_derivative_and_refuses_a_changed_weight():
+    net, tuned, twin, x = twins(*GRAPHED, device="cuda")
+    assert_trains_alike(net, tuned, partial(gradient_penalty, x))
     y = tuned(x)
     with torch.no_grad():
         twin.head.weight.mul_(2)

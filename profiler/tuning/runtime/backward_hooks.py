@@ -1,67 +1,105 @@
 """Makes the backward pass of a compiled graph behave as that of its separate ops would."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from profiler.torch_compat import base_of, is_plain_backward, running_autograd_node
+from profiler.torch_compat import (
+    allow_retaining,
+    backward_keeps_graph,
+    base_of,
+    is_plain_backward,
+    running_autograd_node,
+)
+from profiler.tuning.runtime.recomputing import Placement, Recomputation
 
 Gradients = Sequence[Tensor | None]
+_Outputs = dict[int, dict[int, Placement | None]]  # These are positions, by a node's `output_nr`.
 
 
 def hook_backward_pass(
-    inputs: Sequence[Any], outputs: Sequence[Any], inputs_of_outputs: Sequence[set[int]]
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    inputs_of_outputs: Sequence[set[int]],
+    recomputation: Recomputation,
 ) -> None:
     """Registers hooks on the `grad_fn` of one call's outputs.
 
     For each output, `inputs_of_outputs` has the positions of the inputs that it is computed from.
     """
-    tensors = {index: x for index, x in enumerate(inputs) if isinstance(x, Tensor)}
-    input_bases = {id(base_of(x)) for x in tensors.values()}
-    nodes: dict[Any, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
-    for y, positions in zip(outputs, inputs_of_outputs, strict=True):
+    input_bases = {id(base_of(x)) for x in inputs}
+    nodes: dict[Any, _Outputs] = defaultdict(lambda: defaultdict(dict))
+    for at, y in enumerate(outputs):
         if isinstance(y, Tensor) and y.grad_fn and id(base_of(y)) not in input_bases:
             # A view that is made after the compiled graph has run has a `grad_fn` of its own.
             result = base_of(y) if base_of(y).grad_fn else y
-            nodes[result.grad_fn][result.output_nr] |= positions
-    # An input is named by its gradient edge, or a leaf by its `id`, to keep no activation alive.
-    sources = {i: (x.grad_fn, x.output_nr) if x.grad_fn else id(x) for i, x in tensors.items()}
-    for node, inputs_by_output_nr in nodes.items():
-        node.register_prehook(_refuse_second_derivative)
-        node.register_hook(partial(_drop_unused, sources, inputs_by_output_nr))
+            nodes[result.grad_fn][result.output_nr][at] = Placement.of(y, result)
+    # An input is named by its gradient edge, or a leaf by its `id`.
+    sources = [(x.grad_fn, x.output_nr) if x.grad_fn else id(x) for x in inputs]
+    for node, by_number in nodes.items():
+        hooks = _Hooks(sources, by_number, inputs_of_outputs, recomputation)
+        allow_retaining(node)
+        node.register_prehook(hooks.before)
+        node.register_hook(hooks.after)
 
 
-def _refuse_second_derivative(grads: Gradients) -> None:
-    """Torch's own refusal misses a graph that saves only intermediate values."""
-    if not all(grad is None or is_plain_backward(grad) for grad in grads):
-        raise RuntimeError(
-            "A compiled training step has no second derivative and no batched gradients. For such "
-            "a call, use the original module, which has the same parameters."
+class _Hooks:
+    def __init__(
+        self,
+        sources: Sequence[object],
+        outputs: _Outputs,
+        inputs_of_outputs: Sequence[set[int]],
+        recomputation: Recomputation,
+    ) -> None:
+        self._sources, self._outputs, self._inputs_of_outputs = sources, outputs, inputs_of_outputs
+        self._recomputation: Recomputation | None = recomputation
+        self._set_aside: Gradients | None = None
+
+    def before(self, grads: Gradients) -> Gradients | None:
+        """The compiled pass cannot be skipped, so where its result is of no use it gets zeros."""
+        self._set_aside = None
+        if all(grad is None or is_plain_backward(grad) for grad in grads):
+            return None
+        self._set_aside = grads
+        return tuple(
+            None if it is None else torch.zeros(it.shape, dtype=it.dtype, device=it.device)
+            for it in grads
         )
 
+    def after(self, input_grads: Gradients, output_grads: Gradients) -> Gradients | None:
+        recomputation, grads, self._set_aside = self._recomputation, self._set_aside, None
+        if not backward_keeps_graph():
+            self._recomputation = None  # It holds the inputs, which may be large.
+        if grads is None:
+            return self._without_unused(input_grads, output_grads)
+        if recomputation is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True."
+            )
+        found: dict[object, Tensor] = {}
+        for at, grad in recomputation.gradients(self._outputs, grads).items():
+            source = self._sources[at]
+            found[source] = found[source] + grad if source in found else grad
+        pairs = zip(_sources_of_edges(), input_grads, strict=True)
+        return tuple(None if grad is None else found.pop(source, None) for source, grad in pairs)
 
-def _drop_unused(
-    sources: Mapping[int, object],
-    inputs_by_output_nr: dict[int, set[int]],
-    input_grads: Gradients,
-    output_grads: Gradients,
-) -> Gradients | None:
-    """Gives None to inputs that only unused outputs depend on. An optimiser would act on zeros."""
-    used = {number for number, grad in enumerate(output_grads) if grad is not None}
-    # Nothing is dropped if every output is used, or if an input that was changed in place is. That
-    # is an extra output of the node, whose dependencies are unknown.
-    if not used < inputs_by_output_nr.keys():
-        return None
+    def _without_unused(self, input_grads: Gradients, output_grads: Gradients) -> Gradients | None:
+        """Gives None to inputs that only unused outputs need. An optimiser would act on zeros."""
+        used = {number for number, grad in enumerate(output_grads) if grad is not None}
+        if not used < self._outputs.keys():
+            return None
+        unused = self._sources_of(self._outputs) - self._sources_of(used)
+        pairs = zip(_sources_of_edges(), input_grads, strict=True)
+        return tuple(None if source in unused else grad for source, grad in pairs)
 
-    def sources_of(numbers: Iterable[int]) -> set[object]:
-        return {sources.get(index) for number in numbers for index in inputs_by_output_nr[number]}
+    def _sources_of(self, numbers: Iterable[int]) -> set[object]:
+        outputs = (at for number in numbers for at in self._outputs[number])
+        return {self._sources[at] for output in outputs for at in self._inputs_of_outputs[output]}
 
-    unused = sources_of(inputs_by_output_nr) - sources_of(used)
+
+def _sources_of_edges() -> list[object]:
     edges = running_autograd_node().next_functions
-    found = (id(edge[0].variable) if hasattr(edge[0], "variable") else edge for edge in edges)
-    return tuple(
-        None if source in unused else grad for source, grad in zip(found, input_grads, strict=True)
-    )
+    return [id(edge[0].variable) if hasattr(edge[0], "variable") else edge for edge in edges]

@@ -36,6 +36,7 @@ from profiler.tuning.runtime.inference_pass import RewrittenGraph
 from profiler.tuning.runtime.matching import zeros_like
 from profiler.tuning.runtime.nodes import example_of, example_tensors_of, name_of, op_name
 from profiler.tuning.runtime.parts import compile_in_parts
+from profiler.tuning.runtime.recomputing import Recomputation, WrittenGraph
 from profiler.tuning.runtime.training_pass import compile_step_graph
 from profiler.tuning.sites import CONVOLUTION_FUNCTIONS, ConvolutionCall
 
@@ -167,8 +168,12 @@ class Region:
         self, setting: Setting, numbers: Iterator[int], part: GraphModule, examples: list[Tensor]
     ) -> Function:
         inputs_of_outputs = dependencies_in(part.graph).inputs_of_outputs()
-        key = setting.plan.sites, next(numbers), convolutions_allow_tf32()
-        if key not in self.compiled:
+        key, written = (
+            (setting.plan.sites, next(numbers), convolutions_allow_tf32()),
+            WrittenGraph(part),
+        )
+        # An activation that it writes to would be a further output, which cannot be recomputed.
+        if key not in self.compiled and not any(examples[at].grad_fn for at in written.overwritten):
             convolutions = PlannedConvolutions(setting.plan, in_graph=True)
             with _building(), self._compiling(setting):
                 settings = _inductor_settings()
@@ -179,8 +184,9 @@ class Region:
         fn = _graphed(setting, self.compiled[key], part, examples)
 
         def run(*inputs: Any) -> Any:
+            recomputation = Recomputation(written, inputs)
             outputs = fn(*inputs)
-            hook_backward_pass(inputs, outputs, inputs_of_outputs)
+            hook_backward_pass(inputs, outputs, inputs_of_outputs, recomputation)
             return outputs
 
         return run
