@@ -24,8 +24,9 @@ if TYPE_CHECKING:  # Importing these starts the CUDA driver, which a user's scri
     from torch.utils.benchmark import Measurement, Timer
 
 ConvolutionModule = torch.nn.modules.conv._ConvNd
-# This is for generated code. The public `record_function` would add 25 µs to the op around it.
+# The public `record_function` would add 25 µs to the op around it. The text is for generated code.
 FAST_RECORD_FUNCTION = "torch._C._profiler._RecordFunctionFast"
+fast_record_function = torch._C._profiler._RecordFunctionFast
 CONVOLUTION_OPS = (torch.ops.aten.convolution.default, torch.ops.aten._convolution.default)
 
 # This turns autocast off for every device, and is much quicker to enter than torch.autocast.
@@ -235,6 +236,11 @@ def is_module_call(frame: FrameType) -> bool:
     return frame.f_code is torch.nn.Module._wrapped_call_impl.__code__
 
 
+def module_call_body() -> tuple[type, str]:
+    """Returns where to find the method that runs a module's hooks and its `forward`."""
+    return torch.nn.Module, "_call_impl"
+
+
 def checkpoint_writer() -> type:
     """Returns the class through which `torch.save` opens a path, unseen by Python's `open`."""
     return torch.serialization._open_zipfile_writer_file
@@ -260,8 +266,13 @@ def never_compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
 def is_compiled(module: torch.nn.Module) -> bool:
     """Returns whether torch.compile has wrapped the module or its `forward`."""
     forward = getattr(module, "forward", None)
-    in_place = vars(module).get("_compiled_call_impl")
-    return any(hasattr(each, "_torchdynamo_orig_callable") for each in (forward, in_place))
+    return hasattr(forward, "_torchdynamo_orig_callable") or is_compiled_in_place(module)
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """Returns whether `module.compile()` has been called."""
+    call = vars(module).get("_compiled_call_impl")
+    return hasattr(getattr(call, "beneath", call), "_torchdynamo_orig_callable")
 
 
 def compile_like(copy: torch.nn.Module, original: torch.nn.Module) -> None:
@@ -295,7 +306,7 @@ def around_each_call(
         if vars(module).get(name) is call:  # The module may have been compiled since.
             vars(module)[name] = compiled
 
-    vars(module)[name] = call
+    vars(module)[name], vars(call)["beneath"] = call, compiled
     return undo
 
 

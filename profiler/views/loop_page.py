@@ -1,13 +1,16 @@
 """The page for the steps of a user's loop: the time, where it goes, why, and what to do next."""
 
+from dataclasses import replace
+
 from profiler.explain.ops.conv_table import ConvRow
 from profiler.runs.records import COSTLY_STEP, ONE_TOKEN, Case, Run
 from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
+from profiler.views.module_table import module_list
 from profiler.views.steps_page import breakdown_blocks
 from profiler.views.tables import Detail, alert
 
-_FINDINGS_SHOWN, _LAYERS_SHOWN = 3, 3
+_FINDINGS_SHOWN, _LAYERS_SHOWN, _MODULES_SHOWN = 3, 3, 3
 _UNEVEN = 1.1  # A mean this far above the median is worth showing.
 _MIN_LAYER_SHARE = 0.01
 
@@ -22,9 +25,15 @@ def loop_summary(run: Run, detail: Detail) -> list[Block]:
         blocks += map(alert, shown)
         if rest := ", ".join(finding.code for finding in each.findings[len(shown) :]):
             blocks.append(Line(f"Also: {rest}. show --top 0 has them."))
+        if each.modules:
+            brief = replace(detail, top=_MODULES_SHOWN, brief=True)
+            blocks += module_list(each.modules, "module", brief, "The costliest modules")
         blocks += layer_blocks(each)
     if case.kernels:
-        blocks.append(Line("`fuseprof show --by kernel` and `--by conv` have the whole tables."))
+        modules = ", `--by module`" if case.modules else ""
+        blocks.append(
+            Line(f"`fuseprof show --by kernel`{modules} and `--by conv` have the whole tables.")
+        )
     return blocks
 
 

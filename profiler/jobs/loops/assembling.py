@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from profiler.errors import InputError
+from profiler.explain.attribution.modules import any_attributed, module_rows
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import costliest_first, find_causes
 from profiler.explain.findings.loops.costly_step import costly_step
@@ -154,6 +155,7 @@ def _explain(case: Case, raw: RawRecording, recorded: Steps, text: bytes) -> Non
     case.convs, case.matmuls, case.roofline = evidence.convs, evidence.matmuls, evidence.roofline
     case.findings = [replace(finding, per_step=True) for finding in find_causes(evidence)]
     case.breakdown, case.fused = evidence.breakdown, fused_groups(evidence) or None
+    case.modules = rows if any_attributed(rows := module_rows(evidence)) else []
     if trace.events and not evidence.lost_launches:
         case.device_time_us = evidence.device_time_us
     if raw.rank is not None:

@@ -12,6 +12,8 @@ from types import FrameType
 
 import torch
 
+IN_USERS_CODE, IN_A_PACKAGE, IN_FRAMEWORK = range(3)
+
 _INTERVAL_S = 0.001
 _FRAMEWORK = tuple(
     f"{it}{os.sep}" for it in (Path(torch.__file__).parent, Path(__file__).parents[2])
@@ -38,19 +40,20 @@ class LineSampler(threading.Thread):
 def _users_line(frame: FrameType | None) -> str | None:
     """Returns the innermost frame of the user's own files, or else of an installed package."""
     found: dict[int, FrameType] = {}
-    while frame and 0 not in found:
-        found.setdefault(_distance_from_user(frame.f_code.co_filename), frame)
+    while frame and IN_USERS_CODE not in found:
+        found.setdefault(distance_from_user(frame.f_code.co_filename), frame)
         frame = frame.f_back
-    if not (best := found.get(0) or found.get(1)):
+    if not (best := found.get(IN_USERS_CODE) or found.get(IN_A_PACKAGE)):
         return None
     name = Path(best.f_code.co_filename).name.encode(errors="replace").decode()
     return f"{name}({best.f_lineno}): {best.f_code.co_name}"
 
 
 @cache
-def _distance_from_user(file: str) -> int:
+def distance_from_user(file: str) -> int:
+    """Says whose code a file holds. The framework is Python, torch and fuseprof."""
     if file.startswith(_FRAMEWORK) or file.startswith("<frozen") or "torchinductor" in file:
-        return 2
+        return IN_FRAMEWORK
     if "site-packages" in file or "dist-packages" in file:
-        return 1
-    return 2 if file.startswith(_INSTALLED) else 0
+        return IN_A_PACKAGE
+    return IN_FRAMEWORK if file.startswith(_INSTALLED) else IN_USERS_CODE

@@ -59,7 +59,7 @@ class ModuleCalls:
 
 def is_model_call(module: torch.nn.Module) -> bool:
     """Returns whether a call that has just ended was that of an outermost module with weights."""
-    if any(map(is_module_call, _callers())):
+    if any(map(is_module_call, callers())):
         return False
     # Transforms and losses are modules too, but have no weights. Freezing hides a module's.
     with suppress(TypeError):  # Torch cannot list the parameters of a module that has no hash.
@@ -72,10 +72,11 @@ def makes_a_token(inputs: object) -> bool:
     tensors: list[torch.Tensor] = []
     map_tensors(tensors.append, inputs)
     has_ids = any(it.dtype in (torch.int32, torch.int64) and it.dim() == 2 for it in tensors)
-    return has_ids and any(frame.f_code.co_name == "generate" for frame in _callers())
+    return has_ids and any(frame.f_code.co_name == "generate" for frame in callers())
 
 
-def _callers() -> Iterator[FrameType]:
+def callers() -> Iterator[FrameType]:
+    """Yields the frames of this thread's stack, the innermost first."""
     frame = sys._getframe().f_back
     while frame:
         yield frame

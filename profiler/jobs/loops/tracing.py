@@ -23,6 +23,7 @@ from profiler.errors import summarise
 from profiler.jobs.caller_state import quiet_profiler
 from profiler.jobs.loops.line_sampler import LineSampler
 from profiler.jobs.loops.listeners import listeners
+from profiler.jobs.loops.module_marks import ModuleMarks
 from profiler.jobs.loops.patching import wrapped
 from profiler.jobs.loops.raw import RecordedStep, Steps, lines_file
 from profiler.measure.collectors.trace import (
@@ -109,6 +110,7 @@ class Tracer(ExitStack):
         """Drops the recording that a forked child has inherited, which would grow without end."""
         if self._recording and self.is_open:
             self._recording.stopped.set()
+            self._recording.marks.close()
             stop_recording_ops()
 
     def prepared_profiler(self, device: torch.device) -> torch.profiler.profile:
@@ -168,6 +170,7 @@ class Recording:
         self._environment.enter_context(quiet_profiler())
         end_open_ranges()
         self._profiler = tracer.prepared_profiler(device)
+        self.marks = ModuleMarks()
         self.end_warm_up_step()
         self._sampler.start()
 
@@ -180,6 +183,7 @@ class Recording:
         """Begins the first recorded step. Earlier work is waited for, since it has no ops."""
         synchronise(self._device)
         start_recording(self._profiler)
+        self.marks.is_recording = True
         self._step_start_ns = self._last_step_ns = time.time_ns()
 
     def end_warm_up_step(self) -> None:
@@ -208,6 +212,7 @@ class Recording:
                 return
             self._stopping = True
             try:
+                self.marks.close()
                 if self._is_displaced:
                     self._tracer.revive_kineto()
                 self._stop_profiler(start_first=not self._step_start_ns)
@@ -224,9 +229,10 @@ class Recording:
         """Frees Kineto, from any thread, and loses the trace. `stop` must still clear up later."""
         with self._stop_lock:
             if not (self.stopped.is_set() or self._is_displaced):
-                self._is_displaced = True
+                self._is_displaced, self.marks.is_recording = True, False
                 _on_a_new_thread(lambda: self._stop_profiler(start_first=True))
                 if not self._step_start_ns:  # A warm-up leaves nothing on its own thread.
+                    self.marks.close()
                     self.stopped.set()
 
     def _stop_profiler(self, start_first: bool) -> None:
