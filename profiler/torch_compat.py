@@ -544,6 +544,13 @@ def op_schema(node: torch.fx.Node) -> Any:
     return getattr(node.target, "_schema", None)
 
 
+def written_arguments(op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+    """Returns those arguments of a call of an ATen op that it writes to."""
+    arguments = op._schema.arguments
+    given = dict(zip((it.name for it in arguments), args, strict=False)) | keywords
+    return [given.get(it.name) for it in arguments if it.alias_info and it.alias_info.is_write]
+
+
 def sets_grad_mode(node: torch.fx.Node) -> bool:
     """Returns whether a node from Dynamo begins or ends a block such as `no_grad`."""
     return node.target is torch._C._set_grad_enabled

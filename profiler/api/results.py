@@ -74,6 +74,11 @@ class RunResult(_Result):
         return self._record.step_us
 
     @property
+    def tuned_step_us(self) -> float | None:
+        """For a script under `--tune` or `--plan`, the median step with the plan."""
+        return self._record.tuned_step_us
+
+    @property
     def breakdown(self) -> Sequence[StepBreakdown]:
         """For a loop, the parts of each recorded step."""
         return self._record.breakdown

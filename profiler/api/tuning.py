@@ -27,6 +27,7 @@ from profiler.tuning.runtime.in_place import (
     untuned,
     untuned_copy,
 )
+from profiler.tuning.runtime.placing import places_in
 from profiler.tuning.runtime.preparing import checked_runner, prepare, require_weights
 from profiler.tuning.runtime.runner import Runner
 from profiler.views.progress import status_line
@@ -107,7 +108,8 @@ def apply(model: _Model, plan: PlanSource | None, /, *inputs: Any, **keywords: A
     """Change a model in place so that it runs under a plan, and return it. `None` undoes that.
 
     `plan` is the path of a plan's JSON. With inputs, the plan is compiled and checked for a call
-    like this one at once, under torch's current flags and autocast.
+    like this one at once, under torch's current flags and autocast. A plan from `run --tune` goes
+    to the modules that it was made for, wherever they lie inside the model.
     """
     if not isinstance(model, torch.nn.Module):
         raise InputError(
@@ -115,9 +117,17 @@ def apply(model: _Model, plan: PlanSource | None, /, *inputs: Any, **keywords: A
             "method, give the module that it belongs to."
         )
     if plan is None:
-        detach(model)
-    else:
-        _apply(model, model, read_plan(plan), inputs, keywords)
+        for module in model.modules():
+            detach(module)
+        return model
+    places = places_in(model, read_plan(plan))
+    if (inputs or keywords) and "" not in places:
+        raise InputError(
+            f"The plan is for {' and '.join(places)}, inside this model. Leave out the inputs, or "
+            "give that module with its own."
+        )
+    for path, part in places.items():
+        _apply(module := model.get_submodule(path), module, part, inputs, keywords)
     return model
 
 
@@ -126,7 +136,9 @@ def with_plan(model: Callable[..., Any], plan: PlanSource, /, *inputs: Any, **ke
 
     That is a copy for inference, and has the model's own parameters for training.
     """
-    found, fn = read_plan(plan), untuned(model)
+    places = places_in(fn := untuned(model), read_plan(plan))
+    if not (found := places.get("")):
+        raise InputError(f"The plan is for {' and '.join(places)}, inside this model. Use apply.")
     if is_copied := isinstance(fn, torch.nn.Module) and not found.training:
         fn = untuned_copy(fn)
     return _apply(fn, fn if is_copied else sharing_state(fn), found, inputs, keywords)

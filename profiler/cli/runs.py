@@ -39,8 +39,8 @@ def show(
     remark(f"Recorded {run.created}, in {stored.folder}")
 
 
-def print_run(run: Run, folder: Path | None, showing: Showing) -> None:
-    """Prints a run in the chosen format, and its warnings to standard error."""
+def print_run(run: Run, folder: Path | None, showing: Showing, script: str | None = None) -> None:
+    """Prints a run, and its warnings to standard error. `script` is as in `Detail`."""
     format, warnings = showing.format, case_warnings(run)
     by = "module" if showing.depth and showing.by == "case" else showing.by
     for case in run.cases:
@@ -57,7 +57,9 @@ def print_run(run: Run, folder: Path | None, showing: Showing) -> None:
         detail = detail_for(format, showing.top, ROWS, showing.full_names)
         is_model = run.job is not None and run.job.kind == "model"
         brief = is_model and by == "case" and format == "table" and showing.top is None
-        detail = replace(detail, brief=brief, folder=shown_path(folder) if folder else None)
+        detail = replace(
+            detail, brief=brief, folder=shown_path(folder) if folder else None, script=script
+        )
         graphs = graph_blocks(run) if showing.graph else []
         print_blocks([*run_page(run, by, detail), *graphs], format)
     if format == "table":

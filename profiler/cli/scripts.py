@@ -1,6 +1,7 @@
 """The `run` command."""
 
 import os
+import shlex
 import shutil
 import sys
 import tempfile
@@ -10,12 +11,11 @@ from typing import Annotated
 
 import typer
 
-from profiler.cli.options import Showing
-from profiler.cli.output import Format, FormatName, complain, remark
-from profiler.cli.runs import print_run
-from profiler.errors import InputError
-from profiler.jobs.loops.assembling import Assembled, assemble_run
-from profiler.jobs.loops.script import Script
+from profiler.cli.output import Format, complain, remark
+from profiler.cli.script_answer import Answer
+from profiler.errors import InputError, check_seconds
+from profiler.jobs.loops.assembling import assemble_run
+from profiler.jobs.loops.script import Options, Script
 from profiler.runs.command_line import shareable_command
 from profiler.runs.folder import create_folder, lock_folder, tidy_folder
 from profiler.views.units import printable
@@ -51,6 +51,19 @@ def run(
             show_default=False,
         ),
     ] = None,
+    tune: Annotated[
+        bool,
+        typer.Option(
+            "--tune", help="Tune the script's models as it runs, and keep what is faster."
+        ),
+    ] = False,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="With --tune, the time for the search.")
+    ] = None,
+    plan: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Run the script with a plan.json, with no search."),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder. [default: under traces/]")
     ] = None,
@@ -61,37 +74,48 @@ def run(
         raise InputError("Measuring needs Linux or macOS. On Windows, run it under WSL.")
     if stop and sys.platform != "linux":
         raise InputError("--stop needs Linux, to see which files are open. Leave it out.")
-    program = _program(command, module)
+    program, plan_text = _program(command, module), _checked_plan(plan, tune, budget)
     name = _as_text(command[0] if module else Path(command[0]).name)
     words = ["python", *program[1:]] if program[0] == sys.executable else program
     notes = [shareable_command([*map(_as_text, words)])]
     # Under torchrun, rank 0 collects the other ranks' recordings, and reports for all.
     reports = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
-    folder, stored, status = None, False, 0
+    answer: Answer | None = None
+    folder, status = None, 0
     with ExitStack() as stack:
         scratch = tempfile.TemporaryDirectory(prefix="fuseprof-", ignore_cleanup_errors=True)
         scratch_path = Path(stack.enter_context(scratch)).resolve()
         with ExitStack() as claim:
             if reports:
                 existed, folder = bool(out and out.is_dir()), create_folder(out, Path(name).stem)
-                claim.callback(lambda: tidy_folder(folder, keep_run=stored, keep_folder=existed))
+                claim.callback(
+                    lambda: tidy_folder(
+                        folder, keep_run=bool(answer and answer.is_stored), keep_folder=existed
+                    )
+                )
                 claim.enter_context(lock_folder(folder))
-            script = Script(program, scratch_path, steps, bool(stop), quiet=format != "table")
-            stack.enter_context(script)
+            options = Options(steps, bool(stop), tune, plan_text, quiet=format != "table")
+            script = stack.enter_context(Script(program, scratch_path, options))
             script.wait_until_measured()
             for fault in (faults := script.faults()):
                 complain("warning", f"Recording failed: {fault}.")
             if script.status:
                 notes.append(f"The script ended with status {script.status}.")
             if folder and (assembled := assemble_run(scratch_path, name, notes)):
-                stored, printed = _answer(assembled, folder, format)
-                status = 0 if stored and printed else 2
+                typed = shlex.join([*["-m"] * module, *map(_as_text, command)])
+                answer = Answer(assembled, folder, format, script, typed)
+                if tune:
+                    answer.give_with_tuning(budget)
+                else:
+                    answer.give(has_plan=bool(plan))
+                status = 0 if answer.is_whole else 2
             elif folder:
                 # Whoever asks for --to-end by name wants the script's own status.
                 status = 0 if stop is False else 2
                 if not faults:
                     complain("error" if status and not script.status else "warning", _NO_STEPS)
-        assembled = None  # This frees the traces' text, since the script may run on for days.
+        assembled = answer = None  # The script may run on for days, so the traces are freed.
+        script.end_tuning()
         script.free_space()
         if stop and script.status is None:
             _stop(script, folder)
@@ -113,23 +137,20 @@ def _program(command: list[str], module: bool) -> list[str]:
     )
 
 
-def _answer(assembled: Assembled, folder: Path, format: FormatName) -> tuple[bool, bool]:
-    """Returns whether the run was saved, and whether it was printed. Each is tried regardless."""
-    failure, printed = None, True
-    try:
-        assembled.store(folder)
-    except InputError as error:
-        failure = str(error)
-    try:
-        print_run(assembled.run, None if failure else folder, Showing(format=format))
-    except OSError as error:
-        complain("error", f"Cannot print the answer: {error.strerror}. `fuseprof show` has it.")
-        printed = False
-    if failure:
-        complain("error", failure)
-    else:
-        remark(f"Saved in {folder}")
-    return not failure, printed
+def _checked_plan(plan: Path | None, tune: bool, budget: float | None) -> bytes:
+    """Returns the text of the plan, if one is given."""
+    check_seconds("--budget", budget)
+    if budget and not tune:
+        raise InputError("--budget is for tuning. Add --tune.")
+    if plan and tune:
+        raise InputError(
+            "--tune searches for a plan, and --plan has one. Leave out one of the two."
+        )
+    if not plan:
+        return b""
+    from profiler.tuning.plan_files import read_plan, to_json  # This imports torch.
+
+    return to_json(read_plan(plan))
 
 
 def _stop(script: Script, folder: Path | None) -> None:

@@ -22,7 +22,7 @@ from profiler.explain.ops.onednn import Primitive
 from profiler.explain.ops.roofline_table import RooflineRow
 from profiler.explain.steps.breakdown import StepBreakdown
 from profiler.explain.tables import KernelRow
-from profiler.runs.tuning import Tuning
+from profiler.runs.tuning import ScriptTuning, Tuning
 from profiler.version import FORMAT_VERSION
 
 Value = bool | int | float | str
@@ -262,6 +262,8 @@ class Run(msgspec.Struct, kw_only=True):
     breakdown: list[StepBreakdown] = []
     findings: list[Finding] = []
     slowest_rank: int | None = None
+    tuned_step_us: float | None = None
+    tuning: ScriptTuning | None = None
 
     @property
     def is_loop(self) -> bool:

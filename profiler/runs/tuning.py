@@ -113,9 +113,37 @@ class Tuning(msgspec.Struct, kw_only=True):
     weights_us: float | None = None  # Each call spends this long on preparing the weights.
     left_as_written: list[UntunedLayer] = []
     fallbacks: dict[str, int] = {}  # These count the user's calls that ran in a slower way.
+    single_layers: bool = False  # There was no memory for whole calls, so none was timed.
 
     @property
     def used(self) -> list[str]:
         """The name of each rewrite that won somewhere."""
         steps = [step for layer in self.layers for step in layer.rewrites]
         return list(dict.fromkeys(steps + self.rewrites))
+
+
+class TunedModule(msgspec.Struct, kw_only=True):
+    """One module of a script that was to get a plan."""
+
+    name: str
+    is_variable: bool  # The name is the script's own. Otherwise it begins with a class's.
+    type: str
+    training: bool
+    tuning: Tuning | None = None  # A module that was given another's plan has no search.
+    reason: str | None = None  # This says why it got no plan.
+
+
+class ScriptTuning(msgspec.Struct, kw_only=True):
+    """What `run --tune` or `run --plan` did in a script."""
+
+    outcome: Literal["pending", "faster", "as written", "planned"] = "pending"
+    reason: str | None = None  # This says why it went on as written.
+    modules: list[TunedModule] = []
+    plan: str | None = None
+    seconds: float | None = None  # The searches took this long.
+    step_us: float | None = None  # This is the median of `samples` steps with the plan.
+    samples: int | None = None
+    # The outcome follows these two. They are medians, or means if a costly step comes round.
+    before_us: float | None = None
+    after_us: float | None = None
+    is_mean: bool = False

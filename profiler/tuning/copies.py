@@ -93,6 +93,18 @@ def copy_of_inputs(inputs: Sequence[Any]) -> tuple[Any, ...]:
     return deepcopy(tuple(inputs), memo)
 
 
+@contextmanager
+def dropping_activations() -> Iterator[list[int]]:
+    """Lets a forward pass keep nothing for a backward pass. Gives the bytes that it would keep."""
+    sizes: list[int] = []
+
+    def drop(x: torch.Tensor) -> None:
+        sizes.append(0 if isinstance(x, torch.nn.Parameter) else x.numel() * x.element_size())
+
+    with torch.autograd.graph.saved_tensors_hooks(drop, lambda nothing: nothing):
+        yield sizes
+
+
 def _held_by(hook: Any) -> list[Any]:
     if isinstance(hook, partial):
         return [*_held_by(hook.func), *hook.args, *hook.keywords.values()]

@@ -113,6 +113,13 @@ class ExamplePlan(_Record, frozen=True, kw_only=True):
         return min(same, key=distance, default=None)
 
 
+class ModuleKind(_Record, frozen=True, kw_only=True):
+    """What tells one module of a script from the others."""
+
+    class_name: str
+    weights_digest: str  # This is of the shapes of its convolutions' weights.
+
+
 class Plan(_Record, frozen=True, kw_only=True):
     """What won for each example, and where that was measured."""
 
@@ -123,6 +130,14 @@ class Plan(_Record, frozen=True, kw_only=True):
     training: bool = False
     method: str = "forward"
     examples: Annotated[tuple[ExamplePlan, ...], msgspec.Meta(min_length=1)]
+    # Only a script's plan has these. Each of `others` is the plan for a further module.
+    module: ModuleKind | None = None
+    others: tuple["Plan", ...] = ()
+
+    @property
+    def parts(self) -> tuple["Plan", ...]:
+        """The plan for each module by itself."""
+        return msgspec.structs.replace(self, others=()), *self.others
 
     @property
     def changes_nothing(self) -> bool:

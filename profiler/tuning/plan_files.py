@@ -70,7 +70,9 @@ def _checked(data: Any, name: str) -> Plan:
         plan = msgspec.convert(data, Plan)
     except msgspec.ValidationError as error:
         raise _damaged(name, str(error)) from None
-    for example in plan.examples:
+    if plan.others and not all(it.module and not it.others for it in plan.parts):
+        raise _damaged(name, "each of its parts must be for one module")
+    for example in (it for part in plan.parts for it in part.examples):
         if example.call_rewrites and "dynamo" not in example.call_rewrites:
             raise _damaged(name, f"{example.call_rewrites[0]} needs dynamo")
         for _, shape, strides in example.output_layouts:

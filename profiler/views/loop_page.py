@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from profiler.explain.ops.conv_table import ConvRow
 from profiler.runs.records import COSTLY_STEP, ONE_TOKEN, Case, Run
 from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
@@ -122,9 +121,5 @@ def layer_blocks(case: Case) -> list[Block]:
         ],
         "The costliest layers",
     )
-    commands = "\n".join(f"{n:<2} {_command(row)}" for n, row in enumerate(rows, 1))
-    return [table, Code(commands, "To measure each alone, and to tune a forward pass", True)]
-
-
-def _command(row: ConvRow) -> str:
-    return f"{row.command} --tune" if row.pass_ == "forward" else str(row.command)
+    commands = "\n".join(f"{n:<2} {row.command}" for n, row in enumerate(rows, 1))
+    return [table, Code(commands, "To measure each alone", True)]

@@ -24,6 +24,7 @@ from profiler.views.run_remarks import (
     unmeasured,
 )
 from profiler.views.run_verdict import run_verdict
+from profiler.views.script_tuning import script_tuning_blocks
 from profiler.views.sweep_page import finding_counts, is_grid, sweep_summary
 from profiler.views.tables import Detail, counters_table, primitives_table, rows_table
 from profiler.views.tuning_page import gains_table, measured_gain, tuning_blocks
@@ -47,11 +48,14 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
     axes = varying([case.params for case in cases])
     name = case_namer(run)
     heading, facts, *notes = run_heading(run)
-    blocks: list[Block] = [heading, facts, *run_verdict(run, detail.folder), *notes]
+    blocks: list[Block] = [heading, facts, *run_verdict(run, detail), *notes]
     if not cases:
         return blocks
     if by == "case" and run.is_loop:
-        return blocks + loop_summary(run, detail)
+        tuned = script_tuning_blocks(run.tuning, detail, in_full=False) if run.tuning else []
+        return blocks + loop_summary(run, detail) + tuned
+    if by == "tuning" and run.tuning:
+        return blocks + script_tuning_blocks(run.tuning, detail, in_full=True)
     if by == "case" and is_grid(run):
         blocks += sweep_summary(cases, detail.top)
         blocks += gains_table(cases, name, detail) if detail.top else []

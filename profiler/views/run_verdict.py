@@ -8,16 +8,19 @@ from msgspec.structs import replace
 
 from profiler.explain.explanation import costliest_layer_command
 from profiler.explain.ops.conv_table import ConvRow
-from profiler.explain.steps.breakdown import mean_parts
+from profiler.explain.steps.breakdown import IDLE, mean_parts
+from profiler.explain.steps.loop import BACKWARD, FORWARD
 from profiler.runs.records import TUNED, Case, Job, Run
 from profiler.runs.relations import unequal
 from profiler.runs.selection import varying
+from profiler.runs.tuning import ScriptTuning
 from profiler.views import units
 from profiler.views.blocks import Verdict
 from profiler.views.case_table import leads, noise_us, rivals
 from profiler.views.loop_page import costly_case, slowest_case, step_time_text
 from profiler.views.run_remarks import causes_by_cost
-from profiler.views.tables import op_label
+from profiler.views.script_tuning import loader_share, outcome_text, plan_path, run_command
+from profiler.views.tables import Detail, op_label
 from profiler.views.verdict import (
     Action,
     Lines,
@@ -31,18 +34,20 @@ _MIN_GAIN, _MAX_DRIFT, _DRIFT_IN_SPREADS = 0.03, 0.5, 3
 _TUNE_STEP = "fast = profiler.tune(module, *inputs, backward=True)"
 # Tuning is advised if convolutions that are this far from the roofline take this much of a step.
 _MAX_ROOFLINE_SHARE, _MIN_STEP_SHARE = 0.2, 0.4
+_MIN_MODEL_SHARE = 0.5  # In a script, it is also advised if the two passes take this much.
 
 
-def run_verdict(run: Run, folder: str | None) -> list[Verdict]:
+def run_verdict(run: Run, detail: Detail) -> list[Verdict]:
     """Returns the verdict, or nothing if no case was measured."""
     cases = [case for case in run.cases if case.median_us]
     if not cases:
         return []
+    folder = detail.folder
     show = folder and shlex.join(
         ["fuseprof", "show", f"./{folder}" if folder[0] == "-" else folder]
     )
     if run.is_loop:
-        return [_loop_verdict(run, show)]
+        return [_loop_verdict(run, detail, show)]
     base = case_in_verdict(run)
     if varying([case.params for case in cases]):
         return [_grid_verdict(cases, base, show)]
@@ -67,7 +72,7 @@ def case_in_verdict(run: Run) -> Case:
     return next((case for case in cases if case.variant == run.baseline), cases[0])
 
 
-def _loop_verdict(run: Run, show: str | None) -> Verdict:
+def _loop_verdict(run: Run, detail: Detail, show: str | None) -> Verdict:
     case = slowest_case(run)
     step_us, parts = case.mean_us or case.median_us or 0, mean_parts(case.breakdown)
     convs, roofline = case.convs, case.roofline
@@ -78,15 +83,38 @@ def _loop_verdict(run: Run, show: str | None) -> Verdict:
         roofline = []
     lines = [("Time", step_time_text(run)), *share_lines("Where", parts)]
     lines += gpu_lines("GPU", roofline)
-    tuning = _tuning_action(convs, step_us)
+    may_tune = not (loader_share(case) or run.tuning)
+    tuning = _tuning_action(convs, step_us) if may_tune else []
+    tune_script = run_command(run, detail, "--tune")
+    if may_tune and tune_script and convs and not tuning:
+        tuning = _model_action(parts)
     actions = sorted(
         [*tuning, *map(finding_action, case.findings)], key=lambda it: -(it.worth_us or inf)
     )
-    lines += action_lines(actions) if case.breakdown else []
-    if tuning and any(row.pass_ == "backward" for row in convs):
-        return Verdict(lines, _TUNE_STEP)
-    command = costliest_layer_command(convs, step_us)
-    return Verdict(lines, command or (f"{show} --by kernel" if show and case.kernels else ""))
+    lines += action_lines(actions) if case.breakdown and (actions or not run.tuning) else []
+    command = f"{show} --by kernel" if show and case.kernels else ""
+    if run.tuning:
+        return tuned_verdict(run, run.tuning, detail, lines)
+    if tuning and (tune_script or any(row.pass_ == "backward" for row in convs)):
+        return Verdict(lines, tune_script or _TUNE_STEP)
+    return Verdict(lines, (may_tune and costliest_layer_command(convs, step_us)) or command)
+
+
+def tuned_verdict(run: Run, tuning: ScriptTuning, detail: Detail, lines: Lines) -> Verdict:
+    """Adds to these lines what tuning did in a script, and the command that runs it so again."""
+    path = plan_path(tuning, detail)
+    command = run_command(run, detail, "--plan", path) if path else ""
+    return Verdict([*lines, ("Tuned", outcome_text(tuning))], command)
+
+
+def _model_action(parts: dict[str, float]) -> list[Action]:
+    """A plan also helps where the GPU waits for the host to launch the model's kernels."""
+    in_model = sum(
+        us for name, us in parts.items() if name.removeprefix(IDLE) in (FORWARD, BACKWARD)
+    )
+    if (share := in_model / (sum(parts.values()) or 1)) < _MIN_MODEL_SHARE:
+        return []
+    return [Action(f"Tune the model, which holds {units.percent(share)} of the step", None)]
 
 
 def _weighted(convs: list[ConvRow], share: float) -> list[ConvRow]:

@@ -26,6 +26,7 @@ class Detail:
     full_names: bool = False
     brief: bool = False  # A model's summary keeps to one screen.
     folder: str | None = None  # Suggested commands name the run by this.
+    script: str | None = None  # This is a script with its arguments, which no run stores whole.
     in_browser: bool = False  # There, rows can be sorted and a full name fits under its label.
 
 

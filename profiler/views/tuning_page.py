@@ -157,6 +157,8 @@ def _costliest_first(tries: list[Try]) -> list[Try]:
 def _verdict(tuning: Tuning, gain: float | None) -> str:
     if tuning.stopped:
         return f"the original is kept, since {tuning.stopped}. Raise the budget"
+    if tuning.single_layers and not tuning.kept_original:
+        return "there was no memory for whole calls, so each layer was checked and timed alone"
     if tuning.gain is None and tuning.untried:
         return "the budget ended before a rewrite helped, so the original is kept. Raise the budget"
     if tuning.gain is None:
@@ -171,7 +173,7 @@ def _verdict(tuning: Tuning, gain: float | None) -> str:
 
 
 def _costs(tuning: Tuning) -> list[str]:
-    if tuning.kept_original:
+    if tuning.kept_original or tuning.single_layers:
         return []
     memory = " → ".join(map(units.size, [tuning.original_memory_bytes, tuning.tuned_memory_bytes]))
     against = "the original" if tuning.reference in (None, "original") else tuning.reference

@@ -28,6 +28,7 @@ from profiler.trace.spans import SpanKind, span_kind
 from profiler.trace.steps import select_steps
 
 STEPS_NEEDED = 20  # A loop with no workers is recorded within about this many.
+NO_ROOM = "Free some space, or give another folder with --out."
 _CHUNK_BYTES = 1 << 20
 
 
@@ -36,6 +37,7 @@ class Assembled(NamedTuple):
 
     run: Run
     traces: list[bytes | None]
+    key: str  # This is the key of the first process that the run reports.
 
     def store(self, folder: Path) -> None:
         """Saves the run. A trace for which there is no room is left out, with a warning."""
@@ -48,7 +50,7 @@ class Assembled(NamedTuple):
                     case.trace = name
             except InputError as error:  # The warning is stored and shared, so it names no path.
                 case.warnings.append(str(error).replace(f" {folder}:", " the run folder:", 1))
-        save_run(folder, self.run, "Free some space, or give another folder with --out.")
+        save_run(folder, self.run, NO_ROOM)
 
 
 def assemble_run(
@@ -80,7 +82,7 @@ def assemble_run(
         findings=slowest.findings,
         slowest_rank=raw.rank,
     )
-    return Assembled(run, [text for _, text in usual + costly])
+    return Assembled(run, [text for _, text in usual + costly], raws[0].key)
 
 
 def _reported(raws: list[RawRecording]) -> list[RawRecording]:

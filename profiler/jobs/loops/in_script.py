@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import torch
@@ -18,13 +18,19 @@ import torch
 from profiler.errors import summarise
 from profiler.jobs.loops import markers
 from profiler.jobs.loops.halting import Halter
+from profiler.jobs.loops.own_imports import OwnImports
 from profiler.jobs.loops.patching import wrapped
 from profiler.jobs.loops.ranks import Ranks
+from profiler.jobs.loops.raw import save_tuning
 from profiler.jobs.loops.recorder import Recorder, new_raw
 from profiler.jobs.loops.step_clock import StepClock, device_in_use, is_capturing
 from profiler.jobs.loops.step_sources import ScriptStepSources, Source
 from profiler.jobs.loops.tracing import Tracer
+from profiler.runs.tuning import ScriptTuning, TunedModule
 from profiler.torch_compat import checkpoint_writer, in_backward_pass
+
+if TYPE_CHECKING:  # The tuner is imported only when it is needed, since that takes seconds.
+    from profiler.jobs.loops.tuning.tuner import Tuner
 
 _THREADS_FOR_A_SERVER = 3  # Steps that have changed their thread this often are measured alone.
 _GATHERING_S, _GATHERING_AT_EXIT_S = 60, 10
@@ -46,8 +52,12 @@ class ScriptWatcher:
         )
         if stop:
             self._watching.enter_context(wrapped(checkpoint_writer(), "__init__", _announce_save))
-        self._left = False
+        self._left, self._imports = False, OwnImports()
+        self._follower: Any = None
         self._begin()
+        if (scratch / markers.PLAN).exists():
+            self._plan = (scratch / markers.PLAN).read_bytes()
+            self._sources.calls.add_before(self._follow_plan)
         atexit.register(self._at_exit)
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -57,6 +67,7 @@ class ScriptWatcher:
         self._recorder: Recorder | None = None
         self._ranks: Ranks | None = None
         self._halter: Halter | None = None
+        self._tuner: Tuner | None = None
         self._gathering: threading.Thread | None = None
         self._gather_until_s = 0.0
         self._kind: tuple[Source, int] | None = None  # This has what ends a step, and its thread.
@@ -96,10 +107,26 @@ class ScriptWatcher:
             self._marker(markers.TRAINS).write_text(str(os.getpid()))
 
     def _on_call(self) -> None:
-        if (recorder := self._recorder) and recorder.raw.per_call and not recorder.done:
+        """Other threads also wait here while one of them searches."""
+        if (stepping := self._tuner or self._recorder) and stepping.raw.per_call:
             with self._guarded() as free:
-                if free and not (self._is_capturing() or in_backward_pass()):
-                    recorder.begin_step()
+                if free and not (stepping.done or self._is_capturing() or in_backward_pass()):
+                    stepping.begin_step()
+
+    def _follow_plan(self, module: torch.nn.Module, args: Any, keywords: Any) -> bool:
+        """Hands the first call of a module, and so all later ones, to the code for --plan."""
+
+        def report(modules: list[TunedModule]) -> None:
+            with suppress(OSError):
+                save_tuning(self._scratch, self._key, ScriptTuning(modules=modules), None)
+
+        with self._guarded():
+            if self._plan and not torch.utils.data.get_worker_info():
+                text, self._plan = self._plan, b""
+                self._sources.calls.remove_before(self._follow_plan)
+                applying = self._imports.load("profiler.jobs.loops.tuning.applying")
+                self._follower = applying.PlanFollower(text, self._sources.calls, report)
+        return bool(self._follower and self._follower.targets.before(module, args, keywords))
 
     def _on_step(self, source: Source) -> None:
         with self._guarded() as free:
@@ -108,11 +135,14 @@ class ScriptWatcher:
             self._tracer.tidy()
             if self._halter:
                 self._halt_if_asked(self._halter)
+            elif self._tuner:
+                self._tune(self._tuner)
             elif self._recorder or self._is_wanted():
                 recorder = self._recorder_for(source)
                 recorder.end_step()
                 if recorder.done:
                     self._hand_over()
+                    self._start_tuning(recorder)
             else:
                 self._leave()
 
@@ -174,8 +204,36 @@ class ScriptWatcher:
         else:
             self._gathering = threading.Thread(target=gather, name="fuseprof ranks", daemon=True)
             self._gathering.start()
+
+    def _start_tuning(self, recorder: Recorder) -> None:
+        if not (self._scratch / markers.TUNING).exists():
+            self._halt_or_leave()
+            return
+        tuner = self._imports.load("profiler.jobs.loops.tuning.tuner").Tuner(
+            self._scratch, recorder.raw, self._clock, self._sources.calls, self._tracer, self._ranks
+        )
+        self._tuner = tuner
+        self._tune(tuner)
+
+    def _tune(self, tuner: "Tuner") -> None:
+        tuner.end_step()
+        if tuner.done:
+            self._halt_or_leave()
+
+    def _end_tuning(self) -> None:
+        tuner, self._tuner = self._tuner, None
+        try:
+            if tuner:
+                tuner.finish()
+        finally:
+            with suppress(OSError):
+                self._marker(markers.TUNED).touch()
+
+    def _halt_or_leave(self) -> None:
+        assert self._ranks
+        self._end_tuning()
         if self._stop:
-            self._halter = Halter(self._scratch, self._key, ranks)
+            self._halter = Halter(self._scratch, self._key, self._ranks)
         else:
             self._leave()
 
@@ -193,6 +251,7 @@ class ScriptWatcher:
         self._tracer.abandon()
         if not self._tracer.is_open:
             self._tracer.close()
+        self._end_tuning()
 
     def _ask_for_tidy(self) -> None:
         self._sources.calls.add(self._tidy)

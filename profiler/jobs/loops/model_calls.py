@@ -1,7 +1,7 @@
 """Sees the calls of modules without hooks, which would make compiled code compile again."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -11,27 +11,32 @@ import torch
 from profiler.torch_compat import is_module_call, map_tensors
 
 Listener = Callable[[torch.nn.Module, object], None]  # It gets the module and its inputs.
+# It gets the module, its arguments and its keywords. It returns whether it wants the calls inside.
+EarlyListener = Callable[[torch.nn.Module, Sequence[Any], Mapping[str, Any]], bool]
 
 
 class ModuleCalls:
-    """Tells its listeners when a call of a module has ended. It costs nothing while it has none.
+    """Tells listeners when a module's call begins or has ended. With none, it costs nothing.
 
     It misses most calls that are made while another is under way.
     """
 
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
+        self._early: list[EarlyListener] = []
         self._plain_call: Any = None
 
         def call(module: torch.nn.Module, /, *args: Any, **keywords: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._listeners:
+            if torch.compiler.is_compiling() or not self._is_wanted:
                 return self._plain_call(module, *args, **keywords)
             # Inner modules, and a compiler that looks at them, see torch as it always is.
             self._install(False)
             try:
+                if sum(listener(module, args, keywords) for listener in self._early[:]):
+                    self._install(self._is_wanted)
                 result = self._plain_call(module, *args, **keywords)
             finally:
-                self._install(bool(self._listeners))
+                self._install(self._is_wanted)
             for listener in self._listeners[:]:
                 listener(module, (args, keywords))
             return result
@@ -48,7 +53,22 @@ class ModuleCalls:
         """Removes a listener, if it is there."""
         with suppress(ValueError):
             self._listeners.remove(listener)
-        self._install(bool(self._listeners))
+        self._install(self._is_wanted)
+
+    def add_before(self, listener: EarlyListener) -> None:
+        """Adds a listener to the beginnings of calls."""
+        self._early.append(listener)
+        self._install(True)
+
+    def remove_before(self, listener: EarlyListener) -> None:
+        """Removes such a listener, if it is there."""
+        with suppress(ValueError):
+            self._early.remove(listener)
+        self._install(self._is_wanted)
+
+    @property
+    def _is_wanted(self) -> bool:
+        return bool(self._listeners or self._early)
 
     def _install(self, wanted: bool) -> None:
         module_class: Any = torch.nn.Module

@@ -52,6 +52,30 @@ class Ranks:
                 return msgspec.json.decode(agreed, type=Schedule)
         return own
 
+    @property
+    def has_store(self) -> bool:
+        """Whether this is one of several ranks, and can still reach the others."""
+        return self._store is not None and not self._is_gone
+
+    def settle(self, topic: str, value: bytes) -> bytes | None:
+        """Offers a value, and returns the first that any rank has offered for this topic."""
+        with self._using() as store:
+            return store.compare_set(self._key("settled", topic), "", value) if store else None
+        return None
+
+    def settled(self, topic: str) -> bytes | None:
+        """Returns the value for this topic, if a rank has offered one."""
+        key = self._key("settled", topic)
+        with self._using() as store:
+            return store.get(key) if store and store.check([key]) else None
+        return None
+
+    def arrive(self, topic: str, count: int) -> bool:
+        """Adds to the count of the ranks at a meeting, and returns whether all are there."""
+        with self._using() as store:
+            return bool(store and store.add(self._key("arrived", topic), count) >= self._count)
+        return False
+
     def elsewhere(self) -> list[int]:
         """Lists the ranks that have announced themselves under another fuseprof command."""
         with self._using() as store:

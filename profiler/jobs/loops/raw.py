@@ -9,6 +9,7 @@ import msgspec
 from profiler.jobs.loops import markers
 from profiler.runs.folder import write_whole
 from profiler.runs.records import Environment
+from profiler.runs.tuning import ScriptTuning
 from profiler.trace.events import LiveFacts
 
 _MIN_FOR_QUARTILES = 5
@@ -84,6 +85,19 @@ def save_raw(scratch: Path, raw: RawRecording) -> None:
     except OSError:
         (scratch / markers.RESERVE).unlink(missing_ok=True)
         write_whole(file, content, file.with_suffix(".partial"))
+
+
+def save_tuning(scratch: Path, key: str, record: ScriptTuning, plan: bytes | None) -> None:
+    """Replaces what a process has to say about --tune or --plan, and the plan that it found."""
+    file = scratch / f"{key}.tuning"
+    write_whole(file, msgspec.msgpack.encode((record, plan)), file.with_suffix(".saving"))
+
+
+def load_tuning(scratch: Path, key: str) -> tuple[ScriptTuning, bytes | None] | None:
+    """Returns what `save_tuning` was last given, if anything."""
+    if not (file := scratch / f"{key}.tuning").exists():
+        return None
+    return msgspec.msgpack.decode(file.read_bytes(), type=tuple[ScriptTuning, bytes | None])
 
 
 def load_raws(scratch: Path) -> list[RawRecording]:

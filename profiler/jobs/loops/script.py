@@ -4,15 +4,20 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
 
 from profiler.jobs.loops import markers
 from profiler.jobs.loops.processes import is_alive
-from profiler.jobs.loops.raw import RawRecording, load_raws
+from profiler.jobs.loops.raw import RawRecording, load_raws, load_tuning
 from profiler.jobs.loops.stopping import stop_when_quiet
 from profiler.jobs.loops.written_files import written_files
+from profiler.runs.folder import write_whole
+from profiler.runs.tuning import ScriptTuning
 
 _POLL_S, _RESERVE_BYTES = 0.05, 1 << 18
 # Once one process has been measured, the others have this long: those that have taken a step, and
@@ -23,19 +28,27 @@ _STOPPING_S, _STOPPING_STEPS = 15, 4
 _PASSED_ON = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 
 
+class Options(NamedTuple):
+    """What `run` asks of the watchers. If `quiet`, the script's output goes to standard error."""
+
+    steps: int | None
+    stop: bool
+    tune: bool
+    plan: bytes
+    quiet: bool
+
+
 class Script(ExitStack):
-    """Creating it starts the command. Whatever happens here, closing it waits for that to end.
+    """Creating it starts the command. Whatever happens here, closing it waits for that to end."""
 
-    If `quiet`, the command's output goes to standard error.
-    """
-
-    def __init__(
-        self, command: Sequence[str], scratch: Path, steps: int | None, stop: bool, quiet: bool
-    ) -> None:
+    def __init__(self, command: Sequence[str], scratch: Path, options: Options) -> None:
         super().__init__()
+        steps, stop, self._tunes, plan, quiet = options
         self._scratch, self._stop, self._killed = scratch, stop, False
-        for name in (markers.JOURNAL, markers.WATCHING):
+        for name in (markers.JOURNAL, markers.WATCHING, *[markers.TUNING] * self._tunes):
             (scratch / name).touch()
+        if plan:
+            (scratch / markers.PLAN).write_bytes(plan)
         with suppress(OSError):
             (scratch / markers.RESERVE).write_bytes(bytes(_RESERVE_BYTES))
         self._started_ns = (scratch / markers.WATCHING).stat().st_mtime_ns
@@ -87,6 +100,36 @@ class Script(ExitStack):
             ending = all(raw.is_exiting for raw in answers) and waited_s < _EXITING_S
             if not (stragglers or ending or (starting and waited_s < _FIRST_STEP_S)):
                 break
+        if not self._tunes:
+            self._release()
+
+    def tune(self, wish: markers.Wish, show: Callable[[str], None]) -> None:
+        """Returns once the measured processes have done their parts in --tune, or have ended."""
+        file, progress = self._scratch / markers.TUNE, self._scratch / markers.PROGRESS
+        with suppress(OSError):  # Without the file, the script soon goes on as written.
+            write_whole(file, msgspec.json.encode(wish), file.with_suffix(".partial"))
+        done = self._done_keys()
+        pids = {raw.key: raw.pid for raw in self._own_raws() if raw.key in done}
+        while self.status is None and any(
+            is_alive(pid) and not (self._scratch / f"{key}{markers.TUNED}").exists()
+            for key, pid in pids.items()
+        ):
+            time.sleep(_POLL_S)
+            if progress.exists() and (text := progress.read_text("utf-8", "replace")):
+                show(text)
+
+    def tuning_of(self, key: str) -> tuple[ScriptTuning, bytes | None]:
+        """Returns what a process has to say about --tune or --plan, and the plan that it found."""
+        return load_tuning(self._scratch, key) or (ScriptTuning(), None)
+
+    def end_tuning(self) -> None:
+        """Tells any process that still waits to search that it need not."""
+        if self._tunes:
+            self.tune(markers.Wish(), lambda _: None)
+            self._release()
+
+    def _release(self) -> None:
+        """Lets the processes go on by themselves, or under --stop has them halt."""
         if self._stop and self.status is None:
             (self._scratch / markers.STOP).touch()
         (self._scratch / markers.WATCHING).unlink()

@@ -25,8 +25,8 @@ def backend(
     tensors = [x for x in examples if isinstance(x, torch.Tensor)]
     shapes = sorted_shapes(x.shape for x in tensors if not isinstance(x, torch.nn.Parameter))
     # A graph's inputs include the buffers, and leave out the call's inputs that it does not use.
-    same = (it for it in plan.examples if {*it.input_shapes} & {*shapes})
-    example = next(same, None)
+    every = ((part, it) for part in plan.parts for it in part.examples)
+    plan, example = next((it for it in every if {*it[1].input_shapes} & {*shapes}), (plan, None))
     program = Program(example or plan.nearest(shapes).without_cuda_graph(), plan.training, _warn)
     region, first_calls = Region(graph, lambda: program), iter(range(FIRST_CALLS))
 

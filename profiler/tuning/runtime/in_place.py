@@ -4,6 +4,7 @@ The model gets a subclass with its class's name. The runner belongs to that subc
 own attributes stay as they were, and a replica of it is tuned too.
 """
 
+import copyreg
 import weakref
 from collections.abc import Callable
 from copy import deepcopy
@@ -172,11 +173,15 @@ def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:
     else:  # Its parts may refer back to it.
         memo[id(self)] = copy = object.__new__(base)
         copy.__setstate__(deepcopy(self.__getstate__(), memo))
-    if runners := deepcopy(runners_of(self)):
+    if runners := deepcopy(_runners_for_copies(self)):
         for name in runners:
             getattr(copy, name)  # TorchScript puts a method on the instance when it is first used.
         _attach_to_copy(copy, runners, None)
     return copy
+
+
+def _runners_for_copies(model: Any) -> dict[str, Runner]:
+    return {name: it for name, it in runners_of(model).items() if it.goes_with_copies}
 
 
 def _untuned_twin(model: Any) -> Any:
@@ -186,7 +191,16 @@ def _untuned_twin(model: Any) -> Any:
 
 
 def _reduce(self: Any, protocol: int) -> Any:
-    base, runners = _original_class(self), runners_of(self)
+    base, runners = _original_class(self), _runners_for_copies(self)
+    if not runners:  # The file must open without fuseprof.
+        make, *rest = _untuned_twin(self).__reduce_ex__(protocol)
+        # Pickle lets `__newobj__` name no class but the object's very own.
+        is_new = make is vars(copyreg)["__newobj__"]
+        return (
+            (vars(copyreg)["_reconstructor"], (base, object, None), *rest[1:])
+            if is_new
+            else (make, *rest)
+        )
     saved = {
         name: (msgspec.to_builtins(it.plan), it.interface, it.found) for name, it in runners.items()
     }

@@ -28,6 +28,8 @@ _thread = local()
 class Runner:
     """One plan, applied to one model. `interface` is a further base of that model's class."""
 
+    goes_with_copies = True  # A deep copy or a pickle of the model is tuned too.
+
     def __init__(self, plan: Plan, interface: type = object) -> None:
         self.plan, self.interface = plan, interface
         self.found: Any = None  # After a search, this is its record and environment as JSON.

@@ -7,7 +7,7 @@ from profiler.tuning.checks.call_check import CallCheck, settle_model
 from profiler.tuning.runtime.program import Program
 from profiler.tuning.runtime.runner import Runner
 from profiler.tuning.search.coverage import left_as_written
-from profiler.tuning.search.log import SearchLog
+from profiler.tuning.search.log import SearchLog, default_budget_s
 from profiler.tuning.search.plan_search import Entry, PlanSearch
 from profiler.tuning.search.stages import search_inference, search_step
 from profiler.tuning.search.timing import LONG_CALL_S, quick_seconds
@@ -17,7 +17,7 @@ from profiler.tuning.work import direct_products, slowest_seconds
 from profiler.views import units
 from profiler.workload.scenario import Skip, Workload
 
-_BASE_S, _PER_LAYER_S, _MAX_DEFAULT_S, _CALLS = 18, 2, 120, 20  # These make the default budget.
+_CALLS = 20  # The default budget has room for this many calls of the original.
 _FLOAT64_SLOWDOWN, _FLOAT64_SHARE = 30, 0.3  # The reference may take this share of the budget.
 _NOTABLE_SAVING = 0.25  # This is a share of the original call.
 
@@ -80,8 +80,8 @@ class ExampleSearch:
         self._call_s = log.clock.seconds(call, 1, self._device, [])
         if self._call_s < LONG_CALL_S or workload.pass_:
             self._call_s = quick_seconds(log.clock, call, self._device, [])
-        layers_s = _PER_LAYER_S * len(found.sites) * (1.5 if workload.pass_ else 1)
-        default_s = log.elapsed_s + min(_BASE_S + layers_s, _MAX_DEFAULT_S) + _CALLS * self._call_s
+        layers_s = default_budget_s(len(found.sites), bool(workload.pass_))
+        default_s = log.elapsed_s + layers_s + _CALLS * self._call_s
         log.budget_s = record.budget_s or default_s
         log.require_time(3 * self._call_s, "checking the call")
         if log.has_time(self._call_s, share=0.3):

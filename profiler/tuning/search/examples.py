@@ -52,13 +52,8 @@ def tune_workload(
     shapes = [*map(shapes_of, examples)]  # Examples with the same shapes would share a plan.
     examples = [it for at, it in enumerate(examples) if shapes[at] not in shapes[:at]]
     is_method = ismethod(fn) and isinstance(fn.__self__, torch.nn.Module)
-    plan = Plan(
-        torch=environment.torch,
-        device_name=environment.device_name or environment.device,
-        training=training,
-        method=fn.__name__ if is_method else "forward",
-        examples=tuple(ExamplePlan(input_shapes=shapes_of(it)) for it in examples),
-    )
+    unchanged = [ExamplePlan(input_shapes=shapes_of(it)) for it in examples]
+    plan = plan_from(environment, training, fn.__name__ if is_method else "forward", unchanged)
     runner, records, winners = Runner(plan, interface), list[Tuning](), []
     with torch.set_grad_enabled(training), without_outside_hooks(fn):
         for index, example in enumerate(examples):
@@ -93,6 +88,19 @@ def tune_workload(
     runner.examples = [without_model(it) for it in examples]
     records[0].also = records[1:]
     return records[0], runner
+
+
+def plan_from(
+    environment: Environment, training: bool, method: str, examples: Sequence[ExamplePlan]
+) -> Plan:
+    """Returns a plan that says where it was measured."""
+    return Plan(
+        torch=environment.torch,
+        device_name=environment.device_name or environment.device,
+        training=training,
+        method=method,
+        examples=tuple(examples),
+    )
 
 
 def _describe_inputs(workload: Workload) -> str:

@@ -20,7 +20,11 @@ _TF32_ERROR = 5e-5  # The rounding of float32 is well below this, and that of TF
 _MAX_SLOWDOWN = 4  # No saving on conversions makes up for being this much slower than the best.
 _MAX_AUTOTUNE_KERNEL_S = 6
 _MIN_PASS_GAIN = 1.1  # A rewritten pass costs the host more, and hides its ops from a compiler.
-HOST_COST_US = 50  # Outside a graph, a rewritten layer keeps the host busy about this much longer.
+
+
+def host_cost_us(device: torch.device) -> float:
+    """Returns about how much longer a rewritten layer keeps a GPU's host busy, outside a graph."""
+    return 50 if device.type == "cuda" else 0
 
 
 @dataclass(eq=False)

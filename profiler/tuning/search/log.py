@@ -19,7 +19,14 @@ OnStep = Callable[[str, float | None, list[Try]], None]
 
 # A search may go this far beyond its budget to finish what it has begun.
 OVERRUN = 1.35
+TRY_LIMIT_S = 20  # One try may take this long, beside its calls.
 _NEGLIGIBLE_S = 0.1
+_BASE_S, _PER_LAYER_S, _MAX_DEFAULT_S = 18, 2, 120
+
+
+def default_budget_s(layers: int, training: bool) -> float:
+    """Returns the time for so many distinct layers, beside that for whole calls."""
+    return min(_BASE_S + _PER_LAYER_S * layers * (1.5 if training else 1), _MAX_DEFAULT_S)
 
 
 class OutOfTime(Exception):

@@ -11,12 +11,9 @@ from profiler.runs.tuning import Allowed, Tuning
 from profiler.tuning.checks.call_check import CallCheck
 from profiler.tuning.plan import CallRewrite, SitePlan
 from profiler.tuning.runtime.autotuning import may_autotune
-from profiler.tuning.search.layer_group import (
-    HOST_COST_US,
-    LayerGroup,
-)
+from profiler.tuning.search.layer_group import LayerGroup, host_cost_us
 from profiler.tuning.search.layer_search import LayerSearch
-from profiler.tuning.search.log import OVERRUN, SearchLog
+from profiler.tuning.search.log import OVERRUN, TRY_LIMIT_S, SearchLog
 from profiler.tuning.search.plan_search import RECIPE, Entry, PlanSearch
 from profiler.tuning.search.proposals import Choices
 from profiler.tuning.search.timing import LONG_CALL_S, LayerTimer
@@ -26,7 +23,7 @@ CLEAR_GAIN = 2
 
 _LAYER_SHARE = 0.7  # The rest of the budget is for whole plans.
 _MIN_COMPILE_S = 45  # With less time left, nothing is compiled.
-_TRY_LIMIT_S, _TRY_LIMIT_CALLS = 20, 30  # One try may take these seconds and calls together.
+_TRY_LIMIT_CALLS = 30
 
 
 @dataclass
@@ -44,8 +41,8 @@ class Tries:
 
     def __post_init__(self) -> None:
         self.allowed = Allowed.of(self.record.allow)
-        self.limit_s = _TRY_LIMIT_S + _TRY_LIMIT_CALLS * self.call_s
-        self._host_us = HOST_COST_US if self.device.type == "cuda" else 0
+        self.limit_s = TRY_LIMIT_S + _TRY_LIMIT_CALLS * self.call_s
+        self._host_us = host_cost_us(self.device)
 
     def search_layers(
         self, groups: Sequence[LayerGroup], compiles: bool, is_last: bool, step_s: float = 0

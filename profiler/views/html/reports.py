@@ -33,6 +33,7 @@ from profiler.views.run_remarks import (
     unmeasured,
 )
 from profiler.views.run_verdict import case_in_verdict, run_verdict
+from profiler.views.script_tuning import script_tuning_blocks
 from profiler.views.steps_page import breakdown_blocks
 from profiler.views.sweep_page import finding_counts, is_grid, neighbour_tables
 from profiler.views.tables import Detail, alert, counters_table, primitives_table, rows_table
@@ -52,14 +53,14 @@ def run_report(
 
     Commands name the run by `folder`, and are left out without one.
     """
-    cases, name, detail = run.cases, case_namer(run), Detail(top, in_browser=True)
+    cases, name, detail = run.cases, case_namer(run), Detail(top, folder=folder, in_browser=True)
     heading, *facts = run_heading(run, live)
     header: list[Part] = [heading, *facts, Line(f"Recorded {run.created}.")]
     if not cases:
         return Report(heading.text, header, {})
     axes = varying([case.params for case in cases])
     fastest = [] if run.is_loop else fastest_variants(cases)
-    header += [*run_verdict(run, folder), *_outcome(cases, not (axes or run.is_loop))]
+    header += [*run_verdict(run, detail), *_outcome(cases, not (axes or run.is_loop))]
     measured = [case for case in cases if case.status == "ok"]
     grid = is_grid(run)
 
@@ -117,6 +118,7 @@ def run_report(
         header += rank_blocks(run)
         sections = {
             "Findings": sections["Findings"],
+            "Tuning": script_tuning_blocks(run.tuning, detail, in_full=True) if run.tuning else [],
             "Steps": [
                 part
                 for title, case, mean_us in kinds_of_step(run)
