@@ -10,6 +10,7 @@ from types import CellType, FunctionType
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from profiler.errors import InputError, summarise
 from profiler.torch_compat import hook_dicts
@@ -96,10 +97,12 @@ def copy_of_inputs(inputs: Sequence[Any]) -> tuple[Any, ...]:
 @contextmanager
 def dropping_activations() -> Iterator[list[int]]:
     """Lets a forward pass keep nothing for a backward pass. Gives the bytes that it would keep."""
-    sizes: list[int] = []
+    sizes, seen = list[int](), WeakIdKeyDictionary()
 
     def drop(x: torch.Tensor) -> None:
-        sizes.append(0 if isinstance(x, torch.nn.Parameter) else x.numel() * x.element_size())
+        if x not in seen and not isinstance(x, torch.nn.Parameter):
+            sizes.append(x.numel() * x.element_size())
+        seen[x] = True
 
     with torch.autograd.graph.saved_tensors_hooks(drop, lambda nothing: nothing):
         yield sizes

@@ -13,6 +13,7 @@ from torch import nn
 import profiler
 from tests.jobs.support import FUSEPROF, run, script
 from tests.support import ROOT, cli, environment, refused
+from tests.tuning.support import TRACED, plan_for
 
 # The search's clock lets a plan win, and a step is slow for as long as its model has no plan.
 HEAD = f"""
@@ -99,7 +100,6 @@ def test_a_script_goes_its_own_course_with_the_plan_and_again_with_no_search(gan
     assert b"profiler" not in Path("tuned.pt").read_bytes()
     assert type(torch.load("tuned.pt", weights_only=False)) is nn.Sequential
 
-    Path("profiler.py").write_text("raise SystemExit('This is the script\\'s own.')")
     variables = environment(STEPS="60", LOG="planned", OMP_NUM_THREADS="1")
     result, _ = run("--plan=o/plan.json", "gan.py", env=variables)
     assert_same_course("planned", "plain")
@@ -207,13 +207,57 @@ def test_a_script_that_gains_nothing_runs_to_its_end_as_written_and_is_told_why(
     body = textwrap.indent(textwrap.dedent(ENDINGS[why]), "    ")
     name = script(HEAD + body + "    print('tuned at the end:', is_tuned(net))")
     variables = environment(SET_CLOCK="1", OMP_NUM_THREADS="1")
-    result, output = run("--tune", "--out=o", name, env=variables)
+    result, output = run("--tune", "--budget=1", "--out=o", name, env=variables)
     assert "tuned at the end: False" in output
     assert result["tuning"]["outcome"] == "as written"
     assert result["tuning"]["reason"].startswith(why)
     page = cli("show", "o", COLUMNS="300").stdout
     assert f"The script goes on as written, since {why}" in page
     assert not any(text in page for text in ("profiler.apply", "--plan", "--tune"))
+
+
+def test_any_plan_serves_a_script_that_has_a_profiler_of_its_own_and_several_threads():
+    Path("profiler.py").write_text("NAME = 'its own'")
+    conv = nn.Sequential(nn.Conv2d(3, 4, 3))
+    plan = plan_for(conv, torch.ones(2, 3, 8, 8), call_rewrites=TRACED, method="decode")
+    Path("plan.json").write_text(json.dumps(plan))
+    body = """
+    import threading
+    def serve():
+        with torch.inference_mode():
+            results.append(net(torch.ones(2, 3, 8, 8)))
+    results, _ = [], net.eval()
+    for _ in range(40):
+        (thread := threading.Thread(target=serve)).start(), thread.join()
+    torch.testing.assert_close(results[-1], net[0](torch.ones(2, 3, 8, 8)).relu())
+    import profiler
+    print(profiler.NAME, "graphs:", torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0)
+    """
+    result, output = run("--plan=plan.json", script(HEAD + body))
+    assert (result["tuning"]["outcome"], "its own graphs: True" in output) == ("planned", True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", [1, 0.02], ids=["whole calls", "little memory"])
+def test_on_a_gpu_the_search_fits_beside_the_script(share):
+    body = f"""
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction({share})
+    layers = [it for _ in range(24) for it in (nn.Conv2d(8, 8, 3, padding=1), nn.Tanh())]
+    net, batch = nn.Sequential(*layers).cuda(), int(0.012 * total / (24 * 8 * 64 * 64 * 4))
+    optimiser, drawn = torch.optim.SGD(net.parameters(), 0.01), []
+    for step in steps():
+        x = torch.randn(batch, 8, 64, 64, device="cuda")
+        optimiser.zero_grad(), net(x).square().mean().backward(), optimiser.step()
+        drawn.append(x[0, 0, 0, 0].item())
+        pause_unless_tuned(net)
+    torch.manual_seed(0)
+    assert drawn == [torch.randn_like(x)[0, 0, 0, 0].item() for _ in drawn]
+    """
+    result, _ = run("--tune", "--out=o", script(HEAD + body), env=environment(SET_CLOCK="1"))
+    [module] = result["tuning"]["modules"]
+    assert result["tuning"]["outcome"] == "faster"
+    assert module["tuning"]["single_layers"] == (share < 1)
 
 
 def test_bad_options_are_refused_before_the_script_starts():

@@ -1,6 +1,7 @@
 """Sees the calls of modules without hooks, which would make compiled code compile again."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import FrameType
@@ -15,6 +16,10 @@ Listener = Callable[[torch.nn.Module, object], None]  # It gets the module and i
 EarlyListener = Callable[[torch.nn.Module, Sequence[Any], Mapping[str, Any]], bool]
 
 
+class _Thread(threading.local):
+    is_telling = False  # The calls that a listener makes itself are not the program's.
+
+
 class ModuleCalls:
     """Tells listeners when a module's call begins or has ended. With none, it costs nothing.
 
@@ -25,14 +30,15 @@ class ModuleCalls:
         self._listeners: list[Listener] = []
         self._early: list[EarlyListener] = []
         self._plain_call: Any = None
+        self._thread = _Thread()
 
         def call(module: torch.nn.Module, /, *args: Any, **keywords: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_wanted:
+            if torch.compiler.is_compiling() or not self._is_wanted or self._thread.is_telling:
                 return self._plain_call(module, *args, **keywords)
             # Inner modules, and a compiler that looks at them, see torch as it always is.
             self._install(False)
             try:
-                if sum(listener(module, args, keywords) for listener in self._early[:]):
+                if self._tell_early(module, args, keywords):
                     self._install(self._is_wanted)
                 result = self._plain_call(module, *args, **keywords)
             finally:
@@ -65,6 +71,13 @@ class ModuleCalls:
         with suppress(ValueError):
             self._early.remove(listener)
         self._install(self._is_wanted)
+
+    def _tell_early(self, module: torch.nn.Module, args: Any, keywords: Any) -> bool:
+        self._thread.is_telling = True
+        try:
+            return bool(sum(listener(module, args, keywords) for listener in self._early[:]))
+        finally:
+            self._thread.is_telling = False
 
     @property
     def _is_wanted(self) -> bool:

@@ -62,7 +62,7 @@ class Targets:
 
     def __init__(self, calls: ModuleCalls, on_call: Callable[[Call], None]) -> None:
         self._calls, self._on_call, self._names = calls, on_call, ModuleNames()
-        self._lock, self._is_busy, self.failure = threading.RLock(), False, ""
+        self._lock, self.failure = threading.RLock(), ""
         calls.add_before(self.before)
 
     def close(self) -> None:
@@ -73,15 +73,12 @@ class Targets:
     def before(self, module: Module, args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
         """Looks at a call that is about to begin, and returns whether targets lie inside it."""
         with self._lock:
-            was_busy, self._is_busy = self._is_busy, True  # `on_call` may call modules itself.
             try:
-                return not was_busy and self._look_at(module, args, keywords)
+                return self._look_at(module, args, keywords)
             except Exception as error:
                 self.failure = f"its modules could not be watched: {summarise(error)}"
                 self.close()
                 return False
-            finally:
-                self._is_busy = was_busy
 
     def _look_at(self, module: Module, args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
         if in_backward_pass() or is_being_traced() or torch.utils.data.get_worker_info():
