@@ -26,7 +26,9 @@ from profiler.runs.classic import layout_for
 from profiler.runs.folder import RUN_FILE, find_run, is_abandoned, load_run
 from profiler.runs.records import Job, Params, Settings, stored_source
 from profiler.runs.tuning import Allowed
+from profiler.views import units
 from profiler.views.progress import progress
+from profiler.workload.sources.hub_files import PREFIX, absolute_hub_source, model_folder
 from profiler.workload.sources.input_text import parse_inputs
 from profiler.workload.sources.layer_text import parse_layers
 from profiler.workload.sources.model_name import absolute_model_source
@@ -34,7 +36,9 @@ from profiler.workload.sources.scenario_file import absolute_scenario_source
 
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", metavar="SHAPE[:DTYPE]…", help="Such as 16x64x56x56 or 1x128:int64."),
+    typer.Option(
+        "--input", metavar="[NAME=]SHAPE[:DTYPE]…", help="Such as 16x64x56x56 or ids=1x128:int64."
+    ),
 ]
 MoreInputs = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
 
@@ -96,11 +100,15 @@ def model(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="A TorchScript or .pt2 file, FILE.py:NAME, or a torchvision or timm name.",
+            help="FILE.py:NAME, a .pt or .pt2 file, hf:ORG/NAME, or a torchvision or timm name.",
         ),
     ],
     inputs: Inputs = None,
     more: MoreInputs = None,
+    method: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="Such as decode. [default: forward]", show_default=False),
+    ] = "",
     variants: Variants = "",
     *,
     running: Running,
@@ -108,9 +116,23 @@ def model(
     showing: Showing,
 ) -> None:
     """Measure a model, module by module. Loading it runs its code."""
-    source = stored_source(absolute_model_source(source))
-    job = Job(kind="model", source=source, inputs=_inputs(inputs, more), variants=split(variants))
+    shapes = _inputs(inputs, more)
+    if source.startswith(PREFIX):
+        model_folder(source := absolute_hub_source(source), _announce_download)
+    else:
+        source = absolute_model_source(source)
+    job = Job(
+        kind="model",
+        source=stored_source(source),
+        inputs=shapes,
+        method=method,
+        variants=split(variants),
+    )
     _measure_user_model(job, running, measuring, showing)
+
+
+def _announce_download(file: str, size: int | None) -> None:
+    remark(f"Downloading {file} ({units.size(size)}) to Hugging Face's cache")
 
 
 def _inputs(flagged: list[str] | None, more: list[str] | None) -> str:

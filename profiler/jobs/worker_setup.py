@@ -52,8 +52,10 @@ def _load(job: Job) -> LoadedScenario:
         return with_backward(loaded) if is_step and "pass" not in loaded.parameters else loaded
     seed()
     inputs = parse_inputs(job.inputs)
-    load = load_layers if job.kind == "layer" else load_model
-    return model_scenario(load(job.local_source, inputs), inputs)
+    if job.kind == "layer":
+        return model_scenario(load_layers(job.local_source, inputs), inputs)
+    model = load_model(job.local_source, inputs, job.method)
+    return model_scenario(model, inputs or model.usual_inputs)
 
 
 def _limit_host_memory(device: torch.device) -> None:

@@ -68,6 +68,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     kind: Literal["scenario", "layer", "model"] = "scenario"
     source: str  # This is as on the command line, but a path is absolute. See `stored_source`.
     inputs: str = ""
+    method: str = ""
     values: dict[str, list[str]] = {}
     sweep: bool = False
     variants: list[str] = []

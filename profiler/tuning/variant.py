@@ -7,6 +7,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from msgspec.structs import replace
+
 from profiler.backends.eager import prepare_eager
 from profiler.backends.inductor_origins import InductorOrigins
 from profiler.backends.interface import Backend, Prepared, Target
@@ -26,7 +28,9 @@ from profiler.tuning.search.plan_search import kept_bytes
 from profiler.tuning.tracing import marking, without_cuda_graphs
 from profiler.workload.building import is_channels_last, tensors_in
 from profiler.workload.input_errors import find_eager_failure
-from profiler.workload.model_scenario import random_input
+from profiler.workload.keywords import split_inputs
+from profiler.workload.method_call import MethodCall
+from profiler.workload.model_scenario import as_arguments, random_input
 from profiler.workload.passes import Call, call_of
 from profiler.workload.scenario import Workload
 from profiler.workload.sources.input_text import parse_inputs
@@ -55,7 +59,10 @@ def tuning_backend(
         files = {}
         if not runner.plan.changes_nothing:
             record.file, record.plan = file_name, plan_name(file_name)
-            files = {record.file: to_python(runner.plan), record.plan: to_json(runner.plan)}
+            plan = runner.plan
+            if isinstance(workload.fn, MethodCall):  # The user has the model inside it.
+                plan = replace(plan, method=workload.fn.method)
+            files = {record.file: to_python(plan), record.plan: to_json(plan)}
         program, start = runner.programs[shapes_of(workload)], perf_counter()
         call = _tuned_call(workload, runner)
         prepared = Prepared(
@@ -87,7 +94,10 @@ def planned_backend(plan: str | None) -> Backend:
     def prepare_planned(workload: Workload, target: Target) -> Prepared:
         if plan is None:
             return Prepared(call_of(workload.fn, workload))
-        return Prepared(_tuned_call(workload, Runner(read_plan(json.loads(plan)))))
+        found = read_plan(json.loads(plan))
+        if isinstance(workload.fn, MethodCall):
+            found = replace(found, method="forward")
+        return Prepared(_tuned_call(workload, Runner(found)))
 
     return Backend(name=TUNED, prepare_fn=prepare_planned, can_time_backward_alone=True)
 
@@ -104,7 +114,10 @@ def _inputs_like(workload: Workload, text: str) -> tuple[Any, ...]:
     count, wanted = len(tensors_in(workload.inputs)), parse_inputs(text)
     if len(wanted) != count:
         raise InputError(f"--also {text!r} needs {count} shapes, in one pair of quotes")
-    remaining = iter(wanted)
+    args, keywords = split_inputs(as_arguments(workload.fn, wanted, wanted))
+    if any(it.name for it in wanted) and [*keywords] != [*split_inputs(workload.inputs)[1]]:
+        raise InputError(f"--also {text!r} needs the names that --input has")
+    remaining = iter([*args, *keywords.values()])
 
     def like(example: Any) -> Any:
         x = random_input(next(remaining), example.dtype, example.device)

@@ -197,6 +197,7 @@ def _command_of(job: Job, case: Case) -> list[str]:
         source = str(Path(source).relative_to(Path.cwd()))
         source = f"./{source}" if source.startswith("-") else source
     words = ["fuseprof", job.kind, source, *(["--input", job.inputs] if job.inputs else [])]
+    words += ["--method", job.method] if job.method else []
     for name in case.params if job.sweep else job.values:
         value = case.params.get(name)
         if job.kind == "scenario":

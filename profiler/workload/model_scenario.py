@@ -10,8 +10,10 @@ from profiler.errors import InputError
 from profiler.torch_compat import autocast_traced_convolutions, jit_constants, retype_jit_constants
 from profiler.workload.building import is_channels_last, module_tensors, name_of_dtype, tensors_in
 from profiler.workload.copying import copy_inputs
+from profiler.workload.keywords import join_inputs
 from profiler.workload.lazy import materialise
 from profiler.workload.loaded_scenario import LoadedScenario
+from profiler.workload.method_call import MethodCall
 from profiler.workload.parameters import parameters
 from profiler.workload.scenario import Scenario, Workload
 from profiler.workload.sources.input_text import FLOAT_DTYPES, Input
@@ -40,7 +42,9 @@ def model_scenario(model: UserModel, inputs: Sequence[Input]) -> LoadedScenario:
         fn, dtype = model.copy_to(device), getattr(torch, params.dtype)
         drawn = [random_input(each, dtype, device) for each in inputs]
         # Examples from a file move to the device. A caller's own inputs stay where they are.
-        arguments = drawn or copy_inputs(model.example_inputs, device if model.file else None)
+        arguments = as_arguments(fn, inputs, drawn) or copy_inputs(
+            model.example_inputs, device if model.file else None
+        )
         tensors = tensors_in(arguments)
         if params.layout != own_layout and not any(t.dim() in _CHANNELS_LAST for t in tensors):
             raise InputError("a layout is for inputs with 4 or 5 sizes; leave out --layout")
@@ -79,6 +83,13 @@ def model_scenario(model: UserModel, inputs: Sequence[Input]) -> LoadedScenario:
     return LoadedScenario(
         scenario, parameters(scenario), model.file, is_user_model=True, notes=model.notes
     )
+
+
+def as_arguments(fn: object, inputs: Sequence[Input], values: Sequence[Any]) -> tuple[Any, ...]:
+    """Arranges a value for each input as `fn` takes them. TorchScript needs them positional."""
+    named = {it.name: value for it, value in zip(inputs, values, strict=True) if it.name}
+    called = getattr(fn.model, fn.method) if isinstance(fn, MethodCall) else fn
+    return join_inputs(called, values[: len(values) - len(named)], named)
 
 
 def _weights(fn: object) -> list[torch.Tensor]:

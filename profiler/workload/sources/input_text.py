@@ -1,7 +1,7 @@
-"""Reads the inputs that a command line describes, such as 16x64x56x56 or [1, 128]:int64."""
+"""Reads the inputs that a command line describes, such as 16x64x56x56 or ids=[1, 128]:int64."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from profiler.errors import InputError, unknown
 
@@ -19,6 +19,7 @@ class Input:
     shape: tuple[int, ...]
     dtype: str | None = None  # With None, the input takes the model's dtype.
     limit: int = 2  # Integers are drawn from 0 up to, but not including, this.
+    name: str | None = None  # It is passed as this keyword.
 
     def __str__(self) -> str:
         parts = ["x".join(map(str, self.shape)) or "[]"]
@@ -26,11 +27,23 @@ class Input:
             parts.append(self.dtype)
         if self.limit != Input.limit:
             parts.append(str(self.limit))
-        return ":".join(parts)
+        return f"{self.name}=" * bool(self.name) + ":".join(parts)
 
 
 def parse_inputs(text: str) -> list[Input]:
     """Parses inputs that are separated by spaces. Spaces inside one shape are allowed too."""
+    first, *rest = re.split(r"(?:^|\s)([^\W\d]\w*)\s*=", text)
+    inputs = _parse_unnamed(first)
+    for name, shapes in zip(rest[::2], rest[1::2], strict=True):
+        if len(found := _parse_unnamed(shapes)) != 1:
+            raise InputError(f"{name[:80]}= takes one shape. Put the inputs with no name first.")
+        if any(it.name == name for it in inputs):
+            raise InputError(f"The input {name[:80]} is given twice. Leave one out.")
+        inputs.append(replace(found[0], name=name))
+    return inputs
+
+
+def _parse_unnamed(text: str) -> list[Input]:
     text = re.sub(r"\s*([x×,:*])\s*", r"\1", text.lower().replace("torch.size", ""))
     text = re.sub(r"\s+(?=[\])])|(?<=[\[(])\s+", "", text)
     return [_parse(word) for word in text.split()]

@@ -16,6 +16,8 @@ def load_layers(text: str, inputs: Sequence[Input]) -> UserModel:
     """Builds one layer, or a Sequential of several, in the dtype that the text or input names."""
     if len(inputs) != 1:
         raise InputError(f"A layer takes one input, not {len(inputs)}. Give one --input SHAPE.")
+    if inputs[0].name:
+        raise InputError(f"A layer's input has no name. Leave out {inputs[0].name}=.")
     calls = parse_layers(text)
     layers = list(map(_layer, calls))
     module = layers[0] if len(layers) == 1 else torch.nn.Sequential(*layers)
