@@ -121,7 +121,7 @@ def test_it_says_what_it_downloads_and_that_is_never_code():
             self.send_response(200)
             for header in {
                 "X-Repo-Commit": commit,
-                "ETag": name,
+                "ETag": name.encode().hex().ljust(40, "0")[:40],
                 "Content-Length": len(body),
             }.items():
                 self.send_header(*header)
