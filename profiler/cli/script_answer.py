@@ -23,6 +23,7 @@ from profiler.views.script_tuning import loader_share, script_tuning_blocks
 from profiler.views.tables import Detail
 
 _PLAN_FILE = "plan.json"
+_HOPELESS_WAIT = 0.5  # A script that waits this share of a step for its data gets no search.
 
 
 class Answer:
@@ -54,7 +55,7 @@ class Answer:
         self._store()
         if is_page:
             self._print(self._page)
-        if share := loader_share(slowest_case(run)):
+        if (share := loader_share(slowest_case(run))) >= _HOPELESS_WAIT:
             why = (
                 f"it waits for its data for {units.percent(share)} of a step, which no plan changes"
             )

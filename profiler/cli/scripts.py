@@ -118,7 +118,7 @@ def run(
         script.end_tuning()
         script.free_space()
         if stop and script.status is None:
-            _stop(script, folder)
+            _stop(script, folder or out)
         elif folder and script.status is None:
             remark("The script runs on, no longer measured. --stop would end it here.")
     raise typer.Exit(script.status or status)

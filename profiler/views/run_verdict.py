@@ -35,6 +35,7 @@ _TUNE_STEP = "fast = profiler.tune(module, *inputs, backward=True)"
 # Tuning is advised if convolutions that are this far from the roofline take this much of a step.
 _MAX_ROOFLINE_SHARE, _MIN_STEP_SHARE = 0.2, 0.4
 _MIN_MODEL_SHARE = 0.5  # In a script, it is also advised if the two passes take this much.
+_MAX_LOADER_SHARE = 0.3  # It is never advised for a loop that waits this long for its data.
 
 
 def run_verdict(run: Run, detail: Detail) -> list[Verdict]:
@@ -83,7 +84,7 @@ def _loop_verdict(run: Run, detail: Detail, show: str | None) -> Verdict:
         roofline = []
     lines = [("Time", step_time_text(run)), *share_lines("Where", parts)]
     lines += gpu_lines("GPU", roofline)
-    may_tune = not (loader_share(case) or run.tuning)
+    may_tune = loader_share(case) < _MAX_LOADER_SHARE and not run.tuning
     tuning = _tuning_action(convs, step_us) if may_tune else []
     tune_script = run_command(run, detail, "--tune")
     if may_tune and tune_script and convs and not tuning:

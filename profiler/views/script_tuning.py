@@ -12,14 +12,11 @@ from profiler.views.blocks import Block, Code, Column, Line, Table
 from profiler.views.tables import Detail
 from profiler.views.tuning_page import tuning_blocks
 
-_LOADER_HOLDS = 0.3  # A script that waits this share of its step for data gains little by tuning.
 
-
-def loader_share(case: Case) -> float | None:
-    """Returns the share of a step that goes to waiting for data, if that is what holds it."""
+def loader_share(case: Case) -> float:
+    """Returns the share of a step that goes to waiting for data."""
     costs_us = [it.cost_us or 0 for it in case.findings if it.code == "input_bound"]
-    share = sum(costs_us) / (case.mean_us or case.median_us or 1)
-    return share if share >= _LOADER_HOLDS else None
+    return sum(costs_us) / (case.mean_us or case.median_us or 1)
 
 
 def run_command(run: Run, detail: Detail, *options: str) -> str:
@@ -53,7 +50,7 @@ def outcome_text(tuning: ScriptTuning) -> str:
         )
     if tuning.outcome == "faster":
         return f"{times}The script goes on with the plan."
-    return f"{times}The script goes on as written, since {tuning.reason}."
+    return f"{times}The script was left as written, since {tuning.reason}."
 
 
 def script_tuning_blocks(tuning: ScriptTuning, detail: Detail, in_full: bool) -> list[Block]:
@@ -62,7 +59,7 @@ def script_tuning_blocks(tuning: ScriptTuning, detail: Detail, in_full: bool) ->
     blocks: list[Block] = [_modules_table(rows)] if any(it.tuning for it in rows) else []
     for module in tuning.modules:
         if module.reason and module.reason not in (tuning.reason or ""):
-            blocks.append(Line(f"{module.name} was left as it is: {module.reason}."))
+            blocks.append(Line(f"{module.name} got no plan: {module.reason}."))
         if module.tuning and in_full:
             blocks += tuning_blocks(module.tuning, module.name, detail, summary=False)
         elif module.tuning:
@@ -70,7 +67,7 @@ def script_tuning_blocks(tuning: ScriptTuning, detail: Detail, in_full: bool) ->
             blocks += (
                 Line(f"{units.plural(n, 'call')} of {module.name} ran {it}.") for it, n in calls
             )
-    if tuning.seconds and not in_full:
+    if tuning.seconds and any(it.tuning for it in rows) and not in_full:
         took = f"The search took {units.rough_time(tuning.seconds)}."
         if tuning.samples:
             took += f" Then {units.plural(tuning.samples, 'step')} were timed with no profiler."

@@ -183,7 +183,7 @@ ENDINGS = {
         for _ in steps():
             net(torch.ones(3))
         """,
-    "net was left as it is: the work on a copy of it failed: KeyError: 'only mine' (train.py": """
+    "net got no plan: the work on a copy of it failed: KeyError: 'only mine' (train.py": """
         class Jealous(nn.Sequential):
             def forward(self, x):
                 if vars(self) is not vars(net) and x.max() != 1:
@@ -212,7 +212,7 @@ def test_a_script_that_gains_nothing_runs_to_its_end_as_written_and_is_told_why(
     assert result["tuning"]["outcome"] == "as written"
     assert result["tuning"]["reason"].startswith(why)
     page = cli("show", "o", COLUMNS="300").stdout
-    assert f"The script goes on as written, since {why}" in page
+    assert f"The script was left as written, since {why}" in page
     assert not any(text in page for text in ("profiler.apply", "--plan", "--tune"))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import threading
 
 import pytest
 import torch
@@ -59,6 +60,29 @@ def test_a_model_is_found_beneath_its_head_and_wrappers_with_its_keywords_and_au
     assert torch.equal(first.example.inputs[0]["input"], X)
 
 
+def test_a_call_inside_a_model_is_no_target_while_other_threads_serve():
+    class Waiting(nn.Sequential):
+        def forward(self, x):
+            inside.set()
+            other.join()
+            return super().forward(x)
+
+    class Other(nn.Module):
+        def forward(self):
+            begun.set()
+            inside.wait()
+
+    def step():
+        other.start()
+        begun.wait()
+        net(X)  # This call is missed, since the other is under way.
+        net(X)
+
+    net, begun, inside = Waiting(*convolutions()), threading.Event(), threading.Event()
+    other = threading.Thread(target=Other())
+    assert [call.module for call in calls_in(step)] == [net]
+
+
 def test_twins_share_a_search_and_a_small_module_gets_none():
     first, second, small = convolutions(), convolutions(), nn.Conv2d(3, 1, 1)
     modules = searched(lambda: (first(X), second(X), small(X[:1, :, :1, :1])))
@@ -100,14 +124,14 @@ def test_a_module_that_reaches_outside_itself_is_left_alone_before_it_does():
 
 @pytest.mark.parametrize(("free", "single_layers"), [(1_000_000, True), (100_000, None)])
 def test_with_little_memory_it_takes_single_layers_or_gives_up(monkeypatch, free, single_layers):
-    monkeypatch.setattr(rehearsal, "free_bytes", lambda _: free)
+    monkeypatch.setattr(rehearsal, "free_bytes", lambda _: rehearsal.RESERVE_BYTES + free)
     net = nn.Sequential(*(nn.Conv2d(3, 3, 3, padding=1) for _ in range(8)))
     x = torch.randn(4, 3, 32, 32)
     expected, modules = net(x), searched(lambda: net(x))
     [row] = modules.rows()
     assert (row.tuning and row.tuning.single_layers) == single_layers
     assert is_rewritten(net, x) == bool(single_layers)
-    assert single_layers or "and 100 kB is free" in row.reason
+    assert single_layers or "and 269 MB is free" in row.reason
     torch.testing.assert_close(net(x), expected)
 
 

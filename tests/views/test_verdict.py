@@ -18,6 +18,17 @@ def next_command(*args):
     return shlex.split(page.partition("### Next\n\n```\n")[2].partition("\n")[0])
 
 
+def test_a_script_is_advised_to_tune_unless_it_waits_for_its_data():
+    folder = DATA / "released/h200_lightning_script"
+    assert next_command("show", folder) == ["fuseprof", "run", "--tune", "train_pl.py"]
+    run = json.loads((folder / "run.json").read_text())
+    [case] = run["cases"]
+    case["breakdown"] = cli_json("trace", folder / case["trace"])["traces"][0]["breakdown"]
+    assert "--tune" in next_command("show", save(run))
+    case["findings"][0] |= {"code": "input_bound", "cost_us": 0.4 * case["mean_us"]}
+    assert "tune" not in cli("show", save(run)).stdout.lower()
+
+
 @pytest.mark.parametrize("width", [80, 120])
 def test_a_models_page_fits_50_lines_with_the_verdict_in_the_first_ten(width):
     """The run is given a roofline, a fourth variant and more findings than fit."""

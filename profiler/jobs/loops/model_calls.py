@@ -18,6 +18,7 @@ EarlyListener = Callable[[torch.nn.Module, Sequence[Any], Mapping[str, Any]], bo
 
 class _Thread(threading.local):
     is_telling = False  # The calls that a listener makes itself are not the program's.
+    depth = 0  # So many calls are under way whose inner calls a listener wants.
 
 
 class ModuleCalls:
@@ -37,11 +38,14 @@ class ModuleCalls:
                 return self._plain_call(module, *args, **keywords)
             # Inner modules, and a compiler that looks at them, see torch as it always is.
             self._install(False)
+            depth = self._thread.depth
             try:
                 if self._tell_early(module, args, keywords):
+                    self._thread.depth += 1
                     self._install(self._is_wanted)
                 result = self._plain_call(module, *args, **keywords)
             finally:
+                self._thread.depth = depth
                 self._install(self._is_wanted)
             for listener in self._listeners[:]:
                 listener(module, (args, keywords))
@@ -73,6 +77,9 @@ class ModuleCalls:
         self._install(self._is_wanted)
 
     def _tell_early(self, module: torch.nn.Module, args: Any, keywords: Any) -> bool:
+        # Another thread's call may have ended, and so let us see one deep inside a model.
+        if not self._early or sum(map(is_module_call, callers())) > self._thread.depth:
+            return False
         self._thread.is_telling = True
         try:
             return bool(sum(listener(module, args, keywords) for listener in self._early[:]))

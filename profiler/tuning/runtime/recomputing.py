@@ -56,7 +56,7 @@ class Recomputation:
     def __init__(self, graph: WrittenGraph, inputs: Sequence[Any]) -> None:
         self._graph, self._inputs = graph, inputs
         self._before = {at: inputs[at].detach().clone() for at in graph.overwritten}
-        self._versions = [*map(version_of, inputs)]
+        self._versions = [*map(_version, inputs)]
         self._device = next((x.device for x in inputs if x.is_cuda), torch.device("cpu"))
         kind = self._device.type
         self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
@@ -97,7 +97,7 @@ class Recomputation:
         if at in self._before:
             (copy := x.clone()).data.copy_(self._before[at])
             return copy
-        if at not in self._graph.statistics and version_of(x) != self._versions[at]:
+        if at not in self._graph.statistics and _version(x) != self._versions[at]:
             raise RuntimeError(
                 "One of the variables needed for gradient computation has been modified by an "
                 "inplace operation since the tuned model's forward pass."
@@ -114,6 +114,11 @@ class Recomputation:
             if self._card_state is not None:
                 torch.cuda.set_rng_state(self._card_state, self._device)
             yield
+
+
+def _version(x: Tensor) -> int:
+    """A tensor that was made under `inference_mode` has no counter."""
+    return 0 if x.is_inference() else int(version_of(x))
 
 
 def _is_statistic(node: Node) -> bool:

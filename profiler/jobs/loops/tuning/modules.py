@@ -82,9 +82,9 @@ class ModuleSet:
     def why_no_plan(self) -> str:
         """Sums up why no module has a plan."""
         if len(self._rows) == 1:
-            return f"{self._rows[0].name} was left as it is: {self._rows[0].reason}"
+            return f"{self._rows[0].name} got no plan: {self._rows[0].reason}"
         if self._rows:
-            return "each of its modules was left as it is"
+            return "none of its modules got a plan"
         return "its steps call no module with a convolution, or only inside a compiled function"
 
     def apply(self) -> None:

@@ -37,7 +37,7 @@ from profiler.workload.scenario import Workload
 _CALLS_AT_ONCE = {"cuda": 2, "cpu": 6}
 _WEIGHTS_IN_TRAINING, _WEIGHTS_IN_INFERENCE = 12, 6
 _OPERANDS_OF_A_LAYER, _OPERANDS_OF_A_CALL = 16, 4
-_CPU_RESERVE_BYTES = 256 << 20  # The compilers and the search's own code take this much.
+RESERVE_BYTES = 256 << 20  # The search's own code and the libraries' workspaces take this much.
 
 
 class CannotTune(Exception):
@@ -102,16 +102,16 @@ class Rehearsal(TorchDispatchMode):
         call_bytes = self._saved_bytes + _OPERANDS_OF_A_CALL * self._largest_bytes
         copies = _WEIGHTS_IN_TRAINING if self.call.training else _WEIGHTS_IN_INFERENCE
         needed = _CALLS_AT_ONCE[self.call.device.type] * call_bytes + copies * self._weights_bytes
-        return needed <= free_bytes(self.call.device)
+        return needed + RESERVE_BYTES <= free_bytes(self.call.device)
 
     def require_room_for_layers(self) -> None:
         """Raises `CannotTune` unless single layers can be checked and timed beside the script."""
         self._require_room(_OPERANDS_OF_A_LAYER * self._largest_bytes + 2 * self._weights_bytes)
 
     def _require_room(self, needed: int) -> None:
-        if needed > (free := free_bytes(self.call.device)):
+        if (needed := needed + RESERVE_BYTES) > (free := free_bytes(self.call.device)):
             raise CannotTune(
-                f"even single layers need about {units.size(needed)} of memory beside the script, "
+                f"a search needs at least {units.size(needed)} of memory beside the script, "
                 f"and {units.size(int(free))} is free"
             )
 
@@ -159,7 +159,7 @@ def free_bytes(device: torch.device) -> float:
                 limits.append(limit - sizes[used])
         with suppress(ValueError):  # A container with no limit has "max" there.
             limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - sizes["VmRSS"])
-    return max(min(limits) - _CPU_RESERVE_BYTES, 0)
+    return max(min(limits), 0)
 
 
 def _why_not(call: Call) -> str:

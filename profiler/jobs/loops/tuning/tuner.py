@@ -36,6 +36,7 @@ from profiler.views import units
 
 _ANSWER_S, _MAX_ANSWER_S = 20, 120  # The script pauses this long for the answer, and then goes on.
 _WATCHED_STEPS, _RANKS_LEAD = 2, 4  # A rank's host may be this many steps ahead of another's.
+_REQUESTS_UNDER_WAY = 32  # So many of a server's steps may have begun before the watch does.
 _MEETING_S, _MEETING_STEPS, _MAX_SEARCH_S = 10, 5, 4 * 3600
 _TIMING_S, _MAX_TIMING_S, _MAX_SETTLING_STEPS = 1.5, 15, 30
 _MIN_TIMED_STEPS, _TIMED_STEPS, _MAX_TIMED_STEPS = 3, 16, 1000
@@ -153,10 +154,12 @@ class Tuner:
             if wish.key != self.raw.key:
                 raise GoesOn("another process is the one to tune")
             steps = (self.raw.period or 0) + _WATCHED_STEPS + _RANKS_LEAD * self._team.has_others
+            steps += _REQUESTS_UNDER_WAY * self.raw.per_call
             self._team.settle("start", b"%d" % (self._number + steps))
         while not (start := self._team.settled("start")):
             if time.monotonic() - began > 2 * _MAX_ANSWER_S or not self._team.is_whole:
-                self._team.settle("start", _NONE)
+                steps += _REQUESTS_UNDER_WAY * self.raw.per_call
+            self._team.settle("start", _NONE)
             yield
         if not start.isdigit():
             raise GoesOn("its ranks did not start together")
