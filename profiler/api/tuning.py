@@ -127,7 +127,8 @@ def apply(model: _Model, plan: PlanSource | None, /, *inputs: Any, **keywords: A
             "give that module with its own."
         )
     for path, part in places.items():
-        _apply(module := model.get_submodule(path), module, part, inputs, keywords)
+        module = model.get_submodule(path) if path else model
+        _apply(module, module, part, inputs, keywords)
     return model
 
 

@@ -166,7 +166,7 @@ def test_one_rank_searches_while_no_other_is_in_a_collective_and_all_get_the_pla
     launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     launch.append(script(HEAD + body))
     result, _ = run("--tune", "--out=o", *launch, env=environment(SET_CLOCK="1", LOG="tuned"))
-    assert result["tuning"]["outcome"] == "faster"
+    assert (result["tuning"]["reason"], result["tuning"]["outcome"]) == (None, "faster")
     assert {*Path("searched").read_text().split("False")} == {""}
     plain(*launch, STEPS=str(len(json.loads(Path("tuned0").read_text()))), LOG="plain")
     for rank in (0, 1):

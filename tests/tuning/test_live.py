@@ -341,6 +341,20 @@ def test_many_models_of_one_class_are_all_compiled():
         assert program_of(each).tracer.runs.total() == 1
 
 
+@pytest.mark.filterwarnings("error")
+def test_threads_may_all_meet_new_layers_at_once():
+    net, barrier = small_net(), threading.Barrier(4)
+    tuned = tuned_copy(net, torch.ones(1, 4, 8, 8))
+
+    def serve(size):
+        barrier.wait()
+        x = torch.ones(1, 4, size, 8)
+        torch.testing.assert_close(tuned(x), net(x))
+
+    with ThreadPoolExecutor(4) as pool:
+        [*pool.map(serve, range(8, 20))]
+
+
 def test_threads_get_their_own_results_and_leave_no_setting_behind(pair):
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from profiler.errors import summarise
-from profiler.torch_compat import convolutions_allow_tf32
+from profiler.torch_compat import compile_lock, convolutions_allow_tf32
 from profiler.tuning.checks.comparison import WrongResult
 from profiler.tuning.checks.layer_check import LayerCheck
 from profiler.tuning.kernels.card import runs_kernels
@@ -88,7 +88,8 @@ def in_clean_state(work: Callable[[], _Result]) -> _Result:
         return result
 
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    with ThreadPoolExecutor(1) as thread:
+    # Tracing patches torch for the whole process, so only one thread may do it at a time.
+    with compile_lock(), ThreadPoolExecutor(1) as thread:
         return thread.submit(run).result()
 
 

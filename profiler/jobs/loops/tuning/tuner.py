@@ -158,8 +158,7 @@ class Tuner:
             self._team.settle("start", b"%d" % (self._number + steps))
         while not (start := self._team.settled("start")):
             if time.monotonic() - began > 2 * _MAX_ANSWER_S or not self._team.is_whole:
-                steps += _REQUESTS_UNDER_WAY * self.raw.per_call
-            self._team.settle("start", _NONE)
+                self._team.settle("start", _NONE)
             yield
         if not start.isdigit():
             raise GoesOn("its ranks did not start together")
@@ -217,6 +216,8 @@ class Tuner:
 
     def _judge(self) -> str:
         """Compares the steps before and after. Returns why the plan goes, unless it stays."""
+        if failure := self._modules.failure():
+            return failure
         record, raw = self._record, self.raw
         timed = [*self._log.true_times(Use.TIMING).values()]
         seconds = [step.seconds for step in timed]
@@ -228,8 +229,6 @@ class Tuner:
             after_us = 1e6 * fmean(seconds[: len(timed) // raw.period * raw.period])
             record.is_mean = True
         record.before_us, record.after_us = before_us, after_us
-        if failure := self._modules.failure():
-            return failure
         if before_us and before_us > MIN_GAIN * after_us:
             record.outcome = "faster"
             return ""
