@@ -564,6 +564,11 @@ def make_fx(function: Callable[..., Any], tracing_mode: str) -> Callable[..., to
     return tracer(function, tracing_mode=tracing_mode, _allow_non_fake_inputs=True)  # type: ignore[no-any-return]
 
 
+def example_sizes(sizes: Sequence[Any]) -> list[int]:
+    """Returns the values that these sizes have in the call that is traced. It adds no guard."""
+    return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
+
+
 def graph_being_traced() -> torch.fx.Graph | None:
     """Returns the graph that `make_fx` is adding nodes to."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -604,8 +609,11 @@ def with_dynamo(
     may_compile: Callable[[], bool],
     on_error: Callable[[Exception], None],
     quick_guards: bool,
+    any_size: bool,
 ) -> Callable[..., Any]:
-    """Does what torch.compile does, for fixed sizes, and with settings that reach no other call.
+    """Does what torch.compile does, with settings that reach no other call.
+
+    Sizes are fixed, or with `any_size` they are all symbols.
 
     A frame whose guards fail runs uncompiled unless `may_compile`, and so does one whose compiling
     raises. If the input is at fault, the model then raises its own error.
@@ -615,9 +623,12 @@ def with_dynamo(
     """
     from torch._dynamo import config, optimize, trace_rules
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+    from torch.fx.experimental import _config
 
+    shape_config: Any = _config
     settings = {
         "automatic_dynamic_shapes": False,
+        "assume_static_by_default": not any_size,
         "specialize_float": True,
         # These count by code object, so other models of the same class would use them up.
         "recompile_limit": 4096,
@@ -648,6 +659,8 @@ def with_dynamo(
             if may_compile():
                 with compile_lock(), config.patch(settings), ExitStack() as stack:
                     stack.enter_context(warnings.catch_warnings(action="ignore"))
+                    # Two sizes that happen to be equal must not have to stay so.
+                    stack.enter_context(shape_config.patch(use_duck_shape=False))
                     stack.enter_context(_breaking_at_custom_gradients())
                     outermost[:] = [stack] if frame.f_code is function.__code__ else []
                     return convert(frame, *args)

@@ -6,6 +6,8 @@ import msgspec
 
 from profiler.errors import InputError, unknown
 
+ANY_SIZE = "sizes that vary"  # This stands for the inputs of the search between the examples.
+
 _DTYPES, _INEXACT_REWRITES = ("float16", "bfloat16"), ("fft",)
 
 
@@ -48,6 +50,7 @@ class Try(msgspec.Struct, kw_only=True):
     converted_us: float | None = None  # This includes converting from the original layout and back.
     relative_error: float | None = None
     bare_us: float | None = None  # This also leaves out the epilogue, which a compiler would fuse.
+    new_size_us: float | None = None  # Where sizes vary, this is a first call at a new one.
     example: str | None = None  # The inputs, if this try is for a further example.
 
     @property
@@ -114,6 +117,16 @@ class Tuning(msgspec.Struct, kw_only=True):
     left_as_written: list[UntunedLayer] = []
     fallbacks: dict[str, int] = {}  # These count the user's calls that ran in a slower way.
     single_layers: bool = False  # There was no memory for whole calls, so none was timed.
+    # This is the search for the sizes between the examples'. Its times are at a known size, and
+    # its `gain` is at a new one unless there are few sizes.
+    any_size: "Tuning | None" = None
+    original_new_size_us: float | None = None
+    tuned_new_size_us: float | None = None
+
+    @property
+    def searches(self) -> list["Tuning"]:
+        """This search, and those for the further examples and for the sizes between them."""
+        return [self, *self.also, *filter(None, [self.any_size])]
 
     @property
     def used(self) -> list[str]:

@@ -130,6 +130,7 @@ class Plan(_Record, frozen=True, kw_only=True):
     training: bool = False
     method: str = "forward"
     examples: Annotated[tuple[ExamplePlan, ...], msgspec.Meta(min_length=1)]
+    any_size: ExamplePlan | None = None  # This is for sizes that vary, and has no `input_shapes`.
     # Only a script's plan has these. Each of `others` is the plan for a further module.
     module: ModuleKind | None = None
     others: tuple["Plan", ...] = ()
@@ -141,8 +142,8 @@ class Plan(_Record, frozen=True, kw_only=True):
 
     @property
     def changes_nothing(self) -> bool:
-        """Whether the original was the fastest for every example."""
-        return all(example.changes_nothing for example in self.examples)
+        """Whether the original was the fastest for every example, and between them."""
+        return all(it.changes_nothing for it in (*self.examples, self.any_size) if it)
 
     def nearest(self, shapes: Shapes) -> ExamplePlan:
         """Returns what won for inputs of these shapes, or else for the nearest size."""

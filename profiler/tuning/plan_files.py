@@ -28,7 +28,11 @@ def apply(module, /, *inputs, **keywords):
     """Returns a tuned module, which has been prepared and checked for a call like this one."""
     return profiler.with_plan(module, PLAN, *inputs, **keywords)
 '''
-_WORD_ARGUMENTS = {"layout": ("channels_last", "contiguous"), "name": ("float16", "bfloat16")}
+_WORD_ARGUMENTS = {
+    "layout": ("channels_last", "contiguous"),
+    "name": ("float16", "bfloat16"),
+    "loads": ("plain", "tiles"),
+}
 _MAX_ARGUMENT = 4096
 
 
@@ -72,7 +76,7 @@ def _checked(data: Any, name: str) -> Plan:
         raise _damaged(name, str(error)) from None
     if plan.others and not all(it.module and not it.others for it in plan.parts):
         raise _damaged(name, "each of its parts must be for one module")
-    for example in (it for part in plan.parts for it in part.examples):
+    for example in (it for part in plan.parts for it in (*part.examples, part.any_size) if it):
         if example.call_rewrites and "dynamo" not in example.call_rewrites:
             raise _damaged(name, f"{example.call_rewrites[0]} needs dynamo")
         for _, shape, strides in example.output_layouts:
@@ -89,6 +93,11 @@ def _checked(data: Any, name: str) -> Plan:
                     )
                 if not _takes(str(step[0]), step[1:]):
                     raise _damaged(name, f"{step[0]} cannot take {[*step[1:]]}")
+    for part in plan.parts:
+        for site in part.any_size.sites if part.any_size else ():
+            for step in (*site.steps, *site.steps_uncompiled, *site.steps_without_kernels):
+                if not REWRITES[str(step[0])].takes_any_size:
+                    raise _damaged(name, f"{step[0]} does not hold at any size")
     return plan
 
 

@@ -62,6 +62,7 @@ class LayerRewrite:
     includes_bias: bool = False  # The bias needs no pass of its own.
     replaces_convolution: bool = False  # The layer no longer runs one of cuDNN's convolutions.
     generated: bool = False  # It runs one of our own kernels, which need Triton.
+    takes_any_size: bool = False  # The changed layer also computes inputs of other sizes.
     needs_allowing: bool = False  # It is not exact, so `--allow` must name it.
     computes: Pass = Pass.OUTPUT  # The changed layer returns this.
 

@@ -104,7 +104,7 @@ def comparison_grid(result: Comparison) -> Grid:
 
 def tries_grid(tuning: Tuning | None) -> Grid:
     """Returns one row for each try of a search, for all of its examples."""
-    tries = [each for search in (tuning, *tuning.also) for each in search.tries] if tuning else []
+    tries = [each for search in tuning.searches for each in search.tries] if tuning else []
     rows = [[*msgspec.structs.astuple(each)] for each in tries]
     return Grid([*Try.__struct_fields__], rows)
 

@@ -6,7 +6,7 @@ import shlex
 from pathlib import PurePath
 
 from profiler.runs.records import Case, Run
-from profiler.runs.tuning import ScriptTuning, TunedModule
+from profiler.runs.tuning import ANY_SIZE, ScriptTuning, TunedModule
 from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Line, Table
 from profiler.views.tables import Detail
@@ -87,6 +87,7 @@ def _modules_table(modules: list[TunedModule]) -> Table:
         if not module.tuning:
             return "that of its twin"
         way = "single layers, for lack of memory: " if module.tuning.single_layers else ""
+        way += "at any size: " * (module.tuning.inputs == ANY_SIZE)
         return way + (", ".join(module.tuning.used) or "none")
 
     return Table(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 
 from profiler.runs.records import EAGER, Case, case_key
-from profiler.runs.tuning import Allowed, Try, TunedLayer, Tuning
+from profiler.runs.tuning import ANY_SIZE, Allowed, Try, TunedLayer, Tuning
 from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
 from profiler.views.tables import Detail
@@ -27,8 +27,8 @@ def tuning_blocks(
     `gain` is the first example's `measured_gain`. The page then has no second figure from the race.
     """
     blocks: list[Block] = []
-    for search in (tuning, *tuning.also):
-        title = f"{name}, for {search.inputs}" if tuning.also else name
+    for search in tuning.searches:
+        title = f"{name}, for {search.inputs}" if tuning.also or search.inputs == ANY_SIZE else name
         blocks += _example_blocks(
             search, title, detail, summary, gain if search is tuning else None
         )
@@ -51,7 +51,7 @@ def _example_blocks(
         blocks.append(Line(f"In the search it ran at {_over_recipe(tuning)} the recipe's speed."))
     elif tuning.recipe_us and tuning.original_us:
         blocks.append(_side_by_side(tuning, tuning.original_us, tuning.recipe_us))
-    blocks += _step_table(tuning)
+    blocks += _step_table(tuning) + _sizes_table(tuning)
     blocks += [Line(text, "plain") for text in _costs(tuning)]
     purpose = "For training" if tuning.training else "For inference, under no_grad"
     search = f"{purpose}. {len(tuning.tries)} tries took {units.rough_time(tuning.seconds)}."
@@ -98,6 +98,18 @@ def _side_by_side(tuning: Tuning, eager_us: float, recipe_us: float) -> Table:
         ],
         f"The recipe is channels last, {freezing}torch.compile and, on a GPU, a CUDA graph",
     )
+
+
+def _sizes_table(tuning: Tuning) -> list[Block]:
+    if not tuning.original_new_size_us:
+        return []
+    new_us = tuning.original_new_size_us, tuning.tuned_new_size_us
+    columns = [
+        Column("call", ["original", "the best try" if tuning.kept_original else "tuned"], "text"),
+        Column("at a new size", [*map(units.duration, new_us)]),
+        Column("at a known one", [*map(units.duration, (tuning.original_us, tuning.tuned_us))]),
+    ]
+    return [Table(columns, "Near the middle of the examples' sizes")]
 
 
 def _step_table(tuning: Tuning) -> list[Block]:
@@ -163,6 +175,9 @@ def _verdict(tuning: Tuning, gain: float | None) -> str:
         return "the budget ended before a rewrite helped, so the original is kept. Raise the budget"
     if tuning.gain is None:
         return "no rewrite that was tried helps, so the original is kept"
+    if tuning.inputs == ANY_SIZE:
+        won = f"{tuning.gain:.2f}× as fast as the original"
+        return "no rewrite that holds at any size helps" if tuning.kept_original else won
     times = f"{units.duration(tuning.original_us)} → {units.duration(tuning.tuned_us)}"
     race = f"{times} in turns, noise {units.percent(tuning.noise)}"
     if tuning.kept_original:
@@ -176,12 +191,13 @@ def _costs(tuning: Tuning) -> list[str]:
     if tuning.kept_original or tuning.single_layers:
         return []
     memory = " → ".join(map(units.size, [tuning.original_memory_bytes, tuning.tuned_memory_bytes]))
+    memory = f"Peak memory {memory}. " if tuning.inputs != ANY_SIZE else ""
     against = "the original" if tuning.reference in (None, "original") else tuning.reference
     lines = (
-        [f"Peak memory {memory}."]
+        [memory.strip()] * bool(memory)
         if tuning.relative_error is None
         else [
-            f"Peak memory {memory}. Relative error {tuning.relative_error:.2g} against {against}, "
+            f"{memory}Relative error {tuning.relative_error:.2g} against {against}, "
             f"on {'the example and ' if tuning.inputs else ''}fresh inputs."
         ]
     )

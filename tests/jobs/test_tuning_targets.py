@@ -83,6 +83,15 @@ def test_a_call_inside_a_model_is_no_target_while_other_threads_serve():
     assert [call.module for call in calls_in(step)] == [net]
 
 
+def test_a_module_whose_sizes_vary_gets_one_plan_for_them_all():
+    net = convolutions().eval().requires_grad_(False)
+    modules = searched(lambda: [net(torch.ones(2, 3, 8, size)) for size in (12, 30, 9, 20)])
+    [row] = modules.rows()
+    assert {it.input_shapes[0][-1] for it in modules.plan.examples} == {9, 30}
+    assert (row.tuning.inputs, bool(modules.plan.any_size)) == ("sizes that vary", True)
+    assert is_rewritten(net, torch.ones(2, 3, 8, 77))
+
+
 def test_twins_share_a_search_and_a_small_module_gets_none():
     first, second, small = convolutions(), convolutions(), nn.Conv2d(3, 1, 1)
     modules = searched(lambda: (first(X), second(X), small(X[:1, :, :1, :1])))

@@ -195,6 +195,11 @@ class CallCheck:
             self._state.restore()
 
 
+def wider_dtypes(dtypes: Iterable[torch.dtype]) -> list[torch.dtype]:
+    """Returns the next wider dtype. Only that shows how much of a difference is mere rounding."""
+    return [torch.float32 if any(it.itemsize == 2 for it in dtypes) else torch.float64]
+
+
 def settle_model(example: Workload, first_call: Callable[[], object]) -> None:
     """Makes the model's first call, and undoes its changes unless they are one-time setup."""
     other = replace(example, inputs=map_tensors(fresh_values, tuple(example.inputs)), pass_=None)

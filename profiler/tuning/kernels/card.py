@@ -14,6 +14,7 @@ class Card(NamedTuple):
 
     multiprocessors: int = 132
     shared_bytes: int = 228 * 1024  # Each multiprocessor has this much shared memory.
+    has_descriptors: bool = True  # From Hopper on, a card copies tiles of a tensor by itself.
 
 
 def runs_kernels(device: torch.device) -> bool:
@@ -28,4 +29,5 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card()
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
+    sizes = properties.multi_processor_count, properties.shared_memory_per_multiprocessor
+    return Card(*sizes, has_descriptors=properties.major >= 9)

@@ -22,7 +22,7 @@ from profiler.tuning.layer import Layer, restride
 from profiler.tuning.rewrite import require
 
 # The kernels index in 32 bits, and count up to twice as many lanes as the output has elements.
-_MAX_KERNEL_ELEMENTS = 2**30 - 2**20
+MAX_KERNEL_ELEMENTS = 2**30 - 2**20
 
 MIN_DOT_SIZE = 16
 
@@ -67,6 +67,14 @@ class KernelCall:
 
     def __call__(self, layer: Layer, x: Tensor, residual: Tensor | None) -> Tensor:
         """Computes the whole layer."""
+        if torch.compiler.is_exporting():  # A package runs where our op is not defined.
+            launch, result = self.launch, _empty_output(x, *self.op_arguments)
+            x = restride(x, tuple(launch.input_strides))
+            residual = None if residual is None else restride(residual, result.stride())
+            arguments = x, layer.weight, layer.bias, residual, result, launch.input_shape[0]
+            constants = {k: v for k, v in launch.constants.items() if k != "enable_fp_fusion"}
+            torch.library.wrap_triton(self.kernel)[(launch.programs,)](*arguments, **constants)
+            return result
         y: Tensor = self.op(x, layer.weight, layer.bias, residual, *self.op_arguments)
         return y
 
@@ -81,10 +89,15 @@ def require_plain_convolution(layer: Layer, may_be_transposed: bool = False) -> 
     """Raises `NotExact` for a layer that no generated kernel can compute."""
     require(len(layer.stride) <= 2, "a 1-d or 2-d convolution")
     require(may_be_transposed or not layer.transposed, "a convolution that is not transposed")
+    require_kernel_dtype(layer)
+    sizes = prod(layer.input_shape), prod(layer.output_shape)
+    require(min(sizes) > 0 and max(sizes) <= MAX_KERNEL_ELEMENTS, "tensors that 32 bits can index")
+
+
+def require_kernel_dtype(layer: Layer) -> None:
+    """Raises `NotExact` for a layer whose numbers, or whose norm, no generated kernel has."""
     require(not layer.norm, "no batch norm")
     require(layer.weight.dtype in (torch.float32, torch.float16, torch.bfloat16), "16 or 32 bits")
-    sizes = prod(layer.input_shape), prod(layer.output_shape)
-    require(min(sizes) > 0 and max(sizes) <= _MAX_KERNEL_ELEMENTS, "tensors that 32 bits can index")
 
 
 def dot_precision() -> str:

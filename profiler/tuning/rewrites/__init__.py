@@ -15,6 +15,7 @@ _FILES = [
     "banded",
     "depthwise",
     "pointwise",
+    "general",
     "fft",
     "matmul",
     "overlap_add",

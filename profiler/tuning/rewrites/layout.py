@@ -53,7 +53,9 @@ def _hangs_in_channels_last(layer: Layer) -> bool:
     return weight.is_cpu and weight.itemsize == 2 and narrow_depthwise and weight.size(-1) >= 15
 
 
-@layer_rewrite(candidates=_channels_last_candidates, unsafe_for=_hangs_in_channels_last)
+@layer_rewrite(
+    candidates=_channels_last_candidates, unsafe_for=_hangs_in_channels_last, takes_any_size=True
+)
 def channels_last(layer: Layer) -> Layer:
     """Stores the input, the weight and the output with their channels last."""
     if len(layer.input_shape) == 3:
@@ -75,7 +77,7 @@ def _contiguous_candidates(layer: Layer) -> Iterator[Candidate]:
     yield Candidate(((contiguous,),), Priority.LAST_RESORT)
 
 
-@layer_rewrite(candidates=_contiguous_candidates)
+@layer_rewrite(candidates=_contiguous_candidates, takes_any_size=True)
 def contiguous(layer: Layer) -> Layer:
     """Stores the input, the weight and the output with their channels first."""
     return _transform_all_tensors(layer, TensorTransform(to_contiguous, unchanged))

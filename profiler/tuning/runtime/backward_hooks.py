@@ -1,7 +1,7 @@
 """Makes the backward pass of a compiled graph behave as that of its separate ops would."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,23 +14,31 @@ from profiler.torch_compat import (
     is_plain_backward,
     running_autograd_node,
 )
-from profiler.tuning.runtime.recomputing import Placement, Recomputation
+from profiler.tuning.runtime.recomputing import Placement, Recomputation, WrittenGraph
 
 Gradients = Sequence[Tensor | None]
 _Outputs = dict[int, dict[int, Placement | None]]  # These are positions, by a node's `output_nr`.
 
 
-def hook_backward_pass(
+def with_backward_hooks(fn: Callable[..., Any], written: WrittenGraph) -> Callable[..., Any]:
+    """Returns a function that calls a compiled graph, and hooks the `grad_fn` of its outputs."""
+
+    def run(*inputs: Any) -> Any:
+        recomputation = Recomputation(written, inputs)
+        outputs = fn(*inputs)
+        _hook(inputs, outputs, written.inputs_of_outputs, recomputation)
+        return outputs
+
+    return run
+
+
+def _hook(
     inputs: Sequence[Any],
     outputs: Sequence[Any],
     inputs_of_outputs: Sequence[set[int]],
     recomputation: Recomputation,
 ) -> None:
-    """Registers hooks on the `grad_fn` of one call's outputs.
-
-    For each output, `inputs_of_outputs` has the positions of the inputs that it is computed from.
-    """
-    input_bases = {id(base_of(x)) for x in inputs}
+    input_bases = {id(base_of(x)) for x in inputs if isinstance(x, Tensor)}
     nodes: dict[Any, _Outputs] = defaultdict(lambda: defaultdict(dict))
     for at, y in enumerate(outputs):
         if isinstance(y, Tensor) and y.grad_fn and id(base_of(y)) not in input_bases:
@@ -38,7 +46,7 @@ def hook_backward_pass(
             result = base_of(y) if base_of(y).grad_fn else y
             nodes[result.grad_fn][result.output_nr][at] = Placement.of(y, result)
     # An input is named by its gradient edge, or a leaf by its `id`.
-    sources = [(x.grad_fn, x.output_nr) if x.grad_fn else id(x) for x in inputs]
+    sources = [(x.grad_fn, x.output_nr) if getattr(x, "grad_fn", None) else id(x) for x in inputs]
     for node, by_number in nodes.items():
         hooks = _Hooks(sources, by_number, inputs_of_outputs, recomputation)
         allow_retaining(node)

@@ -17,13 +17,12 @@ MAX_NEW_SHAPES = 16  # Each new size compiles and checks its kernels.
 _MAX_KNOWN_CALLS = 10_000
 
 
-class _ByPasses(torch.autograd.Function):
+class ByPasses(torch.autograd.Function):
     """It saves what torch's convolution saves, so that a checkpoint can recompute it with that."""
 
     @staticmethod
-    def forward(
-        ctx: Any, planned: "PlannedConvolution", x: Tensor, weight: Tensor, *bias: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, planned: Any, x: Tensor, weight: Tensor, *bias: Tensor) -> Any:
+        """`planned` has a `layer`, its `output`, and any `gradients` that are rewritten."""
         ctx.planned = planned
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
@@ -31,6 +30,7 @@ class _ByPasses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Leaves to torch each gradient that has no rewrites."""
         if grad is None:  # DistributedDataParallel sends this for an output that no loss used.
             return (None,) * len(ctx.needs_input_grad)
         (x, weight), layer = ctx.saved_tensors, ctx.planned.layer
@@ -64,7 +64,7 @@ class PlannedConvolution:
         operands = x, weight, *([] if bias is None else [bias])
         if not torch.is_grad_enabled():
             return self.output(*operands)
-        y: Tensor = _ByPasses.apply(self, *operands)
+        y: Tensor = ByPasses.apply(self, *operands)
         return y
 
 

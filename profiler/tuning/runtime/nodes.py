@@ -3,13 +3,17 @@
 The functions are for Dynamo's graphs, unless their docstrings speak of ATen.
 """
 
+import re
 from operator import getitem
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from profiler.torch_compat import base_of, op_schema, tree_leaves
+
+# These ops draw their numbers in the order of their first operand's memory.
+DRAWS_BY_LAYOUT = re.compile(r"\w*dropout_?|rand\w*_like|bernoulli|poisson|rrelu|gumbel_softmax")
 
 
 def op_name(node: Node) -> str:
@@ -66,3 +70,14 @@ def is_channels_last(node: Node) -> bool:
     """Returns whether this node of an ATen graph is a dense tensor with its channels innermost."""
     value = node.meta["val"]
     return bool(value.dim() > 1 and value.movedim(1, -1).is_contiguous())
+
+
+def copy_of_graph(source: GraphModule) -> GraphModule:
+    """Copies the nodes, with their example values, of a graph and of the graphs inside it."""
+    graph = Graph()
+    graph.output(graph.graph_copy(source.graph, {}))
+    copy = GraphModule(source, graph)
+    for name, child in copy.named_children():
+        if isinstance(child, GraphModule):
+            setattr(copy, name, copy_of_graph(child))
+    return copy

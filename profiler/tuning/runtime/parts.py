@@ -43,6 +43,11 @@ def compile_in_parts(
     return whole.forward
 
 
+def needs_cutting(graph: GraphModule) -> bool:
+    """Returns whether it has several parts. Those are compiled only at their first calls."""
+    return any(_assign_parts(_outputs_read_by_nodes(graph.graph)).values())
+
+
 def _differentiable_outputs(graph: Graph) -> tuple[_Outputs, set[Node]]:
     """Returns the outputs that can get a gradient, and the nodes that they are computed from."""
     dependencies, outputs, nodes = dependencies_in(graph), _Outputs(), set[Node]()

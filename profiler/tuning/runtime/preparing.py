@@ -1,9 +1,10 @@
 """Compiles, checks and captures a plan ahead of the user's first call."""
 
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,8 +12,8 @@ import msgspec
 import torch
 
 from profiler.errors import InputError
-from profiler.torch_compat import ConvolutionModule
-from profiler.tuning.checks.call_check import CallCheck, settle_model
+from profiler.torch_compat import ConvolutionModule, map_tensors
+from profiler.tuning.checks.call_check import CallCheck, settle_model, wider_dtypes
 from profiler.tuning.checks.comparison import WrongResult
 from profiler.tuning.copies import (
     copy_of_inputs,
@@ -30,6 +31,7 @@ from profiler.tuning.runtime.in_place import (
 )
 from profiler.tuning.runtime.program import Program
 from profiler.tuning.runtime.runner import FIRST_CALLS, Runner
+from profiler.tuning.sizes import with_shape
 from profiler.tuning.snapshot import Snapshot, named_weights
 from profiler.tuning.survey import Survey, survey
 from profiler.workload.building import tensors_in
@@ -62,6 +64,40 @@ def prepare(tuned: Any, runner: Runner, may_fail: bool = False) -> None:
                 without_outside_hooks(untuned(tuned)),
             ):
                 _first_calls(tuned, runner, program, example)
+    if runner.plan.any_size and not runner.plan.any_size.changes_nothing:
+        with torch.set_grad_enabled(runner.plan.training), without_outside_hooks(untuned(tuned)):
+            _prepare_any_size(tuned, runner, may_fail)
+
+
+def _prepare_any_size(tuned: Any, runner: Runner, may_fail: bool) -> None:
+    """Compiles for a batch of 1 and for larger ones, as far as no example's plan serves those."""
+    shapes = [it.input_shapes for it in runner.plan.examples]
+    batches = {shape[0] for each in shapes for shape in each[-1:] if shape}
+    others_vary = len({tuple(sorted(shape[1:] for shape in each)) for each in shapes}) > 1
+    for example in sorted(runner.examples, key=shapes_of)[-1:]:
+        first = next((x.size(0) for x in tensors_in(example.inputs) if x.dim()), 1)
+        wanted = {first} if len(batches) < 2 else {max(first, 2)}
+        if len(batches) > 1 and (others_vary or 1 not in batches):
+            wanted.add(1)
+        for batch in wanted:
+            inputs = map_tensors(partial(_with_batch, first, batch), tuple(example.inputs))
+            ignored = [RuntimeError] if may_fail or batch != first else []
+            with at_any_size(runner), suppress(*ignored):
+                _first_calls(tuned, runner, runner.any_size, replace(example, inputs=inputs))
+
+
+def _with_batch(old: int, new: int, x: torch.Tensor) -> torch.Tensor:
+    return with_shape(x, [new, *x.shape[1:]]) if x.shape[:1] == (old,) else x
+
+
+@contextmanager
+def at_any_size(runner: Runner) -> Iterator[None]:
+    """Sends even an example's calls to the plan for sizes that vary."""
+    runner.only_any_size = True
+    try:
+        yield
+    finally:
+        runner.only_any_size = False
 
 
 def _first_calls(tuned: Any, runner: Runner, program: Program, example: Workload) -> None:
@@ -70,7 +106,8 @@ def _first_calls(tuned: Any, runner: Runner, program: Program, example: Workload
         return call_of(callable_for(fn, runner), replace(example, inputs=inputs, pass_=None))()
 
     def start_afresh() -> None:
-        runner.use(program)
+        if program is not runner.any_size:
+            runner.use(program)
         program.tracer.compiling_calls = 0
 
     plain = sharing_state(tuned)
@@ -102,31 +139,36 @@ def checked_runner(model: Any, runner: Runner, example: Workload, device: torch.
         _require_layers(own, found.layers)
         lowered = [it[1] for site in own.sites for it in site.steps if it[0] == "lower_precision"]
         dtypes = found.dtypes | {getattr(torch, str(name)) for name in lowered}
-        # Only a wider reference shows how much of a difference is the model's own rounding.
-        wider = [torch.float32 if any(it.itemsize == 2 for it in dtypes) else torch.float64]
-        check = CallCheck(example, Snapshot(example.fn), device, dtypes, wider)
+        check = CallCheck(example, Snapshot(example.fn), device, dtypes, wider_dtypes(dtypes))
         while True:
             others = [it for it in plan.examples if it.input_shapes != shapes]
             runner = Runner(
                 msgspec.structs.replace(plan, examples=(own, *others)), runner.interface
             )
+            is_compiled = bool(own.call_rewrites or (plan.any_size and plan.any_size.call_rewrites))
             try:
-                if check.why_blind and own.call_rewrites:
+                if check.why_blind and is_compiled:
                     raise WrongResult(f"nothing could be checked, since {check.why_blind}")
-                check.error(callable_for(attach(sharing_state(copy), runner), runner))
+                check.error(tuned := callable_for(attach(sharing_state(copy), runner), runner))
+                if plan.any_size:
+                    with at_any_size(runner):
+                        check.error(tuned)
                 runner.programs[shapes].release_graphs()
                 runner.examples = [without_model(example)]
                 return runner
             except WrongResult as wrong:
-                if not own.call_rewrites:
+                if not is_compiled:
                     raise InputError(f"The plan changes the result: {wrong}. Tune again.") from None
                 warnings.warn(f"The tuned model runs uncompiled: {wrong}.", stacklevel=4)
                 own = msgspec.structs.replace(own, call_rewrites=())
+                if plan.any_size:
+                    any_size = msgspec.structs.replace(plan.any_size, call_rewrites=())
+                    plan = msgspec.structs.replace(plan, any_size=any_size)
 
 
 def require_weights(model: Any, plan: Plan) -> None:
     """Raises InputError if no weight of the model could be one of the plan's."""
-    planned = {it for example in plan.examples for it in _rewritten(example)}
+    planned = {it for each in (*plan.examples, plan.any_size) if each for it in _rewritten(each)}
     modules = [module for root in modules_of(model) for module in root.modules()]
     layers = [it for it in modules if isinstance(it, ConvolutionModule)]
     kinds = {

@@ -15,6 +15,8 @@ from profiler.torch_compat import TensorChanged, has_global_hooks, never_compile
 from profiler.tuning.copies import outside_hooks
 from profiler.tuning.layer import restride
 from profiler.tuning.plan import ExamplePlan
+from profiler.tuning.runtime.any_size import AnySizeConvolutions
+from profiler.tuning.runtime.any_size_pass import compile_for_any_size
 from profiler.tuning.runtime.convolutions import PlannedConvolutions
 from profiler.tuning.runtime.cuda_graphs import Graphed
 from profiler.tuning.runtime.regions import Function, Region
@@ -36,7 +38,8 @@ def _enter(function: Any, instead: Any, module: Any, args: Any, keywords: Any) -
 class Tracer:
     """What Dynamo has made of a model. The programs of one search share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, any_size: bool = False) -> None:
+        self._any_size = any_size
         self.regions: list[Region] = []
         self.runs = Counter[Region]()
         self.compiling_calls = 0
@@ -51,7 +54,7 @@ class Tracer:
         state.program, state.module, state.compiles, state.refusal = program, module, False, ""
         try:
             # A training step's host time is hidden behind the card's.
-            self._compiled = self._compiled or self._entry(quick_guards=not program.training)
+            self._compiled = self._compiled or self._entry(not (program.training or self._any_size))
             return self._compiled(function, self._uncompiled, module, *call)
         except TensorChanged:
             self._compiled = self._entry(quick_guards=False)
@@ -72,9 +75,13 @@ class Tracer:
         entry = FunctionType(
             _enter.__code__.replace(), {"__builtins__": vars(builtins), "torch": torch}
         )
-        return with_dynamo(entry, self._backend, self._may_compile, self._refuse, quick_guards)
+        return with_dynamo(
+            entry, self._backend, self._may_compile, self._refuse, quick_guards, self._any_size
+        )
 
-    def _backend(self, graph: GraphModule, _: object) -> Function:
+    def _backend(self, graph: GraphModule, examples: Sequence[Any]) -> Function:
+        if self._any_size:
+            return compile_for_any_size(graph, examples, self._call.program)
         self.regions.append(region := Region(graph, lambda: self._call.program))
 
         def run(*inputs: Any) -> Any:
@@ -107,17 +114,26 @@ class Tracer:
 
 
 class Program:
-    """One example's plan, and what has been built from it. It serves any copy of the model."""
+    """One example's plan, and what has been built from it. It serves any copy of the model.
+
+    With `any_size`, the plan is for the sizes that are no example's.
+    """
 
     def __init__(
-        self, plan: ExamplePlan, training: bool, fall_back: OnFallback, tracer: Tracer | None = None
+        self,
+        plan: ExamplePlan,
+        training: bool,
+        fall_back: OnFallback,
+        tracer: Tracer | None = None,
+        any_size: bool = False,
     ) -> None:
         self.plan, self.training, self.on_fallback = plan, training, fall_back
-        self.tracer = tracer or Tracer()
+        self.tracer = tracer or Tracer(any_size)
         self.may_capture = False
         self.built: dict[object, Function] = {}
         self.graphed: list[Graphed] = []
-        self._convolutions = PlannedConvolutions(plan, in_graph=False)
+        kind = AnySizeConvolutions if any_size else PlannedConvolutions
+        self._convolutions = kind(plan, in_graph=False)
 
     def __call__(
         self, function: Function, module: Any, args: Sequence[Any], keywords: Mapping[str, Any]

@@ -14,7 +14,8 @@ from torch.fx import GraphModule, Node
 
 from profiler.torch_compat import base_of, version_of
 from profiler.tuning.layer import restride
-from profiler.tuning.runtime.nodes import bases_changed_by, example_of, name_of
+from profiler.tuning.runtime.dependencies import dependencies_in
+from profiler.tuning.runtime.nodes import bases_changed_by, example_of, example_tensors_of, name_of
 
 
 class WrittenGraph:
@@ -31,8 +32,14 @@ class WrittenGraph:
         self.overwritten = [
             at
             for at, node in enumerate(inputs)
-            if id(base_of(example_of(node))) in changed and at not in self.statistics
+            if any(id(base_of(x)) in changed for x in example_tensors_of(node))
+            and at not in self.statistics
         ]
+        # It would be a further output of the compiled graph, which cannot be recomputed.
+        self.changes_an_activation = any(
+            not example_of(inputs[at]).is_leaf for at in self.overwritten
+        )
+        self.inputs_of_outputs = dependencies_in(graph.graph).inputs_of_outputs()
 
 
 class Placement(NamedTuple):
@@ -57,7 +64,9 @@ class Recomputation:
         self._graph, self._inputs = graph, inputs
         self._before = {at: inputs[at].detach().clone() for at in graph.overwritten}
         self._versions = [*map(_version, inputs)]
-        self._device = next((x.device for x in inputs if x.is_cuda), torch.device("cpu"))
+        self._device = next(
+            (x.device for x in inputs if getattr(x, "is_cuda", False)), torch.device("cpu")
+        )
         kind = self._device.type
         self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._cpu_state, self._card_state = torch.get_rng_state(), None
@@ -82,7 +91,7 @@ class Recomputation:
                 if (grad := grads[number]) is not None
                 for pair in _shared_out(grad, placements, results)
             ]
-        wanted = {at: x for at, x in enumerate(stand_ins) if x.requires_grad}
+        wanted = {at: x for at, x in enumerate(stand_ins) if getattr(x, "requires_grad", False)}
         found = torch.autograd.grad(
             [y for y, _ in pairs],
             [*wanted.values()],
@@ -92,8 +101,10 @@ class Recomputation:
         )
         return {at: grad for at, grad in zip(wanted, found, strict=True) if grad is not None}
 
-    def _stand_in(self, at: int, x: Tensor) -> Tensor:
+    def _stand_in(self, at: int, x: Any) -> Any:
         """A stand-in keeps the gradient from the input's hooks, and any write from the input."""
+        if not isinstance(x, Tensor):  # It is a size.
+            return x
         if at in self._before:
             (copy := x.clone()).data.copy_(self._before[at])
             return copy
@@ -116,14 +127,14 @@ class Recomputation:
             yield
 
 
-def _version(x: Tensor) -> int:
+def _version(x: object) -> int:
     """A tensor that was made under `inference_mode` has no counter."""
-    return 0 if x.is_inference() else int(version_of(x))
+    return int(version_of(x)) if isinstance(x, Tensor) and not x.is_inference() else 0
 
 
 def _is_statistic(node: Node) -> bool:
     """A norm updates its statistics and its count of batches, but no result depends on those."""
-    return not example_of(node).requires_grad and all(
+    return not getattr(example_of(node), "requires_grad", True) and all(
         (name_of(user) in ("batch_norm", "instance_norm") and node in user.args[1:3])
         or (name_of(user) == "add_" and not user.users and user.args[0] is node)
         for user in node.users

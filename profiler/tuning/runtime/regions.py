@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, map_arg
+from torch.fx import GraphModule, map_arg
 
 from profiler.errors import summarise
 from profiler.torch_compat import (
@@ -27,16 +27,21 @@ from profiler.torch_compat import (
 from profiler.tuning.plan import ExamplePlan
 from profiler.tuning.rewrite import Pass
 from profiler.tuning.runtime.autotuning import may_autotune, with_cudnn_benchmark
-from profiler.tuning.runtime.backward_hooks import hook_backward_pass
+from profiler.tuning.runtime.backward_hooks import with_backward_hooks
 from profiler.tuning.runtime.choosing import usable_steps
 from profiler.tuning.runtime.convolutions import PlannedConvolutions
 from profiler.tuning.runtime.cuda_graphs import Graphed
-from profiler.tuning.runtime.dependencies import dependencies_in
 from profiler.tuning.runtime.inference_pass import RewrittenGraph
 from profiler.tuning.runtime.matching import zeros_like
-from profiler.tuning.runtime.nodes import example_of, example_tensors_of, name_of, op_name
+from profiler.tuning.runtime.nodes import (
+    copy_of_graph,
+    example_of,
+    example_tensors_of,
+    name_of,
+    op_name,
+)
 from profiler.tuning.runtime.parts import compile_in_parts
-from profiler.tuning.runtime.recomputing import Recomputation, WrittenGraph
+from profiler.tuning.runtime.recomputing import WrittenGraph
 from profiler.tuning.runtime.training_pass import compile_step_graph
 from profiler.tuning.sites import CONVOLUTION_FUNCTIONS, ConvolutionCall
 
@@ -81,7 +86,7 @@ class Region:
         # Dynamo has no guard for this flag, which is built into the generated kernels.
         setting, key = self._setting(), (self, convolutions_allow_tf32())
         if key not in setting.built:
-            with _building():
+            with building():
                 setting.built[key] = setting.built.get(key) or self._build(setting, inputs)
         return setting.built[key](*inputs)
 
@@ -117,7 +122,7 @@ class Region:
         try:
             if needs_gradient:
                 compiler = partial(self._compile_step, setting, iter(range(len(ops))))
-                return compile_in_parts(_copy_of(self._graph), [*inputs], compiler)
+                return compile_in_parts(copy_of_graph(self._graph), [*inputs], compiler)
             with torch.inference_mode(False), torch.no_grad():
                 return self._build_inference(setting, inputs)
         except (torch.AcceleratorError, Unusable, Warning):
@@ -159,7 +164,7 @@ class Region:
                 fn = RewrittenGraph(self.aten_graph, steps_for, inputs)
                 if compiles:
                     with self._compiling(setting):
-                        fn.compile(inputs, **_inductor_settings())
+                        fn.compile(inputs, **inductor_settings())
             self.compiled[key] = fn
         rewritten: Function = self.compiled[key]
         return rewritten
@@ -167,29 +172,17 @@ class Region:
     def _compile_step(
         self, setting: Setting, numbers: Iterator[int], part: GraphModule, examples: list[Tensor]
     ) -> Function:
-        inputs_of_outputs = dependencies_in(part.graph).inputs_of_outputs()
-        key, written = (
-            (setting.plan.sites, next(numbers), convolutions_allow_tf32()),
-            WrittenGraph(part),
-        )
-        # An activation that it writes to would be a further output, which cannot be recomputed.
-        if key not in self.compiled and not any(examples[at].grad_fn for at in written.overwritten):
+        key = setting.plan.sites, next(numbers), convolutions_allow_tf32()
+        written = WrittenGraph(part)
+        if key not in self.compiled and not written.changes_an_activation:
             convolutions = PlannedConvolutions(setting.plan, in_graph=True)
-            with _building(), self._compiling(setting):
-                settings = _inductor_settings()
-                fn = compile_step_graph(_copy_of(part), examples, convolutions, **settings)
+            with building(), self._compiling(setting):
+                settings = inductor_settings()
+                fn = compile_step_graph(copy_of_graph(part), examples, convolutions, **settings)
                 self.compiled[key] = fn
         if key not in self.compiled:
             return partial(setting.uncompiled, part.forward)
-        fn = _graphed(setting, self.compiled[key], part, examples)
-
-        def run(*inputs: Any) -> Any:
-            recomputation = Recomputation(written, inputs)
-            outputs = fn(*inputs)
-            hook_backward_pass(inputs, outputs, inputs_of_outputs, recomputation)
-            return outputs
-
-        return run
+        return with_backward_hooks(_graphed(setting, self.compiled[key], part, examples), written)
 
     @contextmanager
     def _compiling(self, setting: Setting) -> Iterator[None]:
@@ -205,7 +198,7 @@ class Region:
 
 
 @contextmanager
-def _building() -> Iterator[None]:
+def building() -> Iterator[None]:
     """Keeps the compilers' settings, warnings and random numbers from the user's program."""
     cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with (
@@ -222,7 +215,7 @@ def _inference_key(plan: ExamplePlan) -> tuple[object, ...]:
     return plan.sites, "inductor" in plan.call_rewrites, convolutions_allow_tf32()
 
 
-def _inductor_settings() -> dict[str, object]:
+def inductor_settings() -> dict[str, object]:
     """The plan brings its own CUDA graphs, and draws the random numbers that eager mode does."""
     fixed = {"freezing": False, "triton.cudagraphs": False, "fallback_random": True}
     return {**fixed, "deterministic": is_deterministic()}
@@ -243,14 +236,3 @@ def _graphed(setting: Setting, fn: Function, graph: GraphModule, inputs: Sequenc
         on_miss(graphed.failure)
     setting.graphed.append(graphed)
     return graphed
-
-
-def _copy_of(source: GraphModule) -> GraphModule:
-    """Copies the nodes, with their example values, of a graph and of the graphs inside it."""
-    graph = Graph()
-    graph.output(graph.graph_copy(source.graph, {}))
-    copy = GraphModule(source, graph)
-    for name, child in copy.named_children():
-        if isinstance(child, GraphModule):
-            setattr(copy, name, _copy_of(child))
-    return copy

@@ -14,13 +14,17 @@ from torch import Tensor
 from profiler.torch_compat import is_being_traced, is_sharded
 from profiler.tuning.copies import modules_of
 from profiler.tuning.plan import Plan, Shapes, sorted_shapes
+from profiler.tuning.runtime.any_size import any_size_plan
 from profiler.tuning.runtime.program import Program
 from profiler.tuning.runtime.regions import Function
 from profiler.workload.building import tensors_in
 from profiler.workload.scenario import Workload
 
 FIRST_CALLS = 3  # A model may set itself up in its first calls, so each of these may capture.
-_MAX_COMPILED_NEW_SHAPES = 8
+
+_EXPORT_DROPS_THE_PLAN = (
+    "an export or a trace does not keep the plan; save a package with tuned.save('model.pt2')"
+)
 
 _thread = local()
 
@@ -40,6 +44,7 @@ class Runner:
         self._uncompiled: dict[object, Program] = {}
         self._first_calls_left: dict[Shapes, int] = {}
         self._last_shapes: Shapes | None = None
+        self.only_any_size = False  # While this is set, even an example runs as any other size.
         self.reset()
 
     def __deepcopy__(self, memo: object) -> "Runner":
@@ -55,6 +60,11 @@ class Runner:
         self.programs.clear()
         self._uncompiled.clear()
         self._warned = set[str]()
+        self._has_served = self._sizes_vary = False
+        plan = any_size_plan(self.plan)
+        self.any_size = Program(plan, self.plan.training, self.fall_back, any_size=True)
+        plan = msgspec.structs.replace(plan, call_rewrites=())
+        self._any_size_uncompiled = Program(plan, self.plan.training, self.fall_back, any_size=True)
         for example in self.plan.examples:
             self.use(Program(example, self.plan.training, self.fall_back))
 
@@ -63,7 +73,7 @@ class Runner:
         self.reset()
         self.examples = []
 
-    def adopt(self, programs: Iterable[Program]) -> None:
+    def adopt(self, programs: Iterable[Program], any_size: Program | None) -> None:
         """Starts afresh with these programs of a search, and frees what its other tries built."""
         self.programs.clear()
         self.reset()
@@ -71,6 +81,8 @@ class Runner:
         for program in programs:
             program.tracer.release(keep=program.plan)
             self.use(program)
+        if any_size:
+            self.any_size, any_size.on_fallback = any_size, self.fall_back
 
     def use(self, program: Program) -> None:
         """Gives one example's calls to a program. The next few of them may capture CUDA graphs."""
@@ -83,11 +95,14 @@ class Runner:
     ) -> Any:
         """Returns `function(module, *args, **keywords)`."""
         if is_being_traced():
-            self.fall_back("as written", "a tracer or a transform needs every op", warn=False)
+            if torch.compiler.is_exporting() or torch.jit.is_tracing():
+                self.fall_back("as written", _EXPORT_DROPS_THE_PLAN)
+            else:
+                self.fall_back("as written", "a tracer or a transform needs every op", warn=False)
             return function(module, *args, **keywords)
         tensors = tensors_in([*args, *keywords.values()])
         shapes = sorted_shapes(() if x.is_nested else x.shape for x in tensors)
-        program = self.programs.get(shapes) or self._for_new_shapes(shapes)
+        program = self.any_size if self.only_any_size else self._program_for(shapes)
         self._last_shapes, is_nested = shapes, getattr(_thread, "is_inside", False)
         _thread.is_inside = True
         try:
@@ -123,16 +138,31 @@ class Runner:
         self.fall_back("uncompiled", "the call needs gradients; use torch.no_grad() for inference")
         return True
 
-    def _for_new_shapes(self, shapes: Shapes) -> Program:
-        """Shapes that come twice in a row are compiled. Others get the layers' rewrites alone."""
-        nearest = self.plan.nearest(shapes)
+    def _program_for(self, shapes: Shapes) -> Program:
+        if program := self.programs.get(shapes):
+            self._has_served = True
+            return program
         if self.plan.training:
             self._make_room()
-        has_room = len(self.programs) < len(self.plan.examples) + _MAX_COMPILED_NEW_SHAPES
-        if nearest.call_rewrites and shapes == self._last_shapes and has_room:
+        if self.plan.any_size:
+            # Dynamo treats a size of 1 apart, and only a batch of 1 has been compiled ahead.
+            usual = max(_ones_in(it.input_shapes) for it in self.plan.examples)
+            return self._any_size_uncompiled if _ones_in(shapes) > usual else self.any_size
+        return self._for_unannounced(shapes)
+
+    def _for_unannounced(self, shapes: Shapes) -> Program:
+        """A lone call of another size, such as an epoch's last, is not worth compiling for."""
+        nearest, last = self.plan.nearest(shapes), self._last_shapes
+        follows_another = last is not None and last not in self.programs
+        if nearest.call_rewrites and shapes == last and not (self._has_served or self._sizes_vary):
+            # The plan was made for other inputs, or for one layer, so these take their place.
             plan = msgspec.structs.replace(nearest.without_cuda_graph(), input_shapes=shapes)
             self.use(Program(plan, self.plan.training, self.fall_back))
+            self._has_served = True
             return self.programs[shapes]
+        if self.any_size.plan.call_rewrites and (follows_another or self._sizes_vary):
+            self._sizes_vary = True
+            return self.any_size
         if nearest.call_rewrites:
             self.fall_back("uncompiled", "its inputs have shapes that it was not tuned for", False)
         if nearest.input_shapes not in self._uncompiled:
@@ -148,3 +178,7 @@ class Runner:
             held = [it.pool_bytes for each in program.graphed for it in each.graphs.values()]
             if held and torch.cuda.mem_get_info()[0] < 2 * sum(held):
                 program.release_graphs()
+
+
+def _ones_in(shapes: Shapes) -> int:
+    return sum(shape[1:].count(1) for shape in shapes)

@@ -1,6 +1,5 @@
 """Compiles a graph from Dynamo for training: in channels last, and with a plan's convolutions."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from profiler.tuning.layer import restride
 from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, to_channels_last
 from profiler.tuning.runtime.aliasing import keep_aliasing
 from profiler.tuning.runtime.convolutions import PlannedConvolution, PlannedConvolutions
-from profiler.tuning.runtime.nodes import example_of, name_of
+from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, example_of, name_of
 from profiler.tuning.sites import (
     CONVOLUTION_FUNCTIONS,
     ConvolutionCall,
@@ -22,9 +21,6 @@ from profiler.tuning.sites import (
     autocast_to,
     split_arguments,
 )
-
-# These ops draw their numbers in the order of their first operand's memory.
-_DRAWS_BY_LAYOUT = re.compile(r"\w*dropout_?|rand\w*_like|bernoulli|poisson|rrelu|gumbel_softmax")
 
 
 def call_in_compiled_step(call: ConvolutionCall) -> ConvolutionCall:
@@ -67,7 +63,7 @@ def _rewrite_node(node: Node, convolutions: PlannedConvolutions) -> bool:
             # In channels last, the same elements may need a copy.
             if not (node.kwargs or isinstance(node.args[-1], torch.dtype)):
                 node.target = "reshape"
-        elif _DRAWS_BY_LAYOUT.fullmatch(name) and node.args:
+        elif DRAWS_BY_LAYOUT.fullmatch(name) and node.args:
             node.update_arg(0, map_arg(node.args[0], partial(_with_traced_strides, fix=_pin)))
     return False
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import torch
 
 from profiler.tuning.kernels.card import runs_kernels
+from profiler.tuning.kernels.general_launch import GeneralCall
 from profiler.tuning.kernels.launch import KernelCall
 from profiler.tuning.kernels.weight_gradient import GradientCall
 from profiler.tuning.layer import Layer
@@ -33,7 +34,8 @@ def compile_side_by_side(layers: Iterable[Layer], limit_s: float) -> None:
         pending = [
             pool.submit(layer.compute.compile, layer.weight.dtype, layer.weight.device)
             for layer in layers
-            if isinstance(layer.compute, KernelCall | GradientCall) and layer.weight.is_cuda
+            if isinstance(layer.compute, KernelCall | GeneralCall | GradientCall)
+            and layer.weight.is_cuda
         ]
         wait(pending, limit_s)
         pool.shutdown(cancel_futures=True)

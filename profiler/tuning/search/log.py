@@ -20,6 +20,7 @@ OnStep = Callable[[str, float | None, list[Try]], None]
 # A search may go this far beyond its budget to finish what it has begun.
 OVERRUN = 1.35
 TRY_LIMIT_S = 20  # One try may take this long, beside its calls.
+COMPILE_LIMIT_S = 900
 _NEGLIGIBLE_S = 0.1
 _BASE_S, _PER_LAYER_S, _MAX_DEFAULT_S = 18, 2, 120
 

@@ -21,7 +21,7 @@ from profiler.tuning.runtime.preparing import shapes_of
 from profiler.tuning.runtime.program import Program, Tracer
 from profiler.tuning.runtime.regions import Unusable
 from profiler.tuning.runtime.runner import Runner
-from profiler.tuning.search.log import SearchLog
+from profiler.tuning.search.log import COMPILE_LIMIT_S, SearchLog
 from profiler.tuning.search.proposals import Choices
 from profiler.tuning.search.race import Side, race
 from profiler.tuning.search.timing import MIN_GAIN, LayerTimer, quick_seconds
@@ -34,7 +34,6 @@ RECIPE = "the recipe"
 
 # Each rewrite of the whole call costs time to start, or memory, so it must gain this much.
 _PENALTIES = {"dynamo": MIN_GAIN, "inductor": MIN_GAIN, "cudnn_benchmark": 1.01, "cuda_graph": 1.01}
-_COMPILE_LIMIT_S = 900
 _CLOSE, _HOPELESS = 1.1, 2
 
 
@@ -79,7 +78,7 @@ class PlanSearch:
             sites=tuple(sites),
             output_layouts=self._layouts,
         )
-        return Program(plan, bool(self._workload.pass_), _refuse, self.tracer)
+        return Program(plan, bool(self._workload.pass_), refuse, self.tracer)
 
     def call(self, program: Program | None, forward_only: bool = False) -> Call:
         """Returns a call of the model, under this program or as it was written."""
@@ -149,7 +148,7 @@ class PlanSearch:
                 record.time_us = 1e6 * quick_seconds(self._log.clock, call, self._device, names)
 
         names = [name, *plan.call_rewrites]
-        limit_s += _COMPILE_LIMIT_S if plan.call_rewrites else 0
+        limit_s += COMPILE_LIMIT_S if plan.call_rewrites else 0
         result = self._log.run_try(None, names, measure, limit_s, fits)
         program.release_graphs()
         if not (result and result.outcome == "slower"):
@@ -237,7 +236,7 @@ class PlanSearch:
 
     def _under(self, program: Program) -> Any:
         self._runner.use(program)
-        program.on_fallback = _refuse
+        program.on_fallback = refuse
         return self._tuned
 
 
@@ -246,7 +245,7 @@ def kept_bytes(program: Program) -> int:
     return sum(it.kept_bytes for each in program.graphed for it in each.graphs.values())
 
 
-def _refuse(how: str, why: str) -> None:
-    """A model may have some graphs that can be captured, and others that cannot."""
+def refuse(how: str, why: str) -> None:
+    """Fails a try that falls back. But a model may have some graphs that cannot be captured."""
     if "CUDA graph" not in how:
         raise Unusable(why)

@@ -19,7 +19,7 @@ from profiler.tuning.search.layer_group import (
 from profiler.tuning.search.plan_search import RECIPE
 from profiler.tuning.search.proposals import CompilerCosts, propose_plans
 from profiler.tuning.search.timing import LayerTimer
-from profiler.tuning.search.tries import CLEAR_GAIN, COMPILED, Tries, saved_us
+from profiler.tuning.search.tries import CLEAR_GAIN, COMPILED, Tries, may_compile, saved_us
 from profiler.tuning.sites import ConvolutionCall
 from profiler.tuning.survey import Survey
 
@@ -32,7 +32,7 @@ def search_inference(tries: Tries, found: Survey, may_trace: bool) -> None:
     """Tries the layers in Dynamo's graphs and those outside, and then plans of each kind."""
     in_graphs = _trace(tries) if may_trace else None
     alone = groups_of_calls(calls_outside(found, in_graphs or []), "{layer}")
-    compiles = may_trace and tries.may_compile() and in_graphs is not None
+    compiles = may_trace and may_compile(tries.log, tries.record) and in_graphs is not None
     groups = [*(in_graphs or []), *alone]
     is_small = len(groups) <= _FEW_LAYERS
     tries.search_layers(groups, compiles, is_last=not is_small)
@@ -86,7 +86,7 @@ def _try_compiled_graphs(tries: Tries, groups: Sequence[LayerGroup], is_small: b
 
 def search_step(tries: Tries, found: Survey, may_trace: bool) -> None:
     """Tries each pass, as it is called and as a compiled step has it, and then whole steps."""
-    compiles = may_trace and tries.may_compile()
+    compiles = may_trace and may_compile(tries.log, tries.record)
     is_small = len(found.sites) <= _FEW_LAYERS
     as_called = groups_of_calls(found.passes, "{name} of {layer}")
 

@@ -138,17 +138,17 @@ class Tries:
                 )
                 self.plans.run_try(name, program, entry.choices, self.check, self.limit_s, fits)
 
-    def may_compile(self) -> bool:
-        """Returns whether the budget has room for that, and otherwise notes one that has."""
-        log, is_given = self.log, bool(self.record.budget_s)
-        if log.compiles_for_free or (is_given and log.has_time(_MIN_COMPILE_S, share=1)):
-            return True
-        enough_s = max(log.budget_s, 3 * (log.elapsed_s + _MIN_COMPILE_S))
-        self.record.notes.append(
-            "The budget has no room for compiling, so torch.compile may be faster. One of about "
-            f"{enough_s:.0f} s has."
-        )
-        return False
+
+def may_compile(log: SearchLog, record: Tuning) -> bool:
+    """Returns whether the budget has room for that, and otherwise notes one that has."""
+    if log.compiles_for_free or (record.budget_s and log.has_time(_MIN_COMPILE_S, share=1)):
+        return True
+    enough_s = max(log.budget_s, 3 * (log.elapsed_s + _MIN_COMPILE_S))
+    record.notes.append(
+        "The budget has no room for compiling, so torch.compile may be faster. One of about "
+        f"{enough_s:.0f} s has."
+    )
+    return False
 
 
 def _key(group: LayerGroup) -> object:

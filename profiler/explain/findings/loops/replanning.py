@@ -49,6 +49,8 @@ def cudnn_replanning(costs: StepCosts) -> Finding | None:
     costs.kernels_are_trials = autotuning
     library = "MIOpen" if costs.evidence.on_rocm else "cuDNN"
     advice = "Pad or crop the inputs to a few fixed shapes."
+    if not costs.evidence.on_rocm:
+        advice += " Or tune for sizes that vary, with `fuseprof run --tune` or --also."
     if autotuning:
         advice += " Or turn cudnn.benchmark off, which makes each new shape much cheaper."
     doing = "times its kernels" if autotuning else "builds new plans"

@@ -48,6 +48,7 @@ class GuestRunner(Runner):
                 tracer = compiled.programs.pop(example.input_shapes).tracer
                 tracer.compiling_calls = 0
                 self.use(Program(example, plan.training, self.fall_back, tracer))
+            self.any_size, compiled.any_size.on_fallback = compiled.any_size, self.fall_back
             compiled.close()
 
     def __call__(
@@ -99,7 +100,8 @@ def checked(call: Call, plan: Plan) -> GuestRunner:
     try:
         if not Rehearsal(call).has_room_for_calls():
             examples = tuple(replace(it, call_rewrites=()) for it in plan.examples)
-            return GuestRunner(replace(plan, examples=examples))
+            any_size = plan.any_size and replace(plan.any_size, call_rewrites=())
+            return GuestRunner(replace(plan, examples=examples, any_size=any_size))
         with own_calls(call):
             runner = checked_runner(call.module, Runner(plan), call.example, call.device)
         return GuestRunner(runner.plan, runner)

@@ -15,6 +15,7 @@ from profiler.tuning.runtime.runner import Runner
 from profiler.tuning.search.examples import plan_from, tune_workload
 from profiler.tuning.search.log import SearchLog
 from profiler.tuning.search.single_layers import tune_single_layers
+from profiler.tuning.sizes import Sizes
 from profiler.workload.building import is_out_of_memory
 
 _MAX_GRAPHS_SHARE = 0.25  # CUDA graphs may keep this share of the free memory for good.
@@ -34,8 +35,18 @@ def search(
             environment = describe_environment(call.device, None, cold=False)
             try:
                 if rehearsal.has_room_for_calls():
+                    varies = bool(
+                        call.smallest and Sizes([call.example.inputs, call.smallest]).varying
+                    )
                     found = tune_workload(
-                        rehearsal.example(), call.device, environment, new_log(), None, budget_s
+                        rehearsal.example(),
+                        call.device,
+                        environment,
+                        new_log(),
+                        None,
+                        budget_s,
+                        [call.smallest] * varies,
+                        only_any_size=varies,
                     )
             except Exception as error:
                 if not is_out_of_memory(error):

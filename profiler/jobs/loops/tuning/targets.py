@@ -1,9 +1,10 @@
 """Picks the modules of a script that are tuned as a whole, and notes how the script calls them."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from profiler.workload.keywords import Keywords
 from profiler.workload.scenario import Workload
 
 _MAIN_SHARE = 0.8  # A part with all the convolutions and this share of the weights is the model.
-_MAX_FORMS = 3  # The inputs of this many different calls of one module are kept.
+_SHAPES_THAT_VARY = 4  # A module that is called with so many shapes is tuned for any size.
 _WRAPPERS = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
 
 
@@ -36,6 +37,8 @@ class Call:
     device: torch.device
     failure: str = ""  # This says why its inputs could not be kept.
     count: int = 1
+    # If its sizes vary, these are the smallest inputs, and `example` has the largest.
+    smallest: Sequence[Any] = ()
 
     @property
     def training(self) -> bool:
@@ -106,31 +109,39 @@ class Targets:
 
 
 class CallLog:
-    """Keeps the inputs of the calls that it is given."""
+    """Keeps the inputs of the largest and the smallest call of each module in each mode."""
 
     def __init__(self) -> None:
-        self._forms: dict[tuple[int, bool, Shapes], Call] = {}
+        self._largest: dict[tuple[int, bool], Call] = {}
+        self._smallest: dict[tuple[int, bool], Call] = {}
+        self._shapes = defaultdict[tuple[int, bool], Counter[Shapes]](Counter)
 
     def add(self, call: Call) -> None:
-        """Counts a call. Of each form, it keeps the one whose inputs need the most gradients."""
-        key = id(call.module), call.training, call.shapes
-        earlier = self._forms.get(key)
-        if earlier and _gradients_wanted(earlier) >= _gradients_wanted(call):
-            earlier.count += 1
-        elif earlier or Counter(it[0] for it in self._forms)[key[0]] < _MAX_FORMS:
-            call.count += earlier.count if earlier else 0
+        """Counts a call. Of equally large ones, it keeps that whose inputs need most gradients."""
+        key, size = (id(call.module), call.training), _elements(call)
+        self._shapes[key][call.shapes] += 1
+        largest, smallest = self._largest.get(key), self._smallest.get(key)
+        rank = size, _gradients_wanted(call)
+        if not largest or rank > (_elements(largest), _gradients_wanted(largest)):
             call.keep_inputs()
-            self._forms[key] = call
+            self._largest[key], self._smallest[key] = call, smallest or call
+        elif smallest and size < _elements(smallest):
+            call.keep_inputs()
+            self._smallest[key] = call
 
     def main_calls(self) -> list[Call]:
-        """Returns the form of each module that has the most work, and forgets the others."""
-        forms = sorted(self._forms.values(), key=lambda it: (it.training, _elements(it)))
-        self._forms = {}
-        return [*{id(it.module): it for it in forms}.values()]
+        """Returns each module's largest call, in training if it has such calls."""
+        for key, call in self._largest.items():
+            call.count, smallest = self._shapes[key].total(), self._smallest[key]
+            if len(self._shapes[key]) >= _SHAPES_THAT_VARY and smallest is not call:
+                call.smallest = smallest.example.inputs
+        calls = sorted(self._largest.values(), key=lambda it: it.training)
+        self._largest, self._smallest = {}, {}
+        return [*{id(it.module): it for it in calls}.values()]
 
 
 def _elements(call: Call) -> int:
-    return call.count * sum(x.numel() for x in tensors_in(call.example.inputs))
+    return sum(map(prod, call.shapes))
 
 
 def _gradients_wanted(call: Call) -> int:

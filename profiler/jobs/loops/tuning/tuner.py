@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from statistics import fmean, median
 
@@ -35,7 +36,9 @@ from profiler.tuning.search.timing import MIN_GAIN
 from profiler.views import units
 
 _ANSWER_S, _MAX_ANSWER_S = 20, 120  # The script pauses this long for the answer, and then goes on.
-_WATCHED_STEPS, _RANKS_LEAD = 2, 4  # A rank's host may be this many steps ahead of another's.
+# Enough steps are watched to see sizes vary, unless they are slow.
+_MIN_WATCHED_STEPS, _WATCHED_STEPS, _WATCHING_S = 2, 12, 3
+_RANKS_LEAD = 4  # A rank's host may be this many steps ahead of another's.
 _REQUESTS_UNDER_WAY = 32  # So many of a server's steps may have begun before the watch does.
 _MEETING_S, _MEETING_STEPS, _MAX_SEARCH_S = 10, 5, 4 * 3600
 _TIMING_S, _MAX_TIMING_S, _MAX_SETTLING_STEPS = 1.5, 15, 30
@@ -153,7 +156,9 @@ class Tuner:
             wish = msgspec.json.decode(file.read_bytes(), type=markers.Wish)
             if wish.key != self.raw.key:
                 raise GoesOn("another process is the one to tune")
-            steps = (self.raw.period or 0) + _WATCHED_STEPS + _RANKS_LEAD * self._team.has_others
+            fitting = int(1e6 * _WATCHING_S / (self.raw.usual.live.mean_step_us or inf))
+            steps = min(max(fitting, _MIN_WATCHED_STEPS), _WATCHED_STEPS)
+            steps += (self.raw.period or 0) + _RANKS_LEAD * self._team.has_others
             steps += _REQUESTS_UNDER_WAY * self.raw.per_call
             self._team.settle("start", b"%d" % (self._number + steps))
         while not (start := self._team.settled("start")):

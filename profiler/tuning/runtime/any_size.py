@@ -1,0 +1,188 @@
+"""Computes convolutions with the rewrites that hold at any size, so that a new size costs nothing.
+
+Nothing here is built or kept for a size, and a size may be one of a compiler's symbols.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import msgspec
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from profiler.torch_compat import autocast_disabled, convolutions_allow_tf32, example_sizes
+from profiler.tuning.layer import Layer, transform_operands
+from profiler.tuning.plan import ExamplePlan, NamedSteps, Plan, SitePlan
+from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, is_generated
+from profiler.tuning.rewrites import REWRITES
+from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, channels_last, to_channels_last
+from profiler.tuning.runtime.choosing import in_clean_state, usable_steps
+from profiler.tuning.runtime.convolutions import ByPasses
+from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, name_of
+from profiler.tuning.sites import (
+    CONVOLUTION_FUNCTIONS,
+    ConvolutionCall,
+    Operand,
+    autocast_to,
+    split_arguments,
+)
+
+_MAX_KNOWN_CALLS = 10_000
+
+
+def any_size_plan(plan: Plan) -> ExamplePlan:
+    """Returns the plan for sizes that are no example's.
+
+    If none was searched for, it is what is left of the examples' plans at any size.
+    """
+    if plan.any_size:
+        return plan.any_size
+    sites = [site for it in plan.examples for site in it.sites if site.pass_ == Pass.OUTPUT]
+    compiles = any("inductor" in it.call_rewrites for it in plan.examples)
+    return ExamplePlan(
+        input_shapes=(),
+        call_rewrites=("dynamo", "inductor") if compiles else (),
+        sites=tuple(map(_at_any_size, sites)),
+    )
+
+
+def _at_any_size(site: SitePlan) -> SitePlan:
+    def kept(steps: NamedSteps) -> NamedSteps:
+        return tuple(step for step in steps if REWRITES[str(step[0])].takes_any_size)
+
+    # Without the rest of its steps, a layer would only pay for its conversions.
+    is_whole = kept(site.steps_uncompiled) == site.steps_uncompiled
+    return msgspec.structs.replace(
+        site,
+        steps=kept(site.steps),
+        steps_uncompiled=site.steps_uncompiled if is_whole else (),
+        steps_without_kernels=kept(site.steps_without_kernels),
+    )
+
+
+@dataclass
+class _Kernel:
+    """Gives `ByPasses` a kernel's output, and leaves both gradients to torch."""
+
+    layer: Layer
+    gradients: dict[Pass, object] = field(default_factory=dict)
+
+    def output(self, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+        return self.layer.with_tensors([weight, *bias])(x)
+
+
+@dataclass
+class AnySizeConvolution:
+    """One kind of call. Its result has the layout that torch's own convolution would give it."""
+
+    layer: Layer
+    steps: Steps
+    is_channels_last: bool
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Computes the convolution, with a backward pass."""
+        x, weight, bias = autocast_to(self.layer.weight.dtype, x, weight, bias)
+        with autocast_disabled():
+            layer = apply_steps(replace(self.layer, weight=weight, bias=bias), self.steps)
+            [x] = transform_operands(layer, [x])
+            if is_generated(self.steps) and torch.is_grad_enabled():
+                y: Tensor = ByPasses.apply(_Kernel(layer), x, *layer.tensors)
+            else:
+                y = layer(x)
+        for transform in reversed(layer.output_transforms):
+            y = transform.inverse(y, *transform.args)
+        return to_channels_last(y) if self.is_channels_last else y.contiguous()
+
+
+class AnySizeConvolutions:
+    """Finds each call's steps, and checks them at the first size that it meets.
+
+    `in_graph` says that Inductor gets them, which then leaves out the conversions between layers.
+    There, a training step is in channels last unless the plan says otherwise.
+    """
+
+    def __init__(self, plan: ExamplePlan, in_graph: bool, training: bool = False) -> None:
+        self._plan, self._in_graph, self._prefers_last = plan, in_graph, in_graph and training
+        self._known: dict[object, AnySizeConvolution | None] = {}
+
+    def __bool__(self) -> bool:
+        return any(site.steps_uncompiled for site in self._plan.sites)
+
+    def find(self, call: ConvolutionCall) -> AnySizeConvolution | None:
+        """Returns None for a convolution that stays as it was written."""
+        shape, strides = call.x
+        if len(shape) != len(call.weight.shape) or 0 in shape:
+            return None
+        layout = strides[1] == 1, strides[-1] == 1
+        key = call._replace(x=Operand((shape[1],), layout)), convolutions_allow_tf32()
+        if key not in self._known:
+            is_capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            if is_capturing or len(self._known) > _MAX_KNOWN_CALLS:
+                return None
+            try:
+                self._known[key] = in_clean_state(lambda: self._build(call))
+            except RuntimeError:  # The call may be wrong at this size, and torch will say why.
+                return None
+        return self._known[key]
+
+    def _build(self, call: ConvolutionCall) -> AnySizeConvolution | None:
+        if not (site := call.site()):
+            return None
+        steps = usable_steps(self._plan, site.layer, Pass.OUTPUT, self._in_graph)
+        if not steps and self._prefers_last and len(site.layer.stride) > 1:
+            steps = exact_steps(site.layer, [(channels_last,)])
+        asks_for_last = any(map(_has_channels_last, (call.x, call.weight)))
+        is_last = asks_for_last and site.y.strides[1] == 1
+        return AnySizeConvolution(site.layer, steps, is_last) if steps else None
+
+
+def _has_channels_last(operand: Operand) -> bool:
+    shape, strides = operand
+    return len(shape) in CHANNELS_LAST_FORMATS and strides[1] == 1 and strides[-1] != 1
+
+
+def replace_convolutions(graph: GraphModule, convolutions: AnySizeConvolutions) -> None:
+    """Changes a graph from Dynamo or from `torch.export`, whose sizes may be symbols."""
+    for part in graph.modules():
+        if isinstance(part, GraphModule):  # A checkpoint's ops are in a graph of their own.
+            for node in [*part.graph.nodes]:
+                if node.op == "call_function" and node.target in CONVOLUTION_FUNCTIONS:
+                    _replace(node, convolutions)
+                elif DRAWS_BY_LAYOUT.fullmatch(name_of(node)) and node.all_input_nodes:
+                    with part.graph.inserting_before(node):
+                        operand = node.all_input_nodes[0]
+                        node.replace_input_with(operand, part.graph.call_function(_pin, (operand,)))
+            part.recompile()
+
+
+def _replace(node: Node, convolutions: AnySizeConvolutions) -> None:
+    x, weight, bias, settings, named = split_arguments(*node.args, **node.kwargs)
+    if {*node.all_input_nodes} - {x, weight, bias}:  # Its padding is computed from a size.
+        return
+    function, dtype, device = node.target, _value(node).dtype, _value(node).device
+    like = [None if it is None else _like(_value(it)) for it in (x, weight, bias)]
+    call = ConvolutionCall.of(function, *like, *settings, **named)
+    if found := convolutions.find(call._replace(dtype=dtype, device=device)):
+        node.target, node.args, node.kwargs = _as_function(found), (x, weight, bias), {}
+
+
+def _value(node: Node) -> Tensor:
+    value: Tensor = node.meta["example_value" if "example_value" in node.meta else "val"]
+    return value
+
+
+def _like(x: Tensor) -> Tensor:
+    return torch.empty_strided(example_sizes(x.shape), example_sizes(x.stride()), device="meta")
+
+
+def _as_function(found: AnySizeConvolution) -> Callable[..., Tensor]:
+    def any_size_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return found(x, weight, bias)
+
+    return any_size_convolution
+
+
+def _pin(x: Tensor) -> Tensor:
+    """On a GPU, Inductor stores a tensor in any order, unless it is read through `as_strided`."""
+    return x.as_strided(x.shape, x.stride()) if isinstance(x, Tensor) and x.is_cuda else x

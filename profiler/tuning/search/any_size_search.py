@@ -1,0 +1,276 @@
+"""Tunes for the sizes between the examples'. It counts what a library spends on each new size."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from profiler.errors import summarise
+from profiler.runs.tuning import Try, Tuning
+from profiler.tuning.checks.call_check import CallCheck, wider_dtypes
+from profiler.tuning.checks.layer_check import LayerCheck
+from profiler.tuning.copies import copy_of_inputs
+from profiler.tuning.layer import call_with_conversions, restride, transform_operands
+from profiler.tuning.plan import CallRewrite, ExamplePlan, SitePlan
+from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, is_generated, step_names
+from profiler.tuning.rewrites.general import general_steps
+from profiler.tuning.rewrites.layout import channels_last
+from profiler.tuning.runtime.choosing import check_steps
+from profiler.tuning.runtime.in_place import attach, sharing_state
+from profiler.tuning.runtime.preparing import at_any_size
+from profiler.tuning.runtime.program import Program
+from profiler.tuning.runtime.regions import Unusable
+from profiler.tuning.runtime.runner import Runner
+from profiler.tuning.search.generated import compile_side_by_side, tries_generated_kernels
+from profiler.tuning.search.layer_group import LayerGroup, groups_of_calls, host_cost_us
+from profiler.tuning.search.log import COMPILE_LIMIT_S, TRY_LIMIT_S, SearchLog, default_budget_s
+from profiler.tuning.search.plan_search import RECIPE, refuse
+from profiler.tuning.search.timing import MIN_GAIN, LayerTimer, quick_seconds
+from profiler.tuning.search.tries import may_compile
+from profiler.tuning.sizes import Sizes, with_shape
+from profiler.tuning.snapshot import Snapshot
+from profiler.tuning.survey import survey
+from profiler.workload.passes import Call, call_of
+from profiler.workload.scenario import Workload
+
+NEW_SIZE = "at a new size"  # The name of such a timing ends with this.
+
+_FEW_SIZES = 128  # A program soon knows each of so few sizes, so a new one's cost does not count.
+_STEPS = (1, 2, 4, 8, 16, 32, 64)  # A model may need its sizes to be multiples of one of these.
+_NEW_SIZES_OF_A_LAYER, _NEW_SIZES_OF_A_CALL = 3, 5
+_LAYER_SHARE = 0.6
+
+
+class AnySizeSearch:
+    """`why_uncompiled` rules out every plan that needs Dynamo."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        sizes: Sizes,
+        device: torch.device,
+        log: SearchLog,
+        record: Tuning,
+        runner: Runner,
+        why_uncompiled: str,
+    ) -> None:
+        self._workload, self._sizes, self._device, self._log = workload, sizes, device, log
+        self._record, self._runner, self._why_uncompiled = record, runner, why_uncompiled
+        self._state, self._tuned = Snapshot(workload.fn), attach(sharing_state(workload.fn), runner)
+        self._counts_new_sizes = sizes.count > _FEW_SIZES
+        self._indices, self._growths = count(), count(1)
+        log.compiles_for_free = device.type == "cuda" and not record.budget_s
+
+    def run(self) -> Program | None:
+        """Completes the record, and returns the winner unless the original is kept."""
+        try:
+            self._step = self._smallest_step()
+            with at_any_size(self._runner):
+                return self._search()
+        except Unusable as error:
+            self._record.notes.append(f"Nothing was tried, since {error}.")
+            return None
+        finally:
+            self._state.restore()
+
+    def _search(self) -> Program | None:
+        log, record = self._log, self._record
+        self._known = self._unseen()
+        found = survey(self._known)
+        log.budget_s = record.budget_s or log.elapsed_s + default_budget_s(len(found.sites), False)
+        log.announce("timing the original at new sizes")
+        original = Try(layer=None, rewrites=[])
+        self._time(original, lambda workload: self._call(None, workload))
+        record.original_us, record.original_new_size_us = original.time_us, original.new_size_us
+        log.require_time(5e-6 * (original.time_us or 0), "checking the call")
+        with log.clock.turn():
+            wider = wider_dtypes(found.dtypes)
+            self._check = CallCheck(self._known, self._state, self._device, found.dtypes, wider)
+        if why := self._why_uncompiled or self._check.why_blind:
+            record.notes.append(f"No plan was compiled, since {why}.")
+        compiles = not why and may_compile(log, record)
+        outputs = {key: calls for key, calls in found.passes.items() if key[1] == Pass.OUTPUT}
+        groups = groups_of_calls(outputs, "{layer}")
+        self._search_layers(groups)
+
+        alone = {it: self._best(it, converts=True) for it in groups}
+        joined = {it: self._best(it, converts=False) for it in groups}
+        recipe = {it: self._layout_of(it) for it in groups}
+        plans = [("each layer by itself", alone, False)] if any(alone.values()) else []
+        if compiles:
+            plans += [("layers chosen for the compiler", joined, True)] * (joined != recipe)
+            plans.append((RECIPE, recipe, True))
+        entries = []
+        for name, choices, is_compiled in plans:
+            sites = [it.site_plan(choices[it], alone[it], self._layout_of(it)) for it in groups]
+            if tried := self._try_plan(name, sites, is_compiled):
+                entries.append((*tried, choices))
+        if not entries:
+            return None
+        program, best, choices = min(entries, key=lambda it: self._cost_us(it[1]))
+        record.tuned_us, record.tuned_new_size_us = best.time_us, best.new_size_us
+        record.gain = self._cost_us(original) / self._cost_us(best)
+        if record.gain <= MIN_GAIN:
+            return None
+        best.outcome, record.kept_original = "won", False
+        record.rewrites, record.relative_error = [*program.plan.call_rewrites], best.relative_error
+        record.reference = self._check.reference_name
+        record.layers = [it.mark_winner(steps) for it, steps in choices.items()]
+        return program
+
+    def _smallest_step(self) -> int:
+        """Returns the finest spacing of sizes that the model takes."""
+        for step in _STEPS:
+            try:
+                for index in (0, 1):
+                    inputs = self._sizes.between(index, step)
+                    self._call(None, replace(self._workload, inputs=inputs, pass_=None))()
+                self._indices = count(2)
+                return step
+            except (torch.AcceleratorError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                why = summarise(error)
+        raise Unusable(f"the model takes no size between the examples': {why}")
+
+    def _unseen(self) -> Workload:
+        """Returns the call at a size that nothing has run at. No size of it is 1."""
+        while True:
+            inputs = self._sizes.between(next(self._indices), self._step)
+            if not self._sizes.is_special(inputs):
+                return replace(self._workload, inputs=inputs)
+
+    def _call(self, program: Program | None, workload: Workload) -> Call:
+        self._state.restore()
+        workload = replace(workload, inputs=copy_of_inputs(workload.inputs))
+        if program:
+            self._runner.any_size = program
+        return call_of(self._tuned if program else workload.fn, workload)
+
+    def _cost_us(self, result: Try) -> float:
+        return (result.new_size_us if self._counts_new_sizes else result.time_us) or 0
+
+    def _time(self, result: Try, call_for: Callable[[Workload], Call]) -> None:
+        """Times a call at the known size, and adds what first calls at new sizes take longer."""
+        (call := call_for(self._known))()
+        result.time_us = 1e6 * quick_seconds(self._log.clock, call, self._device, result.rewrites)
+        calls = (call_for(self._unseen()) for _ in range(self._tries_of(_NEW_SIZES_OF_A_CALL)))
+        result.new_size_us = result.time_us + self._first_call_cost_us(calls, result.rewrites)
+
+    def _tries_of(self, most: int) -> int:
+        """Among few sizes, new ones would soon be far larger than any example."""
+        return most if self._counts_new_sizes else 1
+
+    def _first_call_cost_us(self, calls: Iterator[Call], name: Sequence[str]) -> float:
+        clock, costs_s = self._log.clock, []
+        with clock.turn():
+            for call in calls:
+                first_s = clock.seconds(call, 1, self._device, [*name, NEW_SIZE])
+                costs_s.append(first_s - clock.seconds(call, 1, self._device, name))
+        return 1e6 * max(median(costs_s), 0)
+
+    def _layout_of(self, group: LayerGroup) -> Steps:
+        """Torch has no such layout for a 1-d layer."""
+        return exact_steps(group.layer, [(channels_last,)]) if len(group.layer.stride) > 1 else ()
+
+    def _search_layers(self, groups: Sequence[LayerGroup]) -> None:
+        log, with_kernels = self._log, tries_generated_kernels(self._device)
+        kernels = {it: general_steps(it.layer) if with_kernels else [] for it in groups}
+        with log.compiling():
+            layers = (it.rewritten(steps) for it in groups for steps in kernels[it])
+            compile_side_by_side(layers, log.budget_s / 2)
+        options = {
+            it: [(), exact_steps(it.layer, [(channels_last,)]), *kernels[it]] for it in groups
+        }
+        # Each layer gets its first kernel before any gets a second one.
+        for ranks in (slice(3), slice(3, None)):
+            for group in groups:
+                wanted = dict.fromkeys(options[group][ranks])
+                if wanted and log.has_time(0, _LAYER_SHARE):
+                    self._try_layer(group, [*wanted])
+                else:
+                    log.untried += len(wanted)
+
+    def _try_layer(self, group: LayerGroup, candidates: Sequence[Steps]) -> None:
+        check = LayerCheck(group.layer, Pass.OUTPUT)
+        for steps in candidates:
+            measure = partial(self._time_layer, group, check, steps)
+            with self._log.clock.turn():
+                result = self._log.run_try(
+                    group.name, step_names(steps), measure, TRY_LIMIT_S, True
+                )
+            if result and result.outcome == "slower":
+                group.results[steps] = result
+
+    @torch.no_grad()
+    def _time_layer(self, group: LayerGroup, check: LayerCheck, steps: Steps, result: Try) -> None:
+        result.relative_error = min(check_steps(check, Pass.OUTPUT, steps), 1e9)
+        layer, timer = apply_steps(check.layer, steps), LayerTimer(self._log.clock, self._device)
+        x = check.operands()[0]
+        x = x if 0 in group.site.x.strides else restride(x, group.site.x.strides)
+
+        def bare(x: Tensor) -> Call:
+            return partial(layer, *transform_operands(layer, [x]))
+
+        def converted() -> Tensor:
+            return restride(call_with_conversions(layer, [x]), group.site.y.strides)
+
+        result.time_us = timer(bare(x), result.rewrites)
+        result.converted_us = timer(converted, result.rewrites) if steps else result.time_us
+        if self._counts_new_sizes:
+            shapes = (
+                [*x.shape[:-1], x.size(-1) + next(self._growths) % 61 + 1]
+                for _ in range(_NEW_SIZES_OF_A_LAYER)
+            )
+            calls = (bare(with_shape(x, shape)) for shape in shapes)
+            result.new_size_us = result.time_us + self._first_call_cost_us(calls, result.rewrites)
+
+    def _best(self, group: LayerGroup, converts: bool) -> Steps:
+        """Layers of one kind share their first call at each size, so that counts once."""
+
+        def cost_us(steps: Steps) -> float:
+            result = group.results[steps]
+            time_us = (result.converted_us if converts else result.time_us) or 0
+            planning_us = result.new_size_us - (result.time_us or 0) if result.new_size_us else 0
+            host_us = host_cost_us(self._device) * bool(converts and steps)
+            return (group.count * (time_us + host_us) + planning_us) * MIN_GAIN ** len(steps)
+
+        # Under the compiler, a layer that keeps its layout makes its neighbours convert theirs.
+        usual = () if converts else self._layout_of(group)
+        options = [it for it in group.results if converts or it == usual or is_generated(it)]
+        return min(options, key=cost_us, default=usual)
+
+    def _try_plan(
+        self, name: str, sites: Sequence[SitePlan], is_compiled: bool
+    ) -> tuple[Program, Try] | None:
+        rewrites: tuple[CallRewrite, ...] = ("dynamo", "inductor") if is_compiled else ()
+        plan = ExamplePlan(input_shapes=(), call_rewrites=rewrites, sites=tuple(sites))
+        program = Program(plan, bool(self._workload.pass_), refuse, any_size=True)
+
+        def measure(result: Try) -> None:
+            with self._log.compiling():
+                for _ in range(2):  # A model's first call may differ from the later ones.
+                    self._call(program, self._known)()
+            compiling_calls = program.tracer.compiling_calls
+            with self._log.clock.turn():
+                result.relative_error = self._check.error(self._tuned)
+                self._check_another_size(program)
+                self._time(result, partial(self._call, program))
+            if program.tracer.compiling_calls > compiling_calls + 1:
+                raise Unusable("it is compiled again for new sizes")
+
+        fits = self._log.compiles_for_free or self._log.has_time(0, share=1)
+        result = self._log.run_try(None, [name, *rewrites], measure, COMPILE_LIMIT_S, fits)
+        return (program, result) if result and result.outcome == "slower" else None
+
+    def _check_another_size(self, program: Program) -> None:
+        """A plan that has the known size compiled in would be wrong at any other."""
+        other = self._unseen()
+        dtypes = survey(other).dtypes
+        check = CallCheck(other, self._state, self._device, dtypes, wider_dtypes(dtypes))
+        self._runner.any_size = program
+        check.error(self._tuned)

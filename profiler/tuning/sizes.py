@@ -1,0 +1,80 @@
+"""Makes inputs of other sizes than the examples', along the dimensions in which those differ."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from profiler.torch_compat import map_tensors, tree_leaves
+from profiler.tuning.layer import restride
+from profiler.workload.building import is_channels_last
+
+Inputs = Sequence[Any]
+Dimension = tuple[int, ...]  # This has its size in each example.
+
+
+class Sizes:
+    """The dimensions that vary. Those with the same size in every example go together."""
+
+    def __init__(self, examples: Sequence[Inputs]) -> None:
+        self._examples = examples
+        tensors = [[x for x in tree_leaves(tuple(it)) if isinstance(x, Tensor)] for it in examples]
+        ranks = {tuple(x.dim() for x in each) for each in tensors}
+        self._tensors: list[list[Dimension]] = []
+        if len(ranks) == 1:
+            shapes = ([x.shape for x in same] for same in zip(*tensors, strict=True))
+            self._tensors = [[*zip(*each, strict=True)] for each in shapes]
+        every = (it for tensor in self._tensors for it in tensor)
+        self.varying = [*dict.fromkeys(it for it in every if min(it) < max(it))]
+        totals = [sum(x.numel() for x in each) for each in tensors]
+        self._largest = totals.index(max(totals))
+
+    @property
+    def count(self) -> int:
+        """How many sizes lie between the examples'."""
+        return prod(max(it) - min(it) + 1 for it in self.varying)
+
+    def between(self, index: int, step: int) -> Inputs:
+        """Returns inputs near the middle of the range, so many steps from the smallest sizes.
+
+        Each index gives other sizes. Where the range has none left, they lie just beyond it.
+        """
+
+        def size(dimension: Dimension) -> int:
+            middle = (max(dimension) - min(dimension)) // (2 * step)
+            reach = (index + 1) // 2 * (1 if index % 2 else -1)
+            return min(dimension) + step * (middle + reach if index <= 2 * middle else index)
+
+        return self.resized({it: size(it) for it in self.varying})
+
+    def is_special(self, inputs: Inputs) -> bool:
+        """Returns whether these inputs have an example's sizes, or 1 for a size that varies."""
+        shapes = [x.shape for x in tree_leaves(tuple(inputs)) if isinstance(x, Tensor)]
+        pairs = [
+            pair
+            for each in zip(shapes, self._tensors, strict=True)
+            for pair in zip(*each, strict=True)
+        ]
+        is_example = any(all(n == it[at] for n, it in pairs) for at in range(len(self._examples)))
+        return is_example or any(n == 1 and it in self.varying for n, it in pairs)
+
+    def resized(self, sizes: dict[Dimension, int]) -> Inputs:
+        """Returns the largest example, cut or repeated to these sizes."""
+        shapes = ([sizes.get(it, it[self._largest]) for it in each] for each in self._tensors)
+        resized: Inputs = map_tensors(
+            lambda x: with_shape(x, next(shapes)), tuple(self._examples[self._largest])
+        )
+        return resized
+
+
+def with_shape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Cuts or repeats a tensor. Its values stay in their range, and it keeps its layout."""
+    y = x.detach().clone()
+    for axis, size in enumerate(shape):
+        if size != x.size(axis):
+            y = y.index_select(axis, torch.arange(size, device=x.device) % x.size(axis))
+    if y.shape != x.shape and is_channels_last(x):
+        y = restride(y, y.movedim(1, -1).contiguous().movedim(-1, 1).stride())
+    return y.requires_grad_(x.requires_grad)

@@ -1,0 +1,155 @@
+"""The kernel whose sizes are arguments, against torch in float64."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from profiler.tuning.kernels.general_launch import launch_general_into
+from profiler.tuning.kernels.launch import dense_strides
+from profiler.tuning.rewrites.general import general_kernel
+from tests.support import environment
+from tests.tuning.test_kernels import (
+    DEVICE,
+    EPILOGUES,
+    TOLERANCES,
+    exact,
+    exact_in_tf32,
+    guarded,
+    make_layer,
+    offsets,
+    small_layer,
+)
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
+
+
+@st.composite
+def layers_and_shapes(draw, with_tiles):
+    """Returns a layer, and inputs from its smallest size to one that crosses a tile's edge."""
+
+    def each(least, most):
+        return [draw(st.integers(least, most)) for _ in range(rank)]
+
+    torch.manual_seed(draw(st.integers(0, 99)))
+    rank, groups = draw(st.integers(1, 3)), draw(st.integers(1, 2))
+    dtype, transposed = draw(st.sampled_from([*TOLERANCES])), draw(st.booleans())
+    inputs = draw(st.sampled_from([16, 48] if with_tiles else [1, 3, 16, 20, 40]))
+    outputs, most = draw(st.sampled_from([1, 5, 17])), 2 if rank == 3 else 3
+    taps, dilation = each(1, most + (rank == 1) * 2), each(1, most)
+    stride = each(1, most if transposed or not with_tiles else 1)
+    spans = [d * (k - 1) + 1 for k, d in zip(taps, dilation, strict=True)]
+    padding = [draw(st.integers(0, (it - 1) // 2 if transposed else it)) for it in spans]
+    least = [1 if transposed else max(s - 2 * p, 1) for s, p in zip(spans, padding, strict=True)]
+    extra = [*each(0, 3)[1:], draw(st.integers(0, [70, 19, 4][rank - 1]))]
+    sizes = [least, [a + b for a, b in zip(least, extra, strict=True)]]
+    shapes = [(draw(st.integers(1, 2)), groups * inputs, *it) for it in sizes]
+    sides = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
+    weight = exact_in_tf32((*sides, *taps))
+    layer = make_layer(
+        shapes[0],
+        (weight / 2 ** ((weight.numel() // outputs).bit_length() // 2)).to(DEVICE, dtype),
+        stride,
+        padding,
+        dilation,
+        groups,
+        output_padding=[draw(st.integers(0, it - 1)) for it in stride] if transposed else None,
+        bias=torch.randn(groups * outputs).to(DEVICE, dtype) if draw(st.booleans()) else None,
+        has_residual=draw(st.booleans()),
+        activation=draw(st.sampled_from(EPILOGUES)),
+    )
+    return layer, shapes
+
+
+def assert_right_and_in_bounds(layer, rewritten, shape, offset):
+    """A read out of bounds spoils the output, even times zero. A write spoils the guard."""
+
+    def last(values):
+        return guarded(values.to(layer.weight), dense_strides(values.shape, True), offset)
+
+    launch, (x, _) = rewritten.compute.launch, last(exact_in_tf32(shape))
+    y, buffer = last(torch.full(launch.output_shape(x), 777.0))
+    residual = last(torch.randn(y.shape))[0] if layer.has_residual else None
+    bias = None if layer.bias is None else guarded(layer.bias, [1], offset)[0]
+    buffer.nan_to_num_(-777)
+    launch_general_into(y, launch, x, last(layer.weight)[0], bias, residual)
+    tolerances = {"rtol": TOLERANCES[y.dtype], "atol": TOLERANCES[torch.float32]}
+    torch.testing.assert_close(y.double(), exact(layer, x, residual), **tolerances)
+    y.fill_(-777)
+    assert (buffer == -777).all()
+
+
+@pytest.mark.parametrize("loads", ["plain", "tiles"])
+@settings(max_examples=10)
+@given(data=st.data(), offset=offsets)
+def test_one_kernel_is_right_at_any_size(loads, data, offset):
+    layer, shapes = data.draw(layers_and_shapes(loads == "tiles"))
+    rewritten = general_kernel(layer, 64, 16, loads)
+    for shape in shapes:
+        assert_right_and_in_bounds(layer, rewritten, shape, offset)
+    assert len(rewritten.compute.launch.binaries) <= 2  # These are for the two alignments.
+
+
+def test_its_op_takes_any_strides_and_leaves_wrong_and_huge_inputs_to_torch(monkeypatch):
+    layer = small_layer(2)
+    layer = replace(layer, weight=layer.weight.bfloat16().float())
+    rewritten = general_kernel(layer, 64, 16, "tiles")
+    x = exact_in_tf32((3, 4, 20, 7)).to(DEVICE)[:, :, 1:19:2]
+    torch.testing.assert_close(rewritten(x).double(), exact(layer, x), rtol=0, atol=2e-5)
+    assert rewritten(x[:0]).shape == (0, 4, 9, 7)
+    with pytest.raises(RuntimeError, match="to have 4 channels"):
+        rewritten(x[:, :2])
+    monkeypatch.setattr("profiler.tuning.kernels.general_launch.MAX_KERNEL_ELEMENTS", 99)
+    monkeypatch.setattr("profiler.tuning.kernels.general_launch.launch_general_into", None)
+    torch.testing.assert_close(rewritten(x).double(), exact(layer, x), rtol=0, atol=2e-5)
+
+
+COMPILING = """
+import torch, triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from profiler.tuning.kernels import general_launch
+from profiler.tuning.kernels.card import Card
+from profiler.tuning.layer import Layer
+
+# Each card has its multiprocessor's shared memory, of which a program gets all but 1 kB.
+for capability, kilobytes, transposed, dtype, instruction in [
+    (80, 164, False, "fp32", "mma.sync"),
+    (89, 100, True, "fp16", "mma.sync"),
+    (90, 228, True, "bf16", "cp.async.bulk.tensor"),
+    (100, 228, False, "fp16", "tcgen05.mma"),
+    (120, 100, False, "bf16", "cp.async.bulk.tensor"),
+]:
+    general_launch.card_of = lambda _: Card(1, kilobytes << 10, capability >= 90)
+    kind = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[dtype]
+    shape, weight = (2, 128, 64, 64), torch.ones(128, 128, 3, 3, dtype=kind)
+    stride = [1 + transposed] * 2
+    layer = Layer(shape, shape, weight, None, stride, [1, 1], [1, 1], [0, 0], transposed, 1)
+    launch = general_launch.as_general_product(layer, 128, 128, True).compute.launch
+    constants = {k: v for k, v in launch.constants.items() if k.isupper()}
+    options = {k: v for k, v in launch.constants.items() if k.islower()}
+    block = ", ".join(str(constants[f"BLOCK_{it}"]) for it in "HWK")
+    tiles = f"tensordesc<{dtype}[1, 1, {block}]>" if launch.has_descriptor else "constexpr"
+    types = [f"*{dtype}"] * 5 + [tiles] + ["i32"] * 7 + ["constexpr"] * len(constants)
+    constants |= {} if launch.has_descriptor else {"x_tiles": None}
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(5)}
+    kernel = general_launch.kernel
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, aligned)
+    binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    assert instruction in binary.asm["ptx"] and "st.global.v4" in binary.asm["ptx"], capability
+    assert binary.metadata.shared <= kilobytes - 1 << 10, (capability, binary.metadata.shared)
+"""
+
+
+def test_its_largest_blocks_compile_for_each_card_and_fit_its_shared_memory():
+    variables = environment(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(Path("cache").resolve()))
+    done = subprocess.run(
+        [sys.executable, "-c", COMPILING], env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
