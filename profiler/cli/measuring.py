@@ -23,8 +23,8 @@ from profiler.cli.output import complain, remark, stderr
 from profiler.cli.runs import print_run
 from profiler.errors import InputError
 from profiler.runs.classic import layout_for
-from profiler.runs.folder import RUN_FILE, find_run, is_abandoned, load_run
-from profiler.runs.records import Job, Params, Settings, stored_source
+from profiler.runs.folder import RUN_FILE, find_run, is_abandoned, load_run, replace_file
+from profiler.runs.records import Job, Params, Run, Settings, stored_source
 from profiler.runs.tuning import Allowed
 from profiler.views import units
 from profiler.views.progress import progress
@@ -165,6 +165,12 @@ def _measure(job: Job, resume: Path | None, measuring: Measuring, showing: Showi
     def check_parameters(sets: list[Params]) -> None:
         if showing.format == "classic":
             layout_for(sets[0])
+        if measuring.package and (
+            any(it != sets[0] for it in sets) or sets[0].get("pass", "forward") != "forward"
+        ):
+            raise InputError(
+                "--package is for one case of inference. Leave out lists and --backward."
+            )
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with progress(stderr) as on_progress:
@@ -189,6 +195,21 @@ def _measure(job: Job, resume: Path | None, measuring: Measuring, showing: Showi
         first = f"{failed[0].variant}: {failed[0].reason}"
         complain("error", f"{len(failed)} of {len(run.cases)} cases failed. {first}.")
         raise typer.Exit(1)
+    if measuring.package:
+        _hand_over_package(run, stored.folder, measuring.package)
+
+
+def _hand_over_package(run: Run, folder: Path, target: Path) -> None:
+    searches = [case.tuning for case in run.cases if case.tuning]
+    if not (name := next((it.package for it in searches if it.package), None)):
+        why = next((it.why_no_package for it in searches if it.why_no_package), None)
+        complain("error", why or "There is no package, since nothing was tuned.")
+        raise typer.Exit(1)
+    try:
+        replace_file(target, (folder / name).read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. It is in {folder}.") from None
+    remark(f"The package is {target}")
 
 
 def _job_to_resume(path: Path, given: Job, out: Path | None) -> tuple[Path, Job]:

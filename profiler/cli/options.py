@@ -83,6 +83,12 @@ class Measuring:
         list[str] | None,
         typer.Option(metavar="SHAPE…", help="With --tune, also tune for these inputs. Repeatable."),
     ] = None
+    package: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.pt2", help="With --tune, write a package that needs only torch."
+        ),
+    ] = None
     max_time: Annotated[
         float | None,
         typer.Option(
@@ -120,10 +126,16 @@ class Measuring:
         """Checks the options that a run records, and returns them."""
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise unknown("device", self.device, ["auto", "cpu", "cuda", "cuda:N"])
-        for name in ("allow", "budget", "also"):
+        for name in ("allow", "budget", "also", "package"):
             if getattr(self, name) is not None and not self.tune:
                 raise InputError(f"--{name} is for tuning. Add --tune.")
         also = tuple(" ".join(map(str, parse_inputs(text))) for text in self.also or ())
+        if self.package and not (
+            self.package.suffix == ".pt2" and self.package.resolve().parent.is_dir()
+        ):
+            raise InputError(
+                f"--package takes a .pt2 file in a folder that exists, not {self.package}."
+            )
         check_seconds("--max-time", self.max_time)
         check_seconds("--timeout", self.timeout)
         check_seconds("--budget", self.budget)
@@ -138,6 +150,7 @@ class Measuring:
             graph=graph,
             recompile=self.recompile,
             tune=self.tune,
+            package=bool(self.package),
             allow=Allowed.of(*self.allow or ()).text,
             budget=self.budget,
             processes=self.processes,

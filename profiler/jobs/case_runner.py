@@ -153,6 +153,9 @@ class CaseRunner:
             budget_s=self._settings.budget,
             file_name=request.emitted_name,
             also=self._settings.also or (),
+            # Under --allow, the package is that of the variant that may use it.
+            packages=self._settings.package
+            and request.variant == [*self._settings.tuned_variants][-1],
         )
 
 

@@ -54,6 +54,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     processes: int | None = None
     also: tuple[str, ...] | None = None
     counters: bool = False
+    package: bool = False
 
     @property
     def tuned_variants(self) -> dict[str, str | None]:

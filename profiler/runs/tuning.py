@@ -117,6 +117,8 @@ class Tuning(msgspec.Struct, kw_only=True):
     left_as_written: list[UntunedLayer] = []
     fallbacks: dict[str, int] = {}  # These count the user's calls that ran in a slower way.
     single_layers: bool = False  # There was no memory for whole calls, so none was timed.
+    package: str | None = None  # Under --package, this is that file in the run folder.
+    why_no_package: str | None = None
     # This is the search for the sizes between the examples'. Its times are at a known size, and
     # its `gain` is at a new one unless there are few sizes.
     any_size: "Tuning | None" = None

@@ -8,6 +8,7 @@ from math import log, prod
 from typing import Annotated, Literal
 
 import msgspec
+import torch
 
 from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import Pass, Steps
@@ -94,6 +95,12 @@ class ExamplePlan(_Record, frozen=True, kw_only=True):
     def changes_nothing(self) -> bool:
         """Whether the original was the fastest for this example."""
         return not (self.call_rewrites or any(site.steps_uncompiled for site in self.sites))
+
+    @property
+    def lower_dtypes(self) -> set[torch.dtype]:
+        """The dtypes that `lower_precision` brings in."""
+        steps = (step for site in self.sites for step in site.steps)
+        return {getattr(torch, str(step[1])) for step in steps if step[0] == "lower_precision"}
 
     def without_cuda_graph(self) -> "ExamplePlan":
         """Returns the plan for shapes that were no example, which never get a CUDA graph."""

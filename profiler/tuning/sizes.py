@@ -36,6 +36,11 @@ class Sizes:
         """How many sizes lie between the examples'."""
         return prod(max(it) - min(it) + 1 for it in self.varying)
 
+    @property
+    def varying_dimensions(self) -> list[list[int]]:
+        """For each tensor, the numbers of its dimensions that vary."""
+        return [[at for at, it in enumerate(each) if it in self.varying] for each in self._tensors]
+
     def between(self, index: int, step: int) -> Inputs:
         """Returns inputs near the middle of the range, so many steps from the smallest sizes.
 

@@ -20,10 +20,11 @@ from profiler.torch_compat import map_tensors
 from profiler.tuning.plan_files import read_plan, to_json, to_python
 from profiler.tuning.rewrites.layout import to_channels_last
 from profiler.tuning.runtime.in_place import attach, sharing_state
+from profiler.tuning.runtime.package import make_package
 from profiler.tuning.runtime.preparing import prepare, shapes_of, without_model
 from profiler.tuning.runtime.runner import Runner
 from profiler.tuning.search.examples import tune_workload
-from profiler.tuning.search.log import SearchLog
+from profiler.tuning.search.log import COMPILE_LIMIT_S, SearchLog
 from profiler.tuning.search.plan_search import kept_bytes
 from profiler.tuning.tracing import marking, without_cuda_graphs
 from profiler.workload.building import is_channels_last, tensors_in
@@ -35,6 +36,8 @@ from profiler.workload.passes import Call, call_of
 from profiler.workload.scenario import Workload
 from profiler.workload.sources.input_text import parse_inputs
 
+_PACKAGE = "model.pt2"
+
 
 def tuning_backend(
     environment: Environment,
@@ -43,6 +46,7 @@ def tuning_backend(
     budget_s: float | None,
     file_name: str,
     also: Sequence[str],
+    packages: bool,
 ) -> Backend:
     """Returns a backend for one case. The winner is stored as `file_name`, and as JSON.
 
@@ -63,6 +67,13 @@ def tuning_backend(
             if isinstance(workload.fn, MethodCall):  # The user has the model inside it.
                 plan = replace(plan, method=workload.fn.method)
             files = {record.file: to_python(plan), record.plan: to_json(plan)}
+        if packages:
+            log.announce("making the package", 2 * COMPILE_LIMIT_S)
+            try:
+                files[_PACKAGE] = make_package(workload.fn, runner, target.device)
+                record.package = _PACKAGE
+            except InputError as error:
+                record.why_no_package = str(error)
         program, start = runner.programs[shapes_of(workload)], perf_counter()
         call = _tuned_call(workload, runner)
         prepared = Prepared(

@@ -116,7 +116,7 @@ net, x = Sequential({SLOW_LAYER})[:1], torch.randn(2, 16, 32, 32)
 twin = copy.deepcopy(net)
 with torch.profiler.profile() as recorded:
     tuned.apply(net, x)(x).square().mean().backward()
-assert "_ByPassesBackward" in {{event.name for event in recorded.events()}}
+assert "ByPassesBackward" in {{event.name for event in recorded.events()}}
 twin(x).square().mean().backward()
 torch.testing.assert_close(net[0].weight.grad, twin[0].weight.grad)
 """

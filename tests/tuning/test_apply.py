@@ -363,7 +363,8 @@ def test_refresh_builds_the_examples_again_and_leaves_no_mark(searched):
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_tracers_see_the_model_as_it_was_written(searched):
-    exported = torch.export.export(searched, (X,)).module()
+    with pytest.warns(UserWarning, match="does not keep the plan; save a package"):
+        exported = torch.export.export(searched, (X,)).module()
     compiled = torch.compile(searched, backend="eager", fullgraph=True)
     for each in (
         exported,

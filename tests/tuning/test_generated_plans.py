@@ -126,7 +126,10 @@ def test_kernels_follow_new_weights_and_new_shapes():
     other, larger = Net().to(DEVICE).eval(), torch.randn(3, 3, 21, 11, device=DEVICE)
     tuned.load_state_dict(other.state_dict())
     torch.testing.assert_close(tuned(larger), other(larger), **TOLERANCE)
-    assert ops_run_by(tuned, larger) == OPS
+    # Nothing is traced for this size, so the kernels go without their epilogues.
+    assert ops_run_by(tuned, larger) == {
+        name.partition("convolution")[0] + "convolution" for name in OPS
+    }
     wide = larger.double()  # No kernel has this dtype.
     torch.testing.assert_close(tuned.double()(wide), other.double()(wide))
 

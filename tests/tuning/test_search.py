@@ -222,7 +222,11 @@ def test_further_examples_on_the_command_line():
     [further] = by_variant(run)["tuned"]["tuning"]["also"]
     assert (further["inputs"], further["kept_original"]) == ("4x8x24x24 float32", False)
     table = cli("show", "--by=tuning", "--format=csv").stdout.splitlines()
-    assert {row["example"] for row in csv.DictReader(table)} == {"", further["inputs"]}
+    assert {row["example"] for row in csv.DictReader(table)} == {
+        "",
+        further["inputs"],
+        "sizes that vary",
+    }
     assert "Add --tune" in refused(*command, "--also=4x8x24x24")
     assert "Cannot read the input" in refused(*command, "--tune", "--also=big")
     failed = cli(*command, "--variants=eager", "--tune", "--also=4x3x9x9", "--by=tuning", status=1)

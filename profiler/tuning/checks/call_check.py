@@ -44,6 +44,7 @@ class CallCheck:
         device: torch.device,
         dtypes: Iterable[torch.dtype],
         wider: Sequence[torch.dtype],
+        has_live_weights: bool = True,
     ) -> None:
         self._workload, self._state, self._device = workload, state, device
         self._samples, self.notes = list[_Sample](), list[str]()
@@ -61,7 +62,10 @@ class CallCheck:
         except (ValueError, IndexError, AssertionError, torch.linalg.LinAlgError):
             fresh_inputs, fresh = tuple(workload.inputs), {}  # The model checks its inputs.
         if self._ignores_its_input(example, fresh):
-            self._add_rescaled(fresh_inputs)
+            if has_live_weights:
+                self._add_rescaled(fresh_inputs)
+            else:
+                self.notes.append("The output underflows or ignores the input.")
         if not any(sample.comparison.can_fail for sample in self._samples):
             self.why_blind = "its results are not finite, are mostly rounding error, or are none"
         elif not self._repeats():

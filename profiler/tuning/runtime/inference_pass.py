@@ -39,6 +39,7 @@ class RewrittenGraph:
     ) -> None:
         matches = [(match, steps_for(match.layer)) for match in find_layers(source)]
         self._weights = PreparedWeights(source, [it for it in matches if it[1]], inputs)
+        self.weight_positions = self._weights.input_positions
         self.graph = rewire(source, self._weights)
         self.weights_graph = with_less_host_time(self._weights.graph)
         self._prepare: Callable[..., Any] = self.weights_graph.forward
@@ -46,8 +47,11 @@ class RewrittenGraph:
 
     def __call__(self, *inputs: Any) -> Any:
         """Returns what the source does."""
-        weights = [inputs[at] for at in self._weights.input_positions]
-        return self._run(*self._prepare(*weights), *inputs)
+        return self._run(*self.prepared(inputs), *inputs)
+
+    def prepared(self, inputs: Sequence[Any]) -> Any:
+        """Returns the weights that `graph` takes before the source's inputs."""
+        return self._prepare(*[inputs[at] for at in self.weight_positions])
 
     def weights_call(self) -> Callable[[], object] | None:
         """Returns a call that prepares weights of zero, unless that takes no work."""
@@ -58,7 +62,7 @@ class RewrittenGraph:
     def compile(self, inputs: Sequence[Any], **settings: object) -> None:
         """Compiles both parts, so that norms, activations and conversions are fused."""
         settings["layout_optimization"] = False  # The plan has chosen the layouts.
-        weights = [inputs[at] for at in self._weights.input_positions]
+        weights = [inputs[at] for at in self.weight_positions]
         prepare = self._prepare
         if _does_work(self._weights.graph):
             combining = _COMBINING if any(x.is_cuda for x in weights) else {}

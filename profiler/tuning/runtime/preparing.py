@@ -137,8 +137,7 @@ def checked_runner(model: Any, runner: Runner, example: Workload, device: torch.
         settle_model(example, lambda: surveys.append(survey(example)))
         [found] = surveys
         _require_layers(own, found.layers)
-        lowered = [it[1] for site in own.sites for it in site.steps if it[0] == "lower_precision"]
-        dtypes = found.dtypes | {getattr(torch, str(name)) for name in lowered}
+        dtypes = found.dtypes | own.lower_dtypes
         check = CallCheck(example, Snapshot(example.fn), device, dtypes, wider_dtypes(dtypes))
         while True:
             others = [it for it in plan.examples if it.input_shapes != shapes]

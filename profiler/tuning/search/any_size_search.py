@@ -16,7 +16,7 @@ from profiler.tuning.checks.layer_check import LayerCheck
 from profiler.tuning.copies import copy_of_inputs
 from profiler.tuning.layer import call_with_conversions, restride, transform_operands
 from profiler.tuning.plan import CallRewrite, ExamplePlan, SitePlan
-from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, is_generated, step_names
+from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, step_names
 from profiler.tuning.rewrites.general import general_steps
 from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.runtime.choosing import check_steps
@@ -29,6 +29,7 @@ from profiler.tuning.search.generated import compile_side_by_side, tries_generat
 from profiler.tuning.search.layer_group import LayerGroup, groups_of_calls, host_cost_us
 from profiler.tuning.search.log import COMPILE_LIMIT_S, TRY_LIMIT_S, SearchLog, default_budget_s
 from profiler.tuning.search.plan_search import RECIPE, refuse
+from profiler.tuning.search.race import Side, race
 from profiler.tuning.search.timing import MIN_GAIN, LayerTimer, quick_seconds
 from profiler.tuning.search.tries import may_compile
 from profiler.tuning.sizes import Sizes, with_shape
@@ -112,15 +113,30 @@ class AnySizeSearch:
         if not entries:
             return None
         program, best, choices = min(entries, key=lambda it: self._cost_us(it[1]))
-        record.tuned_us, record.tuned_new_size_us = best.time_us, best.new_size_us
-        record.gain = self._cost_us(original) / self._cost_us(best)
-        if record.gain <= MIN_GAIN:
+        if not self._wins(original, best, program):
             return None
         best.outcome, record.kept_original = "won", False
         record.rewrites, record.relative_error = [*program.plan.call_rewrites], best.relative_error
         record.reference = self._check.reference_name
         record.layers = [it.mark_winner(steps) for it, steps in choices.items()]
         return program
+
+    def _wins(self, original: Try, best: Try, program: Program) -> bool:
+        """Races the two at the known size, and adds to each what a new size has cost it."""
+        self._log.announce("racing the best against the original")
+        pairs, record = [(original, None), (best, program)], self._record
+        sides = [
+            Side(self._call(each, self._known), it.rewrites, 1e-6 * (it.time_us or 0))
+            for it, each in pairs
+        ]
+        outcome = race(sides, self._device, self._log)
+        for (result, _), seconds in zip(pairs, outcome.medians_s, strict=True):
+            planning_us = (result.new_size_us or 0) - (result.time_us or 0)
+            result.time_us, result.new_size_us = 1e6 * seconds, 1e6 * seconds + planning_us
+        record.original_us, record.original_new_size_us = original.time_us, original.new_size_us
+        record.tuned_us, record.tuned_new_size_us = best.time_us, best.new_size_us
+        record.gain, record.noise = self._cost_us(original) / self._cost_us(best), outcome.noise
+        return record.gain > MIN_GAIN + outcome.noise
 
     def _smallest_step(self) -> int:
         """Returns the finest spacing of sizes that the model takes."""
@@ -241,7 +257,7 @@ class AnySizeSearch:
 
         # Under the compiler, a layer that keeps its layout makes its neighbours convert theirs.
         usual = () if converts else self._layout_of(group)
-        options = [it for it in group.results if converts or it == usual or is_generated(it)]
+        options = [it for it in group.results if converts or it or not usual]
         return min(options, key=cost_us, default=usual)
 
     def _try_plan(

@@ -1,0 +1,119 @@
+"""Exports a call under its plan, with the weights frozen and the rewrites' work on them done."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx import GraphModule
+
+from profiler.torch_compat import lifted_inputs, map_tensors, tree_leaves, with_aten_graph
+from profiler.tuning.copies import modules_of
+from profiler.tuning.layer import Layer
+from profiler.tuning.plan import ExamplePlan
+from profiler.tuning.rewrite import Pass, Steps
+from profiler.tuning.runtime.any_size import AnySizeConvolutions, replace_convolutions
+from profiler.tuning.runtime.choosing import usable_steps
+from profiler.tuning.runtime.inference_pass import RewrittenGraph
+from profiler.workload.keywords import Keywords, split_inputs
+from profiler.workload.passes import call_of
+from profiler.workload.scenario import Workload
+
+Varying = Sequence[Sequence[int]]  # For each tensor among the inputs, these dimensions vary.
+
+
+class _Call(torch.nn.Module):
+    """Returns plain containers, since a library's own classes would need that library to load."""
+
+    def __init__(self, example: Workload) -> None:
+        super().__init__()
+        self.parts, self._example = torch.nn.ModuleList(modules_of(example.fn)), example
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        inputs = (*args, Keywords(keywords)) if keywords else args
+        return in_plain_containers(
+            call_of(self._example.fn, replace(self._example, inputs=inputs))()
+        )
+
+
+class _Frozen(torch.nn.Module):
+    """Calls a graph with its own constants, and with the call's inputs where `given` has None."""
+
+    def __init__(
+        self, graph: GraphModule, given: Sequence[Tensor | None], like: ExportedProgram
+    ) -> None:
+        super().__init__()
+        self.graph, self._like = graph, [like]
+        self._is_input = [it is None for it in given]
+        nodes = graph.graph.find_nodes(op="placeholder")
+        for at, (node, x) in enumerate(zip(nodes, given, strict=True)):
+            if x is not None and node.users:  # The others would only make the file larger.
+                self.register_buffer(f"constant_{at}", x.detach())
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        inputs = (x for x in tree_leaves((args, keywords)) if isinstance(x, Tensor))
+        places = enumerate(self._is_input)
+        results = self.graph(
+            *(next(inputs) if it else getattr(self, f"constant_{at}", None) for at, it in places)
+        )
+        return self._like[0].call_spec.out_spec.unflatten(results)
+
+
+def in_plain_containers(value: Any) -> Any:
+    """Turns dataclasses and other mappings into dicts, and named tuples into tuples."""
+    if is_dataclass(value) and not isinstance(value, Mapping):
+        value = {it.name: getattr(value, it.name) for it in fields(value)}
+    if isinstance(value, Mapping):
+        return {key: in_plain_containers(it) for key, it in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(in_plain_containers, value))
+    return value
+
+
+def export_as_written(example: Workload, varying: Varying) -> ExportedProgram:
+    """Exports the call with no rewrites. This raises for a model that cannot be exported whole."""
+    return _export(_Call(example), example, varying)
+
+
+def with_rewrites(
+    program: ExportedProgram, example: Workload, varying: Varying, plan: ExamplePlan
+) -> ExportedProgram:
+    """Returns a program that computes the same under this plan."""
+    if any(varying):
+        module = program.module()
+        replace_convolutions(module, AnySizeConvolutions(plan, in_graph=True))
+        return _export(module, example, varying)
+    graph, lifted = lifted_inputs(program)
+    given = (x for x in tree_leaves(split_inputs(example.inputs)) if isinstance(x, Tensor))
+    inputs = [next(given) if x is None else x for x in lifted]
+    found: list[GraphModule] = []
+
+    def keep(aten_graph: GraphModule) -> Callable[..., Any]:
+        found.append(aten_graph)
+        return aten_graph.forward
+
+    with_aten_graph(graph, inputs, keep)
+    rewritten = RewrittenGraph(found[0], partial(_steps_for, plan), inputs)
+    if any(lifted[at] is None for at in rewritten.weight_positions):
+        raise ValueError("a convolution's weight is computed from an input")
+    frozen = _Frozen(rewritten.graph, [*rewritten.prepared(inputs), *lifted], program)
+    return _export(frozen, example, varying)
+
+
+def _steps_for(plan: ExamplePlan, layer: Layer) -> Steps:
+    """A package cannot call cuDNN's fused ops."""
+    steps = usable_steps(plan, layer, Pass.OUTPUT, in_graph=True)
+    return tuple(step for step in steps if step[0].generated or not step[0].fuses_epilogue)
+
+
+def _export(module: torch.nn.Module, example: Workload, varying: Varying) -> ExportedProgram:
+    args, keywords = map_tensors(Tensor.detach, split_inputs(example.inputs))
+    shapes = ShapesCollection()
+    tensors = (x for x in tree_leaves((args, keywords)) if isinstance(x, Tensor))
+    for x, dimensions in zip(tensors, varying, strict=False):
+        shapes[x] = dict.fromkeys(dimensions, Dim.DYNAMIC)
+    dynamic = shapes.dynamic_shapes(module, args, keywords) if any(varying) else None
+    return torch.export.export(module, args, keywords, dynamic_shapes=dynamic, strict=False)
