@@ -19,6 +19,7 @@ import torch
 
 import profiler
 from benchmarks.frameworks import PROGRAMS, own_step_us
+from benchmarks.networks import hifigan
 
 MAX_ERROR, MAX_COST = 0.05, 1.3
 
@@ -54,12 +55,7 @@ def _resnet(batch: int) -> tuple[Any, tuple[int, ...]]:
 
 
 def _vocoder(frames: int) -> tuple[Any, tuple[int, ...]]:
-    library = import_module("transformers")
-    vocoder = library.SpeechT5HifiGan(library.SpeechT5HifiGanConfig())
-    for layer in vocoder.modules():
-        if isinstance(layer, torch.nn.Conv1d | torch.nn.ConvTranspose1d):
-            layer.reset_parameters()
-    return vocoder, (8, frames, 80)
+    return hifigan(), (8, frames, 80)
 
 
 SCRIPTS = {

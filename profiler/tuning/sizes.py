@@ -1,6 +1,7 @@
 """Makes inputs of other sizes than the examples', along the dimensions in which those differ."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -13,6 +14,8 @@ from profiler.workload.building import is_channels_last
 
 Inputs = Sequence[Any]
 Dimension = tuple[int, ...]  # This has its size in each example.
+
+_MAX_DRAWS = 1000
 
 
 class Sizes:
@@ -41,29 +44,22 @@ class Sizes:
         """For each tensor, the numbers of its dimensions that vary."""
         return [[at for at, it in enumerate(each) if it in self.varying] for each in self._tensors]
 
-    def between(self, index: int, step: int) -> Inputs:
-        """Returns inputs near the middle of the range, so many steps from the smallest sizes.
+    def between(self, step: int) -> Iterator[Inputs]:
+        """Yields inputs of distinct sizes in the range, the middle first and then at random.
 
-        Each index gives other sizes. Where the range has none left, they lie just beyond it.
+        They lie a multiple of `step` above the smallest. None is an example's, or has a size of 1.
         """
+        options = [range(min(it) + step * (min(it) == 1), max(it) + 1, step) for it in self.varying]
+        seen, chance = {*zip(*self.varying, strict=True)}, random.Random(0)
+        for draw in range(_MAX_DRAWS if all(options) else 0):
+            sizes = tuple(chance.choice(it) if draw else it[len(it) // 2] for it in options)
+            if sizes not in seen:
+                seen.add(sizes)
+                yield self.resized(dict(zip(self.varying, sizes, strict=True)))
 
-        def size(dimension: Dimension) -> int:
-            middle = (max(dimension) - min(dimension)) // (2 * step)
-            reach = (index + 1) // 2 * (1 if index % 2 else -1)
-            return min(dimension) + step * (middle + reach if index <= 2 * middle else index)
-
-        return self.resized({it: size(it) for it in self.varying})
-
-    def is_special(self, inputs: Inputs) -> bool:
-        """Returns whether these inputs have an example's sizes, or 1 for a size that varies."""
-        shapes = [x.shape for x in tree_leaves(tuple(inputs)) if isinstance(x, Tensor)]
-        pairs = [
-            pair
-            for each in zip(shapes, self._tensors, strict=True)
-            for pair in zip(*each, strict=True)
-        ]
-        is_example = any(all(n == it[at] for n, it in pairs) for at in range(len(self._examples)))
-        return is_example or any(n == 1 and it in self.varying for n, it in pairs)
+    def largest(self) -> Inputs:
+        """Returns inputs with the largest size of each dimension, which is never 1."""
+        return self.resized({it: max(it) for it in self.varying})
 
     def resized(self, sizes: dict[Dimension, int]) -> Inputs:
         """Returns the largest example, cut or repeated to these sizes."""

@@ -101,7 +101,7 @@ def _side_by_side(tuning: Tuning, eager_us: float, recipe_us: float) -> Table:
 
 
 def _sizes_table(tuning: Tuning) -> list[Block]:
-    if not tuning.original_new_size_us:
+    if tuning.inputs != ANY_SIZE or not tuning.original_us:
         return []
     new_us = tuning.original_new_size_us, tuning.tuned_new_size_us
     columns = [

@@ -74,7 +74,7 @@ COUNTING = """
     def step():
         net(torch.randn(2, 3, 8, 8))
     def count(finished):
-        print("counted", sum(event.name == "aten::conv2d" for event in finished.events()))
+        print(f"counted {sum(it.name == 'aten::conv2d' for it in finished.events())};")
     def until_ours_records():
         while not torch.autograd._profiler_enabled():
             step()
@@ -99,7 +99,7 @@ def test_every_cycle_of_the_scripts_own_profiler_is_whole():
     """
     )
     result, output = run(name)
-    assert output.count("counted 10\n") == output.count("counted") == 4
+    assert output.count("counted 10;") == output.count("counted") == 4
     assert conv_calls(result["cases"][0]) == [("forward", 1)]
 
 
@@ -114,7 +114,7 @@ def test_a_profiler_that_leaves_only_short_gaps_has_whole_cycles_too():
     """
     )
     result, output = run(name)
-    assert output.count("counted 4\n") == output.count("counted") == 20
+    assert output.count("counted 4;") == output.count("counted") == 20
     assert (len(result["breakdown"]), conv_calls(result["cases"][0])) == (5, [("forward", 1)])
 
 
@@ -132,7 +132,7 @@ def test_a_profiler_that_starts_while_ours_records_gets_its_own_trace():
     until_ours_records()
     with profiler.record() as recording:
         step(), step(), step()
-    print("counted", recording.result.cases[0].convs[0].calls)
+    print(f"counted {recording.result.cases[0].convs[0].calls};")
 
     until_ours_records()
     def without_the_model():
@@ -149,7 +149,7 @@ def test_a_profiler_that_starts_while_ours_records_gets_its_own_trace():
     """
     )
     result, output = run(name)
-    assert output.count("counted 3\n") == output.count("counted") == 4
+    assert output.count("counted 3;") == output.count("counted") == 4
     assert conv_calls(result["cases"][0]) == [("forward", 1)]
 
 
@@ -190,7 +190,7 @@ def test_a_model_that_is_compiled_after_its_first_calls_is_still_measured():
         compiled = torch.compile(net, backend="eager", fullgraph=True)
         for _ in range(60):
             compiled(x)
-        print("graphs:", torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        print(f"graphs: {torch._dynamo.utils.counters['stats']['unique_graphs']}")
         """)
     result, output = run(name)
     assert conv_calls(result["cases"][0]) == [("forward", 1)]
@@ -249,7 +249,7 @@ def test_on_a_gpu_the_scripts_own_profiler_keeps_its_kernels():
         during = kernels()
         while not os.path.exists("o/run.json"):
             net(x)
-        print("kernels", during, kernels())
+        print(f"kernels {during} {kernels()}")
         """)
     result, output = run("--out=o", name)
     [(during, after)] = re.findall(r"kernels (\d+) (\d+)", output)

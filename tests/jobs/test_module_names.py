@@ -1,5 +1,6 @@
 """The module table of a loop, with the names that the program itself uses."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -13,6 +14,11 @@ class Pipeline:
 
 pipeline = Pipeline()
 inner = pipeline.unet[1]
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_program_that_has_compiled_nothing():
+    torch._dynamo.utils.counters.clear()
 
 
 def rows(recording):

@@ -224,13 +224,13 @@ def test_the_answer_comes_at_once_and_the_script_goes_on_with_nothing_of_ours_in
         with torch.profiler.profile():
             step()
         sys.setprofile(None)
-        print("ours:", [Path(it).name for it in called if "jobs/loops" in it])
-        print("threads:", threading.active_count())
+        ours = [Path(it).name for it in called if "jobs/loops" in it]
+        print(f"ours: {ours}, threads: {threading.active_count()}")
         sys.exit(7)
         """)
     result, output = run("--out=o", name, status=7)
     assert result["breakdown"]
-    assert "ours: ['listeners.py']\nthreads: 1" in output
+    assert "ours: ['listeners.py'], threads: 1" in output
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def gan(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gan")
     script(HEAD + GAN, folder / "gan.py")
     done = subprocess.run(
-        [*FUSEPROF, "run", "--tune", "--out=o", "gan.py", "--token", "a secret"],
+        [*FUSEPROF, "run", "--tune", "--budget=1", "--out=o", "gan.py", "--token", "a secret"],
         cwd=folder,
         env=environment(SET_CLOCK="1", LOG="tuned", COLUMNS="200", OMP_NUM_THREADS="1"),
         capture_output=True,
@@ -165,7 +165,9 @@ def test_one_rank_searches_while_no_other_is_in_a_collective_and_all_get_the_pla
     """
     launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     launch.append(script(HEAD + body))
-    result, _ = run("--tune", "--out=o", *launch, env=environment(SET_CLOCK="1", LOG="tuned"))
+    result, _ = run(
+        "--tune", "--budget=1", "--out=o", *launch, env=environment(SET_CLOCK="1", LOG="tuned")
+    )
     assert (result["tuning"]["reason"], result["tuning"]["outcome"]) == (None, "faster")
     assert {*Path("searched").read_text().split("False")} == {""}
     plain(*launch, STEPS=str(len(json.loads(Path("tuned0").read_text()))), LOG="plain")
@@ -205,7 +207,7 @@ ENDINGS = {
 @pytest.mark.parametrize("why", ENDINGS, ids=["loader", "no convolution", "failure", "slower"])
 def test_a_script_that_gains_nothing_runs_to_its_end_as_written_and_is_told_why(why):
     body = textwrap.indent(textwrap.dedent(ENDINGS[why]), "    ")
-    name = script(HEAD + body + "    print('tuned at the end:', is_tuned(net))")
+    name = script(HEAD + body + "    print(f'tuned at the end: {is_tuned(net)}')")
     variables = environment(SET_CLOCK="1", OMP_NUM_THREADS="1")
     result, output = run("--tune", "--budget=1", "--out=o", name, env=variables)
     assert "tuned at the end: False" in output
@@ -231,7 +233,7 @@ def test_any_plan_serves_a_script_that_has_a_profiler_of_its_own_and_several_thr
         (thread := threading.Thread(target=serve)).start(), thread.join()
     torch.testing.assert_close(results[-1], net[0](torch.ones(2, 3, 8, 8)).relu())
     import profiler
-    print(profiler.NAME, "graphs:", torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0)
+    print(f"{profiler.NAME} graphs: {torch._dynamo.utils.counters['stats']['unique_graphs'] > 0}")
     """
     result, output = run("--plan=plan.json", script(HEAD + body))
     assert (result["tuning"]["outcome"], "its own graphs: True" in output) == ("planned", True)

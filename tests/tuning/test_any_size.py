@@ -69,10 +69,11 @@ def kernels(monkeypatch):
 
 def test_sizes_that_go_together_stay_together_and_none_comes_twice():
     sizes = Sizes([(*inputs(1, 10), 7), (*inputs(4, 16), 7)])
-    made = [sizes.between(index, 2) for index in range(9)]
+    made = [*sizes.between(2)]
     assert (sizes.varying, sizes.count) == ([(1, 4), (10, 16)], 28)
     assert all(x.shape[::2] == mask.shape and (x.size(1), n) == (4, 7) for x, mask, n in made)
-    assert sorted(x.size(2) for x, *_ in made) == [*range(10, 27, 2)]
+    assert sorted(x.shape[::2] for x, *_ in made) == [(3, length) for length in (10, 12, 14, 16)]
+    assert not [*Sizes([inputs(1, 5), inputs(2, 5)]).between(1)]
     assert not Sizes([inputs(1, 10), inputs(1, 10)[:1]]).varying
 
 
@@ -157,6 +158,22 @@ def test_a_size_that_changes_unannounced_costs_one_compile():
         torch.testing.assert_close(tuned(x), net(x), check_stride=True)
     assert (graphs() - before, is_rewritten(tuned, x)) == (1, True)
     assert "aten::relu" not in ops_run_by(tuned, x)
+
+
+@torch.no_grad()
+def test_the_backend_takes_sizes_that_vary_and_follows_the_flag_for_tf32(kernels, monkeypatch):
+    if DEVICE == "cpu":
+        skip_code_generation(monkeypatch)
+    net = nn.Sequential(nn.Conv1d(4, 2, 1)).to(DEVICE)
+    steps = (channels_last,), (general_kernel, 64, 16, "plain")
+    plan = plan_for(net, inputs(2, 5)[0], call_rewrites=COMPILED, steps=steps)
+    plan["examples"][0]["sites"][0]["steps_uncompiled"] = []
+    compiled = torch.compile(net, backend="fuseprof", dynamic=True, options={"plan": plan})
+    for length, tf32 in [(7, True), (9, True), (9, False)]:
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", tf32)
+        x, _ = inputs(3, length)
+        torch.testing.assert_close(compiled(x), net(x), atol=5e-3, rtol=0)
+        assert ops_run_by(compiled, x)["fuseprof::general_convolution"] == tf32
 
 
 @pytest.mark.parametrize("call_rewrites", [(), COMPILED])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from profiler.tuning.kernels.general_launch import launch_general_into
@@ -86,11 +86,15 @@ def assert_right_and_in_bounds(layer, rewritten, shape, offset):
 
 
 @pytest.mark.parametrize("loads", ["plain", "tiles"])
-@settings(max_examples=10)
+@settings(max_examples=15, suppress_health_check=[HealthCheck.filter_too_much])
 @given(data=st.data(), offset=offsets)
 def test_one_kernel_is_right_at_any_size(loads, data, offset):
     layer, shapes = data.draw(layers_and_shapes(loads == "tiles"))
     rewritten = general_kernel(layer, 64, 16, loads)
+    launch, x = rewritten.compute.launch, torch.empty(shapes[-1], device="meta")
+    _, programs = launch.sizes_and_programs(x, x.new_empty(launch.output_shape(x)))
+    # The interpreter takes a hundredth of a second for each product.
+    assume(DEVICE == "cuda" or programs * layer.weight[0, 0].numel() * x.size(1) <= 16 * 120)
     for shape in shapes:
         assert_right_and_in_bounds(layer, rewritten, shape, offset)
     assert len(rewritten.compute.launch.binaries) <= 2  # These are for the two alignments.

@@ -119,11 +119,11 @@ def fuseprof_general_convolution(
     group, block = block % GROUPS, block // GROUPS
 
     # Each pixel has an image, and a plane, a row and a column within its phase.
-    planes = tl.cdiv(out_depth, PHASES_D)
-    rows, columns = tl.cdiv(out_height, PHASES_H), tl.cdiv(out_width, PHASES_W)
+    planes = (out_depth + PHASES_D - 1) // PHASES_D
+    rows, columns = (out_height + PHASES_H - 1) // PHASES_H, (out_width + PHASES_W - 1) // PHASES_W
     m = tl.arange(0, BLOCK_M)
     if x_tiles is not None:
-        across, down = tl.cdiv(columns, BLOCK_W), tl.cdiv(rows, BLOCK_H)
+        across, down = (columns + BLOCK_W - 1) // BLOCK_W, (rows + BLOCK_H - 1) // BLOCK_H
         left, top = block % across * BLOCK_W, block // across % down * BLOCK_H
         row, column, outer = top + m // BLOCK_W, left + m % BLOCK_W, block // (across * down)
     else:

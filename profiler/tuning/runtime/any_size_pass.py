@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from profiler.torch_compat import compile_for_training
+from profiler.torch_compat import compile_for_training, convolutions_allow_tf32
 from profiler.tuning.runtime.any_size import AnySizeConvolutions, replace_convolutions
 from profiler.tuning.runtime.backward_hooks import with_backward_hooks
 from profiler.tuning.runtime.nodes import copy_of_graph, example_tensors_of
@@ -39,13 +39,16 @@ def compile_for_any_size(graph: GraphModule, examples: Sequence[Any], setting: S
                 part, examples, layout_optimization=False, **inductor_settings()
             )
 
-    if not needs_gradient:
-        return compiler(graph, examples)
-    if not setting.training or needs_cutting(graph) or WrittenGraph(graph).changes_an_activation:
-        return uncompiled
-
     def step_compiler(part: GraphModule, _: object) -> Function:
         written = WrittenGraph(copy_of_graph(part))
         return with_backward_hooks(compiler(part, examples), written)
 
-    return compile_in_parts(graph, [*examples], step_compiler)
+    if not needs_gradient:
+        compiled = compiler(graph, examples)
+    elif not setting.training or needs_cutting(graph) or WrittenGraph(graph).changes_an_activation:
+        return uncompiled
+    else:
+        compiled = compile_in_parts(graph, [*examples], step_compiler)
+    # Dynamo has no guard for this flag, which is built into the generated kernels.
+    tf32 = convolutions_allow_tf32()
+    return lambda *inputs: (compiled if convolutions_allow_tf32() == tf32 else uncompiled)(*inputs)

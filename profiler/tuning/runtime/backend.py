@@ -10,6 +10,8 @@ from torch.fx import GraphModule
 from profiler.errors import InputError
 from profiler.tuning.plan import sorted_shapes
 from profiler.tuning.plan_files import read_plan
+from profiler.tuning.runtime.any_size import any_size_plan
+from profiler.tuning.runtime.any_size_pass import compile_for_any_size
 from profiler.tuning.runtime.program import Program
 from profiler.tuning.runtime.regions import Function, Region
 from profiler.tuning.runtime.runner import FIRST_CALLS
@@ -22,6 +24,12 @@ def backend(
     if not (options and options.keys() == {"plan"}):
         raise InputError('The fuseprof backend takes one option: options={"plan": "plan.json"}.')
     plan = read_plan(options["plan"])
+    if any(isinstance(x, torch.SymInt) for x in examples):
+        any_size = max(map(any_size_plan, plan.parts), key=lambda it: len(it.call_rewrites))
+        if any_size.call_rewrites:
+            return compile_for_any_size(
+                graph, examples, Program(any_size, plan.training, _warn, any_size=True)
+            )
     tensors = [x for x in examples if isinstance(x, torch.Tensor)]
     shapes = sorted_shapes(x.shape for x in tensors if not isinstance(x, torch.nn.Parameter))
     # A graph's inputs include the buffers, and leave out the call's inputs that it does not use.

@@ -43,7 +43,7 @@ def make_package(model: Any, runner: Runner, device: torch.device) -> bytes:
     sizes = Sizes([it.inputs for it in examples])
     traced, plan = examples[0], runner.plan.nearest(shapes_of(examples[0]))
     if sizes.varying:  # A size of 1 would be compiled in.
-        traced = replace(traced, inputs=sizes.resized({it: max(it) for it in sizes.varying}))
+        traced = replace(traced, inputs=sizes.largest())
         plan = any_size_plan(runner.plan)
     elif examples[1:]:
         raise InputError("The examples differ in more than their sizes. Tune for one of them.")

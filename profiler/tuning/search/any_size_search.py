@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from statistics import median
 
 import torch
 from torch import Tensor
 
-from profiler.errors import summarise
 from profiler.runs.tuning import Try, Tuning
-from profiler.tuning.checks.call_check import CallCheck, wider_dtypes
+from profiler.tuning.checks.call_check import CallCheck, settle_model, wider_dtypes
 from profiler.tuning.checks.layer_check import LayerCheck
 from profiler.tuning.copies import copy_of_inputs
 from profiler.tuning.layer import call_with_conversions, restride, transform_operands
@@ -42,7 +41,7 @@ NEW_SIZE = "at a new size"  # The name of such a timing ends with this.
 
 _FEW_SIZES = 128  # A program soon knows each of so few sizes, so a new one's cost does not count.
 _STEPS = (1, 2, 4, 8, 16, 32, 64)  # A model may need its sizes to be multiples of one of these.
-_NEW_SIZES_OF_A_LAYER, _NEW_SIZES_OF_A_CALL = 3, 5
+_PROBES, _NEW_SIZES_OF_A_LAYER, _NEW_SIZES_OF_A_CALL = 4, 3, 5
 _LAYER_SHARE = 0.6
 
 
@@ -61,26 +60,28 @@ class AnySizeSearch:
     ) -> None:
         self._workload, self._sizes, self._device, self._log = workload, sizes, device, log
         self._record, self._runner, self._why_uncompiled = record, runner, why_uncompiled
-        self._state, self._tuned = Snapshot(workload.fn), attach(sharing_state(workload.fn), runner)
         self._counts_new_sizes = sizes.count > _FEW_SIZES
-        self._indices, self._growths = count(), count(1)
+        self._taken, self._growths = list[Workload](), count(1)
         log.compiles_for_free = device.type == "cuda" and not record.budget_s
 
     def run(self) -> Program | None:
         """Completes the record, and returns the winner unless the original is kept."""
+        fn = self._workload.fn
+        settle_model(self._workload, lambda: survey(self._workload))
+        self._state, self._tuned = Snapshot(fn), attach(sharing_state(fn), self._runner)
         try:
-            self._step = self._smallest_step()
+            self._new = self._sizes_that_it_takes()
             with at_any_size(self._runner):
                 return self._search()
-        except Unusable as error:
-            self._record.notes.append(f"Nothing was tried, since {error}.")
+        except torch.OutOfMemoryError:
+            self._record.notes.append("The search ran out of memory.")
             return None
         finally:
             self._state.restore()
 
     def _search(self) -> Program | None:
         log, record = self._log, self._record
-        self._known = self._unseen()
+        self._known, *others = *self._taken, replace(self._workload, inputs=self._sizes.largest())
         found = survey(self._known)
         log.budget_s = record.budget_s or log.elapsed_s + default_budget_s(len(found.sites), False)
         log.announce("timing the original at new sizes")
@@ -91,6 +92,8 @@ class AnySizeSearch:
         with log.clock.turn():
             wider = wider_dtypes(found.dtypes)
             self._check = CallCheck(self._known, self._state, self._device, found.dtypes, wider)
+            other = others and CallCheck(others[0], self._state, self._device, found.dtypes, wider)
+            self._other_check = other or None
         if why := self._why_uncompiled or self._check.why_blind:
             record.notes.append(f"No plan was compiled, since {why}.")
         compiles = not why and may_compile(log, record)
@@ -112,6 +115,9 @@ class AnySizeSearch:
                 entries.append((*tried, choices))
         if not entries:
             return None
+        self._counts_new_sizes &= all(
+            it.new_size_us for it in (original, *(it[1] for it in entries))
+        )
         program, best, choices = min(entries, key=lambda it: self._cost_us(it[1]))
         if not self._wins(original, best, program):
             return None
@@ -131,34 +137,36 @@ class AnySizeSearch:
         ]
         outcome = race(sides, self._device, self._log)
         for (result, _), seconds in zip(pairs, outcome.medians_s, strict=True):
-            planning_us = (result.new_size_us or 0) - (result.time_us or 0)
-            result.time_us, result.new_size_us = 1e6 * seconds, 1e6 * seconds + planning_us
+            if result.new_size_us:
+                result.new_size_us += 1e6 * seconds - (result.time_us or 0)
+            result.time_us = 1e6 * seconds
         record.original_us, record.original_new_size_us = original.time_us, original.new_size_us
         record.tuned_us, record.tuned_new_size_us = best.time_us, best.new_size_us
         record.gain, record.noise = self._cost_us(original) / self._cost_us(best), outcome.noise
         return record.gain > MIN_GAIN + outcome.noise
 
-    def _smallest_step(self) -> int:
-        """Returns the finest spacing of sizes that the model takes."""
-        for step in _STEPS:
-            try:
-                for index in (0, 1):
-                    inputs = self._sizes.between(index, step)
-                    self._call(None, replace(self._workload, inputs=inputs, pass_=None))()
-                self._indices = count(2)
-                return step
-            except (torch.AcceleratorError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:
-                why = summarise(error)
-        raise Unusable(f"the model takes no size between the examples': {why}")
+    def _sizes_that_it_takes(self) -> Iterator[Workload]:
+        """Returns calls at new sizes, with the finest spacing that the model takes.
 
-    def _unseen(self) -> Workload:
-        """Returns the call at a size that nothing has run at. No size of it is 1."""
-        while True:
-            inputs = self._sizes.between(next(self._indices), self._step)
-            if not self._sizes.is_special(inputs):
-                return replace(self._workload, inputs=inputs)
+        If it takes none, or if none lies between the examples', there are no such calls.
+        """
+        for step in _STEPS:
+            calls = (replace(self._workload, inputs=it) for it in self._sizes.between(step))
+            probes = [*islice(calls, _PROBES)]
+            if all(map(self._takes, probes)):
+                self._taken = probes
+                return calls
+        return iter(())
+
+    def _takes(self, workload: Workload) -> bool:
+        """Returns whether the model as written runs on these inputs."""
+        try:
+            self._call(None, replace(workload, pass_=None))()
+        except (torch.AcceleratorError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            return False
+        return True
 
     def _call(self, program: Program | None, workload: Workload) -> Call:
         self._state.restore()
@@ -168,26 +176,26 @@ class AnySizeSearch:
         return call_of(self._tuned if program else workload.fn, workload)
 
     def _cost_us(self, result: Try) -> float:
-        return (result.new_size_us if self._counts_new_sizes else result.time_us) or 0
+        return (self._counts_new_sizes and result.new_size_us) or result.time_us or 0
 
     def _time(self, result: Try, call_for: Callable[[Workload], Call]) -> None:
         """Times a call at the known size, and adds what first calls at new sizes take longer."""
         (call := call_for(self._known))()
         result.time_us = 1e6 * quick_seconds(self._log.clock, call, self._device, result.rewrites)
-        calls = (call_for(self._unseen()) for _ in range(self._tries_of(_NEW_SIZES_OF_A_CALL)))
-        result.new_size_us = result.time_us + self._first_call_cost_us(calls, result.rewrites)
+        costs_us = []
+        for workload in islice(self._new, _NEW_SIZES_OF_A_CALL):
+            try:
+                costs_us.append(self._first_call_cost_us(call_for(workload), result.rewrites))
+            except Exception:
+                if self._takes(workload):
+                    raise
+        if costs_us:  # Otherwise no new size was left, and its time stays unknown.
+            result.new_size_us = result.time_us + max(median(costs_us), 0)
 
-    def _tries_of(self, most: int) -> int:
-        """Among few sizes, new ones would soon be far larger than any example."""
-        return most if self._counts_new_sizes else 1
-
-    def _first_call_cost_us(self, calls: Iterator[Call], name: Sequence[str]) -> float:
-        clock, costs_s = self._log.clock, []
-        with clock.turn():
-            for call in calls:
-                first_s = clock.seconds(call, 1, self._device, [*name, NEW_SIZE])
-                costs_s.append(first_s - clock.seconds(call, 1, self._device, name))
-        return 1e6 * max(median(costs_s), 0)
+    def _first_call_cost_us(self, call: Call, name: Sequence[str]) -> float:
+        with (clock := self._log.clock).turn():
+            first_s = clock.seconds(call, 1, self._device, [*name, NEW_SIZE])
+            return 1e6 * (first_s - clock.seconds(call, 1, self._device, name))
 
     def _layout_of(self, group: LayerGroup) -> Steps:
         """Torch has no such layout for a 1-d layer."""
@@ -243,7 +251,8 @@ class AnySizeSearch:
                 for _ in range(_NEW_SIZES_OF_A_LAYER)
             )
             calls = (bare(with_shape(x, shape)) for shape in shapes)
-            result.new_size_us = result.time_us + self._first_call_cost_us(calls, result.rewrites)
+            costs_us = [self._first_call_cost_us(call, result.rewrites) for call in calls]
+            result.new_size_us = result.time_us + max(median(costs_us), 0)
 
     def _best(self, group: LayerGroup, converts: bool) -> Steps:
         """Layers of one kind share their first call at each size, so that counts once."""
@@ -274,7 +283,8 @@ class AnySizeSearch:
             compiling_calls = program.tracer.compiling_calls
             with self._log.clock.turn():
                 result.relative_error = self._check.error(self._tuned)
-                self._check_another_size(program)
+                if self._other_check:  # A plan may have the known size compiled in.
+                    self._other_check.error(self._tuned)
                 self._time(result, partial(self._call, program))
             if program.tracer.compiling_calls > compiling_calls + 1:
                 raise Unusable("it is compiled again for new sizes")
@@ -282,11 +292,3 @@ class AnySizeSearch:
         fits = self._log.compiles_for_free or self._log.has_time(0, share=1)
         result = self._log.run_try(None, [name, *rewrites], measure, COMPILE_LIMIT_S, fits)
         return (program, result) if result and result.outcome == "slower" else None
-
-    def _check_another_size(self, program: Program) -> None:
-        """A plan that has the known size compiled in would be wrong at any other."""
-        other = self._unseen()
-        dtypes = survey(other).dtypes
-        check = CallCheck(other, self._state, self._device, dtypes, wider_dtypes(dtypes))
-        self._runner.any_size = program
-        check.error(self._tuned)
