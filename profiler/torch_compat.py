@@ -826,6 +826,23 @@ def compile_for_training(
         return _inductor.compile(graph, [*examples], _with_offset_views_copied(settings))  # type: ignore[no-any-return]
 
 
+@contextmanager
+def library_gradients() -> Iterator[None]:
+    """Has Inductor call the library for a convolution's gradients, as torch 2.11's always does.
+
+    Torch 2.13's own way fixes the sizes, so that each new one is compiled for.
+    """
+    from torch._inductor import lowering
+
+    op = torch.ops.aten.convolution_backward.default
+    # `patch.dict` would also drop the entries that Inductor adds meanwhile.
+    own, lowering.lowerings[op] = lowering.lowerings[op], lowering.fallback_handler(op, False)
+    try:
+        yield
+    finally:
+        lowering.lowerings[op] = own
+
+
 def lifted_inputs(program: Any) -> tuple[torch.fx.GraphModule, list[torch.Tensor | None]]:
     """Returns an exported program's graph, and its weight or constant for each of its inputs.
 

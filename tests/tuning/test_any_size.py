@@ -158,6 +158,8 @@ def test_a_size_that_changes_unannounced_costs_one_compile():
         torch.testing.assert_close(tuned(x), net(x), check_stride=True)
     assert (graphs() - before, is_rewritten(tuned, x)) == (1, True)
     assert "aten::relu" not in ops_run_by(tuned, x)
+    with pytest.raises(RuntimeError, match="to have 4 channels"):
+        tuned(x[:, :2].contiguous())
 
 
 @torch.no_grad()
@@ -177,11 +179,7 @@ def test_the_backend_takes_sizes_that_vary_and_follows_the_flag_for_tf32(kernels
 
 
 @pytest.mark.parametrize("call_rewrites", [(), COMPILED])
-def test_a_training_plan_follows_sizes_without_a_compile_for_each(
-    kernels, monkeypatch, call_rewrites
-):
-    if DEVICE == "cpu":
-        skip_code_generation(monkeypatch)
+def test_a_training_plan_follows_sizes_without_a_compile_for_each(kernels, call_rewrites):
     net = Vocoder().to(DEVICE)
 
     def steps(layer):

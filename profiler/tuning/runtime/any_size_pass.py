@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from profiler.torch_compat import compile_for_training, convolutions_allow_tf32
+from profiler.torch_compat import compile_for_training, convolutions_allow_tf32, library_gradients
 from profiler.tuning.runtime.any_size import AnySizeConvolutions, replace_convolutions
 from profiler.tuning.runtime.backward_hooks import with_backward_hooks
 from profiler.tuning.runtime.nodes import copy_of_graph, example_tensors_of
@@ -34,7 +34,7 @@ def compile_for_any_size(graph: GraphModule, examples: Sequence[Any], setting: S
 
     def compiler(part: GraphModule, _: object) -> Function:
         replace_convolutions(part, convolutions)
-        with building():
+        with building(), library_gradients():
             return compile_for_training(
                 part, examples, layout_optimization=False, **inductor_settings()
             )
