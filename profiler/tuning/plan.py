@@ -107,6 +107,10 @@ class ExamplePlan(_Record, frozen=True, kw_only=True):
         rewrites = tuple(it for it in self.call_rewrites if it != "cuda_graph")
         return msgspec.structs.replace(self, call_rewrites=rewrites)
 
+    def without_call_rewrites(self) -> "ExamplePlan":
+        """Returns the plan that rewrites single layers, with no compiler and no CUDA graph."""
+        return msgspec.structs.replace(self, call_rewrites=())
+
     def site_for(self, layer: Layer, pass_: Pass) -> SitePlan | None:
         """Returns this layer's record, or else the most similar one with the same convolution."""
         own = SitePlan.of(layer, pass_, (), (), ())

@@ -159,9 +159,9 @@ def checked_runner(model: Any, runner: Runner, example: Workload, device: torch.
                 if not is_compiled:
                     raise InputError(f"The plan changes the result: {wrong}. Tune again.") from None
                 warnings.warn(f"The tuned model runs uncompiled: {wrong}.", stacklevel=4)
-                own = msgspec.structs.replace(own, call_rewrites=())
+                own = own.without_call_rewrites()
                 if plan.any_size:
-                    any_size = msgspec.structs.replace(plan.any_size, call_rewrites=())
+                    any_size = plan.any_size.without_call_rewrites()
                     plan = msgspec.structs.replace(plan, any_size=any_size)
 
 

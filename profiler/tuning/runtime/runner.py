@@ -63,7 +63,7 @@ class Runner:
         self._has_served = self._sizes_vary = False
         plan = any_size_plan(self.plan)
         self.any_size = Program(plan, self.plan.training, self.fall_back, any_size=True)
-        plan = msgspec.structs.replace(plan, call_rewrites=())
+        plan = plan.without_call_rewrites()
         self._any_size_uncompiled = Program(plan, self.plan.training, self.fall_back, any_size=True)
         for example in self.plan.examples:
             self.use(Program(example, self.plan.training, self.fall_back))
@@ -166,7 +166,7 @@ class Runner:
         if nearest.call_rewrites:
             self.fall_back("uncompiled", "its inputs have shapes that it was not tuned for", False)
         if nearest.input_shapes not in self._uncompiled:
-            plan = msgspec.structs.replace(nearest, call_rewrites=())
+            plan = nearest.without_call_rewrites()
             self._uncompiled[nearest.input_shapes] = Program(
                 plan, self.plan.training, self.fall_back
             )

@@ -103,14 +103,16 @@ class AnySizeSearch:
 
         alone = {it: self._best(it, converts=True) for it in groups}
         joined = {it: self._best(it, converts=False) for it in groups}
-        recipe = {it: self._layout_of(it) for it in groups}
+        recipe = {it: it.channels_last_steps() for it in groups}
         plans = [("each layer by itself", alone, False)] if any(alone.values()) else []
         if compiles:
             plans += [("layers chosen for the compiler", joined, True)] * (joined != recipe)
             plans.append((RECIPE, recipe, True))
         entries = []
         for name, choices, is_compiled in plans:
-            sites = [it.site_plan(choices[it], alone[it], self._layout_of(it)) for it in groups]
+            sites = [
+                it.site_plan(choices[it], alone[it], it.channels_last_steps()) for it in groups
+            ]
             if tried := self._try_plan(name, sites, is_compiled):
                 entries.append((*tried, choices))
         if not entries:
@@ -197,10 +199,6 @@ class AnySizeSearch:
             first_s = clock.seconds(call, 1, self._device, [*name, NEW_SIZE])
             return 1e6 * (first_s - clock.seconds(call, 1, self._device, name))
 
-    def _layout_of(self, group: LayerGroup) -> Steps:
-        """Torch has no such layout for a 1-d layer."""
-        return exact_steps(group.layer, [(channels_last,)]) if len(group.layer.stride) > 1 else ()
-
     def _search_layers(self, groups: Sequence[LayerGroup]) -> None:
         log, with_kernels = self._log, tries_generated_kernels(self._device)
         kernels = {it: general_steps(it.layer) if with_kernels else [] for it in groups}
@@ -265,7 +263,7 @@ class AnySizeSearch:
             return (group.count * (time_us + host_us) + planning_us) * MIN_GAIN ** len(steps)
 
         # Under the compiler, a layer that keeps its layout makes its neighbours convert theirs.
-        usual = () if converts else self._layout_of(group)
+        usual = () if converts else group.channels_last_steps()
         options = [it for it in group.results if converts or it or not usual]
         return min(options, key=cost_us, default=usual)
 

@@ -9,7 +9,16 @@ import torch
 from profiler.runs.tuning import Try, TunedLayer
 from profiler.tuning.layer import Layer
 from profiler.tuning.plan import SitePlan
-from profiler.tuning.rewrite import Pass, Steps, apply_steps, is_generated, rewrites_in, step_names
+from profiler.tuning.rewrite import (
+    Pass,
+    Steps,
+    apply_steps,
+    exact_steps,
+    is_generated,
+    rewrites_in,
+    step_names,
+)
+from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.rewrites.precision import lower_precision
 from profiler.tuning.runtime.matching import LayerMatch
 from profiler.tuning.search.timing import LONG_CALL_S, MIN_GAIN
@@ -95,6 +104,10 @@ class LayerGroup:
 
         options = [steps for steps in self.results if with_kernels or not is_generated(steps)]
         return min(options, key=cost_us, default=())
+
+    def channels_last_steps(self) -> Steps:
+        """Returns the steps that run these layers channels last, which 1-d layers cannot do."""
+        return exact_steps(self.layer, [(channels_last,)]) if len(self.layer.stride) > 1 else ()
 
     def site_plan(self, steps: Steps, uncompiled: Steps, without_kernels: Steps) -> SitePlan:
         """Returns the plan's record for these layers."""

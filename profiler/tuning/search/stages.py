@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from profiler.errors import summarise
-from profiler.tuning.rewrite import Pass, Steps, exact_steps, is_generated, step_names
-from profiler.tuning.rewrites.layout import channels_last
+from profiler.tuning.rewrite import Pass, is_generated, step_names
 from profiler.tuning.runtime.regions import Unusable
 from profiler.tuning.runtime.training_pass import call_in_compiled_step
 from profiler.tuning.search.coverage import calls_outside
@@ -70,7 +69,7 @@ def _try_compiled_graphs(tries: Tries, groups: Sequence[LayerGroup], is_small: b
     costs = CompilerCosts(groups, LayerTimer(tries.log.clock, tries.device))
     proposed = {"layers chosen for the compiler": costs.propose()}
     without = costs.propose(with_kernels=False)
-    proposed[RECIPE] = {it: _in_channels_last(it) for it in groups}
+    proposed[RECIPE] = {it: it.channels_last_steps() for it in groups}
     # With many layers, each compile is slow, and a plan that was not made for it seldom wins.
     if is_small:
         # A rewrite that is made of several ops may be slow until a compiler has fused them.
@@ -118,8 +117,3 @@ def search_step(tries: Tries, found: Survey, may_trace: bool) -> None:
             sites = tries.sites(choices, without)
             tries.try_compiled("passes chosen for the compiler", choices, sites, is_free=True)
     tries.try_best_with_fewer()
-
-
-def _in_channels_last(group: LayerGroup) -> Steps:
-    """Torch has no such layout for a 1-d layer."""
-    return exact_steps(group.layer, [(channels_last,)]) if len(group.layer.stride) > 1 else ()

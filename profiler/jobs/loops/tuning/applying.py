@@ -1,4 +1,4 @@
-"""Puts plans on a script's modules, in such a way that the script cannot tell but by its speed."""
+"""Applies plans to a script's modules in place, so that only the script's speed changes."""
 
 import json
 from collections import Counter
@@ -99,8 +99,8 @@ def checked(call: Call, plan: Plan) -> GuestRunner:
     """Compiles a plan and checks it on a copy. With no room for that, the plan runs uncompiled."""
     try:
         if not Rehearsal(call).has_room_for_calls():
-            examples = tuple(replace(it, call_rewrites=()) for it in plan.examples)
-            any_size = plan.any_size and replace(plan.any_size, call_rewrites=())
+            examples = tuple(it.without_call_rewrites() for it in plan.examples)
+            any_size = plan.any_size and plan.any_size.without_call_rewrites()
             return GuestRunner(replace(plan, examples=examples, any_size=any_size))
         with own_calls(call):
             runner = checked_runner(call.module, Runner(plan), call.example, call.device)
