@@ -14,6 +14,7 @@ from torch import nn
 import profiler
 from profiler.tuning.rewrites.batch_norm import fold_batch_norm
 from profiler.tuning.rewrites.folding import fold_width
+from profiler.tuning.rewrites.general import general_kernel
 from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.runtime.exporting import export_as_written, with_rewrites
 from profiler.tuning.runtime.in_place import runners_of
@@ -143,3 +144,15 @@ def test_what_cannot_be_a_package_gets_the_reason_and_leaves_the_old_file():
     assert "Add --tune" in refused(*layer, "--package=model.pt2")
     assert "takes a .pt2 file" in refused(*layer, "--tune", "--package=none/model.pt2")
     assert "one case of inference" in refused(*layer, "--tune", "--backward", "--package=model.pt2")
+
+
+def test_a_compiler_that_fails_without_our_kernels_too_gets_the_reason():
+    net, x = nn.Conv2d(16, 16, 3).to(DEVICE), torch.ones(1, 16, 5, 5, device=DEVICE)
+    steps = (channels_last,), (general_kernel, 64, 16, "plain")
+    tuned = profiler.with_plan(net, plan_for(net, x, steps=steps), x)
+    with (
+        torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.warns(UserWarning, match="without generated kernels"),
+        pytest.raises(profiler.InputError, match=r"Compiling the package failed.*as .json"),
+    ):
+        tuned.save("model.pt2")

@@ -48,13 +48,15 @@ def make_package(model: Any, runner: Runner, device: torch.device) -> bytes:
     elif examples[1:]:
         raise InputError("The examples differ in more than their sizes. Tune for one of them.")
     with torch.no_grad(), without_outside_hooks(copy):
+        if _has_kernels(plan):
+            try:
+                return _checked_package(traced, examples, sizes, plan, device)
+            except _CannotCompile as error:
+                warnings.warn(f"The package goes without generated kernels. {error}.", stacklevel=3)
         try:
-            return _checked_package(traced, examples, sizes, plan, device)
+            return _checked_package(traced, examples, sizes, _without_kernels(plan), device)
         except _CannotCompile as error:
-            if not _has_kernels(plan):
-                raise InputError(f"{error}. Save the plan as .json instead.") from None
-            warnings.warn(f"The package goes without generated kernels. {error}.", stacklevel=3)
-        return _checked_package(traced, examples, sizes, _without_kernels(plan), device)
+            raise InputError(f"{error}. Save the plan as .json instead.") from None
 
 
 class _CannotCompile(Exception):
