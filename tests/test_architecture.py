@@ -13,14 +13,14 @@ from tests.support import ROOT
 PRIVATE = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]\w*|\._(schema|timeit)\b|kineto_results")
 
 
-def test_private_parts_of_torch_are_used_in_one_file_only():
+def test_private_parts_of_torch_are_used_in_one_package_only():
     users = set()
     for file in (ROOT / "profiler").rglob("*.py"):
         nodes = ast.walk(ast.parse(file.read_text()))
         code = [ast.unparse(n) for n in nodes if isinstance(n, ast.Attribute | ast.ImportFrom)]
         if any(map(PRIVATE.search, code)):
-            users.add(file.name)
-    assert users == {"torch_compat.py"}
+            users.add(file.parent.name)
+    assert users == {"torch_compat"}
 
 
 def test_a_new_backend_is_one_file(monkeypatch, request):

@@ -12,7 +12,7 @@ from tests.training.support import (
     compiling_rewrites,
     twins_of,
 )
-from tests.tuning.support import program_of, skip_code_generation
+from tests.tuning.support import COMPILED, program_of, skip_code_generation
 
 # A graph whose outputs share memory is not captured.
 pytestmark = pytest.mark.filterwarnings("error:The tuned model runs (?!without its CUDA graph)")
@@ -271,6 +271,31 @@ def test_a_penalty_on_the_gradient_is_that_of_its_own_forward_pass(tune, autocas
 
     tolerance = {"atol": 0.1, "rtol": 0.02} if autocast else {}
     assert_trains_alike(net.to(dtype), tuned.to(dtype), train, **tolerance)
+
+
+class Normalised(nn.Module):
+    """Its vectors are far from converged, so each call changes them by much."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.utils.spectral_norm(nn.Conv2d(2, 3, 1))
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+def test_inductor_computes_gradients_from_what_the_forward_pass_read():
+    torch.manual_seed(0)
+    plain = Normalised().double()
+    net, tuned, x = twins_of(plain, *COMPILED)
+
+    def train(module):
+        module(x).sin().sum().backward()
+        first = [it.grad.clone() for it in module.parameters()]
+        sum(module(it).sin().sum() for it in (x, x.flip(0))).backward()
+        return first
+
+    assert_trains_alike(net, tuned, train)
 
 
 def test_a_batch_of_gradients_is_right_and_a_changed_input_is_noticed(tune):

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from profiler.torch_compat import compile_for_training, convolutions_allow_tf32, library_gradients
+from profiler.torch_compat import convolutions_allow_tf32
+from profiler.torch_compat.inductor import compile_for_training, library_gradients
 from profiler.tuning.runtime.any_size import AnySizeConvolutions, replace_convolutions
 from profiler.tuning.runtime.backward_hooks import with_backward_hooks
 from profiler.tuning.runtime.nodes import copy_of_graph, example_tensors_of

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from profiler.errors import summarise
-from profiler.torch_compat import compile_lock, convolutions_allow_tf32
+from profiler.torch_compat import convolutions_allow_tf32
+from profiler.torch_compat.dynamo import compile_lock
 from profiler.tuning.checks.comparison import WrongResult
 from profiler.tuning.checks.layer_check import LayerCheck
 from profiler.tuning.kernels.card import runs_kernels

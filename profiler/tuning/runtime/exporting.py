@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
 
-from profiler.torch_compat import lifted_inputs, map_tensors, tree_leaves, with_aten_graph
+from profiler.torch_compat import map_tensors, tree_leaves
+from profiler.torch_compat.dynamo import with_aten_graph
+from profiler.torch_compat.packages import lifted_inputs
 from profiler.tuning.copies import modules_of
 from profiler.tuning.layer import Layer
 from profiler.tuning.plan import ExamplePlan

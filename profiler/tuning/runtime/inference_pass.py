@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from profiler.torch_compat import compile_for_inference, make_fx
+from profiler.torch_compat import make_fx
+from profiler.torch_compat.inductor import compile_for_inference
 from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.layer import Layer, restride
 from profiler.tuning.rewrite import Steps

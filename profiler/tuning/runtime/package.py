@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from profiler.errors import InputError, summarise
-from profiler.torch_compat import compile_package, load_package
+from profiler.torch_compat.packages import compile_package, load_package
 from profiler.tuning.checks.call_check import CallCheck, wider_dtypes
 from profiler.tuning.checks.comparison import WrongResult
 from profiler.tuning.copies import without_outside_hooks

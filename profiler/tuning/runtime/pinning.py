@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from profiler.torch_compat import is_random_op
+from profiler.torch_compat.inductor import is_random_op
 from profiler.tuning.runtime.nodes import is_channels_last, is_library_op, op_name
 
 

@@ -11,7 +11,8 @@ import torch
 from torch.fx import GraphModule
 
 from profiler.errors import summarise
-from profiler.torch_compat import TensorChanged, has_global_hooks, never_compiled, with_dynamo
+from profiler.torch_compat import has_global_hooks, never_compiled
+from profiler.torch_compat.dynamo import TensorChanged, with_dynamo
 from profiler.tuning.copies import outside_hooks
 from profiler.tuning.layer import restride
 from profiler.tuning.plan import ExamplePlan

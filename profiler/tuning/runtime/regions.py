@@ -16,14 +16,8 @@ from torch import Tensor
 from torch.fx import GraphModule, map_arg
 
 from profiler.errors import summarise
-from profiler.torch_compat import (
-    autocast_disabled,
-    compile_lock,
-    convolutions_allow_tf32,
-    is_deterministic,
-    keeping_error_checks,
-    with_aten_graph,
-)
+from profiler.torch_compat import autocast_disabled, convolutions_allow_tf32, is_deterministic
+from profiler.torch_compat.dynamo import compile_lock, keeping_error_checks, with_aten_graph
 from profiler.tuning.plan import ExamplePlan
 from profiler.tuning.rewrite import Pass
 from profiler.tuning.runtime.autotuning import may_autotune, with_cudnn_benchmark

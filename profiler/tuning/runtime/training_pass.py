@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from profiler.torch_compat import compile_for_training
+from profiler.torch_compat.inductor import compile_for_training
 from profiler.tuning.layer import restride
 from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, to_channels_last
 from profiler.tuning.runtime.aliasing import keep_aliasing
