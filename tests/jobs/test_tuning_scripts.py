@@ -240,7 +240,7 @@ def test_any_plan_serves_a_script_that_has_a_profiler_of_its_own_and_several_thr
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("share", [1, 0.02], ids=["whole calls", "little memory"])
+@pytest.mark.parametrize("share", [1.0, 0.02], ids=["whole calls", "little memory"])
 def test_on_a_gpu_the_search_fits_beside_the_script(share):
     body = f"""
     total = torch.cuda.get_device_properties(0).total_memory

@@ -384,6 +384,8 @@ def test_other_shapes_get_the_rewrites_and_are_compiled_if_they_stay(pair):
     assert len(runner.programs) == 1
     assert_same(model, tuned, x[..., :7])
     assert is_rewritten(tuned, x[..., :7]) and is_rewritten(tuned, x[..., :2])
-    programs = [*runner.programs.values()]
-    assert len(programs) == 1 + bool(programs[0].plan.call_rewrites)
-    assert not any(it.graphs for program in programs for it in program.graphed)
+    example, *others = runner.programs.values()
+    # With Inductor, one program serves all these sizes. Without it, the size that stayed is traced.
+    compiles = len(others) + runner.any_size.tracer.compiling_calls
+    assert compiles == bool(example.plan.call_rewrites)
+    assert not any(it.graphs for each in (example, *others, runner.any_size) for it in each.graphed)

@@ -203,7 +203,8 @@ def test_nothing_is_captured_while_it_serves_other_sizes(work):
         finally:
             done.set()
         neighbour.result()
-    programs = type(tuned)._fuseprof_runners["forward"].programs.values()
+    runner = type(tuned)._fuseprof_runners["forward"]
+    programs = [*runner.programs.values(), runner.any_size]
     assert [sum(len(it.graphs) for it in each.graphed) for each in programs] == [1, 0]
 
 
