@@ -1,190 +1,108 @@
 """What does tuning gain over eager mode, an expert's torch.compile and an earlier release?
 
-Run it as `python -m benchmarks.tuning [GROUP…] [--jobs N] [--earlier DIR]`, on a GPU with
-torchvision, timm and transformers. Each side of each case has a process of its own. --jobs of them
-search and compile side by side, and are then timed one by one while the others wait.
+Run it as `python -m benchmarks.tuning [PATTERN…] [--jobs N] [--earlier DIR] [--keep DIR]`, on a GPU
+with torchvision, timm and transformers. A pattern such as `models/*` or `*/U-Net/*/expert` picks
+sides by GROUP/CASE/INPUT/SIDE.
+
+First the sides search, --jobs at a time, with empty caches and cores of their own. Then each starts
+again from the file that its search wrote, so that cuDNN chooses its kernels on a quiet card, and is
+timed while all the others wait.
 
 The results replace their rows in results/tuning.jsonl, from which `benchmarks.tuning_tables` makes
 the tables of docs/benchmarks.md. It exits with 1 if a side fails or a target is missed.
 """
 
 import argparse
-import fcntl
 import json
 import os
-import runpy
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from importlib import import_module
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
 from pathlib import Path
-from statistics import median
-from time import perf_counter
-from typing import Any
+from queue import SimpleQueue
+from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
-
-import profiler
-from benchmarks.tuning_cases import CASES, Case
+from benchmarks.tuning_cases import CASES
 from benchmarks.tuning_tables import RESULTS, Row, read_rows, write_rows
 
 ROOT = Path(__file__).parents[1]
-SIDES = ["tuned", "expert", "earlier"]
+SIDES = ["tuned", "earlier", "expert"]
 MAX_SLOWDOWN, MAX_EXTRA_US = 1.05, 60  # These are against the earlier release.
 SHARE_OF_EXPERT = {"latency": 0.8, "SegFormer-B0": 0.97}
-_BLOCKS, _BLOCK_S = 9, 0.03
 
 
-def build(case: Case) -> tuple[nn.Module, Tensor]:
-    """Returns the model and its input, which are the same in every process."""
-    torch.manual_seed(0)
-    dtype = torch.float32 if case.training else case.dtype
-    model, x = case.make().train(case.training), torch.randn(case.shape)
-    layout = torch.channels_last if case.channels_last else torch.preserve_format
-    return model.to("cuda", dtype, memory_format=layout), x.to("cuda", dtype, memory_format=layout)  # type: ignore[call-overload]
+class Job(NamedTuple):
+    """One side of one case. `source` is the folder from which it imports `profiler`."""
 
+    number: int
+    side: str
+    folder: Path
+    source: Path
 
-def call_of(case: Case, model: Any, x: Tensor, copies_output: bool = False) -> Callable[[], object]:
-    """Returns a call as a user writes it. A training step has no optimiser."""
-    upstream: list[Tensor] = []
+    @property
+    def has_searched(self) -> bool:
+        """Whether its folder holds a search's result."""
+        return (self.folder / "report.json").exists()
 
-    def infer() -> object:
-        y = model(x)
-        return getattr(y, "logits", y).clone() if copies_output else y
-
-    def step() -> None:
-        model.zero_grad()
-        with torch.autocast("cuda", case.dtype):
-            y = model(x)
-        if not upstream:
-            upstream.append(torch.randn_like(y))
-        y.backward(upstream[0])
-
-    return step if case.training else infer
-
-
-def as_expert(case: Case, model: nn.Module, x: Tensor) -> Callable[[], object]:
-    """Returns a compiled call with channels last, cudnn.benchmark and CUDA graphs.
-
-    For inference it also freezes the weights, and copies the output out of its graph.
-    """
-    torch.backends.cudnn.benchmark = True
-    config: Any = import_module("torch._inductor.config")
-    config.freezing = not case.training
-    if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim()):
-        model, x = model.to(memory_format=layout), x.to(memory_format=layout)  # type: ignore[call-overload]
-    return call_of(case, torch.compile(model, mode="reduce-overhead"), x, copies_output=True)
-
-
-def tuned_calls(case: Case, side: str, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the calls to time, and what the search found. An earlier release's file is timed."""
-    model, x = build(case)
-    with torch.autocast("cuda", case.dtype, enabled=case.training):
-        tuned = profiler.tune(model, x, backward=case.training)
-        report = tuned.report.to_dict()
-        (folder / "report.json").write_text(json.dumps(report))
-        if tuned.gain and side == "earlier":
-            tuned.save(folder / "tuned.py")
-            del tuned
-            tuned = runpy.run_path(str(folder / "tuned.py"))["apply"](model, x)
-    steps = [step.split()[0] for layer in report["layers"] for step in layer["rewrites"]]
-    found = {key: report.get(key) for key in ("weights_us", "untried")}
-    found |= {
-        "search_s": round(report["seconds"]),
-        "rewrites": sorted({*steps, *report["rewrites"]}),
-    }
-    eager = {"eager": call_of(case, model, x)} if side == "tuned" else {}
-    return {side: call_of(case, tuned, x), **eager}, found
-
-
-def time_us(call: Callable[[], object]) -> float:
-    """Returns the median of several blocks of calls in a row."""
-
-    def block_s(count: int) -> float:
-        torch.cuda.synchronize()
-        start = perf_counter()
-        for _ in range(count):
-            call()
-        torch.cuda.synchronize()
-        return (perf_counter() - start) / count
-
-    count = max(round(_BLOCK_S / block_s(3)), 2)
-    return round(1e6 * median(block_s(count) for _ in range(_BLOCKS)), 1)
-
-
-def measure(case: Case, side: str, folder: Path) -> None:
-    """Prepares one side of a case, waits until no other process works, and writes its rows."""
-    with (folder.parent / "busy.lock").open("a") as busy:
-        fcntl.flock(busy, fcntl.LOCK_SH)
-        torch.set_grad_enabled(case.training)
-        calls, found = (
-            ({side: as_expert(case, *build(case))}, {})
-            if side == "expert"
-            else tuned_calls(case, side, folder)
-        )
-        for call in [*calls.values()] * 4:
-            call()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        fcntl.flock(busy, fcntl.LOCK_EX)
-        setup = {
-            "card": torch.cuda.get_device_name(),
-            "torch": torch.__version__,
-            "cudnn": torch.backends.cudnn.version(),
-            "triton": import_module("triton").__version__,
-        }
-        name = {"group": case.group, "case": case.name, "input": "×".join(map(str, case.shape))}
-        rows = [
-            {
-                **name,
-                "dtype": str(case.dtype).removeprefix("torch."),
-                "side": key,
-                "time_us": time_us(call),
-                **(found if key == side else {}),
-                **setup,
-            }
-            for key, call in calls.items()
-        ]
-        (folder / "rows.json").write_text(json.dumps(rows))
-
-
-def run_wave(jobs: Sequence[tuple[int, str]], scratch: Path, earlier: Path | None) -> list[Row]:
-    """Runs these sides of these cases at once, each with empty caches."""
-    started = []
-    for number, side in jobs:
-        (folder := scratch / f"{number}-{side}").mkdir()
-        paths = [
-            *([earlier] if side == "earlier" else []),
-            ROOT,
-            os.environ.get("PYTHONPATH", ROOT),
-        ]
+    def start(self, task: str, cores: Sequence[int]) -> subprocess.Popen[str]:
+        """Starts a process that runs `benchmarks.tuning_sides` on these cores."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        paths = self.source, ROOT, os.environ.get("PYTHONPATH", ROOT)
         variables = os.environ | {
-            "FUSEPROF_CARD_LOCK": str(scratch / "card.lock"),
-            "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache"),
+            "FUSEPROF_CARD_LOCK": str(self.folder.parent / "card.lock"),
+            "TORCHINDUCTOR_CACHE_DIR": str(self.folder / "cache"),
+            "TRITON_CACHE_DIR": str(self.folder / "cache/triton"),
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
         }
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "benchmarks.tuning",
-            "--one",
-            str(number),
-            side,
-            str(folder),
-        ]
-        with (folder / "log").open("w") as log:
-            started.append(
-                (folder, subprocess.Popen(command, env=variables, stdout=log, stderr=log))
+        command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, "-P", "-m"]
+        command += ["benchmarks.tuning_sides", task, str(self.number), self.side, str(self.folder)]
+        with (self.folder / "log").open("a") as log:
+            pipe = subprocess.PIPE
+            return subprocess.Popen(
+                command, env=variables, stdin=pipe, stdout=pipe, stderr=log, text=True
             )
-    rows = []
-    for folder, process in started:
-        if process.wait():
-            print(f"{folder.name} failed:\n{(folder / 'log').read_text()[-1500:]}", flush=True)
+
+    def report_failure(self) -> None:
+        """Prints the end of its log."""
+        print(
+            f"{self.folder.name} failed:\n{(self.folder / 'log').read_text()[-1500:]}", flush=True
+        )
+
+
+def search_all(jobs: Sequence[Job], at_once: int) -> None:
+    """Runs the searches whose results are not there yet."""
+    cores, free = sorted(os.sched_getaffinity(0)), SimpleQueue[list[int]]()
+    for slot in range(at_once):
+        free.put(cores[slot % len(cores) :: at_once])
+
+    def search(job: Job) -> None:
+        job.start("search", own := free.get()).communicate()
+        free.put(own)
+        if not job.has_searched:
+            job.report_failure()
+
+    with ThreadPoolExecutor(at_once) as pool:
+        [*pool.map(search, (job for job in jobs if not job.has_searched))]
+
+
+def measure_in_turns(jobs: Sequence[Job], traces: bool) -> list[Row]:
+    """Has these sides prepare at once, and then times one after the other."""
+    started = {job: job.start("measure", [*os.sched_getaffinity(0)]) for job in jobs}
+    ready = {job: it for job, it in started.items() if it.stdout and "ready\n" in it.stdout}
+    rows: list[Row] = []
+    for job, process in started.items():
+        assert process.stdin and process.stdout
+        if job in ready:
+            print(file=process.stdin, flush=True)
+        if line := process.stdout.readline():
+            rows += json.loads(line)
         else:
-            rows += json.loads((folder / "rows.json").read_text())
+            job.report_failure()
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        [*pool.map(lambda it: it.communicate("trace\n" if traces else "\n"), started.values())]
     return rows
 
 
@@ -208,31 +126,36 @@ def meets_targets(rows: Sequence[Row]) -> bool:
 
 def main() -> bool:
     """Returns whether every side ran, and every target is met."""
-    groups = [*dict.fromkeys(case.group for case in CASES)]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"of {', '.join(groups)}")
+    parser.add_argument("patterns", nargs="*", default=["*"])
     parser.add_argument("--jobs", type=int, default=1, help="how many processes work at a time")
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument(
         "--earlier", type=Path, help="a folder with an earlier release's `profiler`"
     )
-    parser.add_argument("--keep", type=Path, help="a new folder for the logs and the reports")
-    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--keep", type=Path, help="a folder for the searches and traces, which a later run reuses"
+    )
     options = parser.parse_args()
-    if options.one:
-        measure(CASES[int(options.one[0])], options.one[1], Path(options.one[2]))
-        return True
-    if unknown := set(options.groups) - set(groups):
-        parser.error(f"there is no group {min(unknown)}")
-    sides = [side for side in options.sides if side != "earlier" or options.earlier]
-    numbers = [n for n, case in enumerate(CASES) if case.group in (options.groups or groups)]
-    jobs, rows = [(number, side) for number in numbers for side in sides], []
     with tempfile.TemporaryDirectory() as scratch:
-        (folder := (options.keep or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
-        for at in range(0, len(jobs), options.jobs):
-            rows += run_wave(
-                jobs[at : at + options.jobs], folder, options.earlier and options.earlier.resolve()
+        folder = (options.keep or Path(scratch)).resolve()
+        sources = {side: options.earlier if side == "earlier" else ROOT for side in SIDES}
+        jobs = [
+            Job(number, side, folder / f"{number}-{side}", source.resolve())
+            for number, case in enumerate(CASES)
+            for side, source in sources.items()
+            if source
+            if any(
+                fnmatchcase(f"{case.group}/{case.name}/{case.input}/{side}", pattern)
+                for pattern in options.patterns
             )
+        ]
+        if not jobs:
+            parser.error("no side matches these patterns")
+        # A training step's search takes longest, so those start first.
+        search_all(sorted(jobs, key=lambda job: not CASES[job.number].training), options.jobs)
+        searched, rows = [job for job in jobs if job.has_searched], list[Row]()
+        for at in range(0, len(searched), options.jobs):
+            rows += measure_in_turns(searched[at : at + options.jobs], bool(options.keep))
             write_rows([*read_rows(), *rows])
     print(f"The rows are in {RESULTS}.")
     return meets_targets(rows) and sum(row["side"] != "eager" for row in rows) == len(jobs)

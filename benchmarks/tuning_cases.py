@@ -27,6 +27,11 @@ class Case(NamedTuple):
     channels_last: bool = False
 
     @property
+    def input(self) -> str:
+        """The input's shape, as the tables show it."""
+        return "×".join(map(str, self.shape))
+
+    @property
     def training(self) -> bool:
         """Whether a call is a forward and a backward pass."""
         return self.group == "training"
@@ -82,6 +87,7 @@ _LAYERS = [
     ("Conv2d(256, 256, 7, 1, 9, 3, groups=256)", (16, 256, 64, 64), torch.float16),
     ("Conv3d(1, 32, 3, 1, 1)", (2, 1, 96, 96, 96), torch.float16),
     ("Conv3d(96, 96, (3,7,7), 1, (1,3,3), groups=96)", (4, 96, 16, 56, 56), torch.float16),
+    ("Conv1d(768, 768, 128, padding=64, groups=16)", (16, 768, 499), torch.float16),
 ]
 
 

@@ -4,8 +4,9 @@ A fresh copy for each call would not do: Dynamo may guard an object's identity, 
 holds the weights' addresses.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from itertools import compress
 from operator import is_
 from types import ModuleType
 from typing import Any
@@ -55,10 +56,16 @@ class Snapshot:
 
     def restore_values(self, values: Sequence[Tensor] | None = None) -> None:
         """Undoes only what calls have written to the tensors."""
+        by_device = defaultdict[torch.device, list[tuple[Tensor, Tensor]]](list)
         for tensor, value in zip(self.tensors, values or self._values, strict=True):
             if tensor.shape != value.shape:
                 tensor.data = value.clone()
-            elif not torch.equal(tensor, value):
+            else:
+                by_device[tensor.device].append((tensor, value))
+        for pairs in by_device.values():
+            # The host waits for each device once, and not for each of its tensors.
+            changed = torch.stack([(tensor != value).any() for tensor, value in pairs]).tolist()
+            for tensor, value in compress(pairs, changed):
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data.copy_(value)
 

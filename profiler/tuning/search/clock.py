@@ -49,7 +49,7 @@ class Clock:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Keeps other searches from checking or timing anything meanwhile. Turns may nest."""
+        """Keeps other searches from timing anything meanwhile. Turns may nest."""
         if self._has_turn or not (path := os.environ.get(CARD_LOCK)):
             yield
             return

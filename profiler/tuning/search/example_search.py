@@ -94,8 +94,7 @@ class ExampleSearch:
         wide_s = sum(slowest_seconds(it, direct_products(it)) for it in found.layers)
         if 2 * max(wide_s, _FLOAT64_SLOWDOWN * self._call_s) <= _FLOAT64_SHARE * log.budget_s:
             wider.insert(0, torch.float64)
-        with log.clock.turn():
-            self._check = CallCheck(workload, self._plans.state, self._device, dtypes, wider)
+        self._check = CallCheck(workload, self._plans.state, self._device, dtypes, wider)
         record.notes += self._check.notes
         if self._check.why_blind:
             self._why_uncompiled = f"only single layers can be checked: {self._check.why_blind}"

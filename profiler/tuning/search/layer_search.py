@@ -101,8 +101,7 @@ class LayerSearch:
         fits = self.log.has_time(as_written_s * (1 if share == OVERRUN else 3), share)
         measure = partial(self._time_in_graph if group.matches else self._time_alone, group, steps)
         names = step_names(steps)
-        with self.log.clock.turn():  # cuDNN times its own kernels in a first call.
-            record = self.log.run_try(group.name, names, measure, self.time_limit_s, fits)
+        record = self.log.run_try(group.name, names, measure, self.time_limit_s, fits)
         if record and record.outcome == "slower":
             group.results[steps] = record
         return steps in group.results

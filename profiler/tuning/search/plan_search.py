@@ -141,11 +141,10 @@ class PlanSearch:
         def measure(record: Try) -> None:
             self.tracer.compiling_calls = 0
             call = self._warm(program)
-            with self._log.clock.turn():
-                record.relative_error = check.error(self._under(program))
-                if is_deterministic() and not check.repeats_exactly(self._under(program)):
-                    raise WrongResult("two calls from the same state differ")
-                record.time_us = 1e6 * quick_seconds(self._log.clock, call, self._device, names)
+            record.relative_error = check.error(self._under(program))
+            if is_deterministic() and not check.repeats_exactly(self._under(program)):
+                raise WrongResult("two calls from the same state differ")
+            record.time_us = 1e6 * quick_seconds(self._log.clock, call, self._device, names)
 
         names = [name, *plan.call_rewrites]
         limit_s += COMPILE_LIMIT_S if plan.call_rewrites else 0

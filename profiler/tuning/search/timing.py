@@ -1,6 +1,7 @@
 """The quick timings that rank candidates."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from math import ceil
 
 import torch
@@ -17,6 +18,9 @@ _BLOCK_S, _BLOCKS = 0.005, 4
 # A short call is repeated in its graph, to dilute the graph's own launch.
 _SHORT_CALL_S, _CALLS_PER_GRAPH = 50e-6, 8
 _REPLAYS = (3, 16)  # A graph is replayed at least and at most this often.
+# Processes that share a card get it for a millisecond or two each. Of several replays that are
+# shorter than this, one is undisturbed, so they need no turn.
+_UNDISTURBED_S = 5e-4
 
 
 def quick_seconds(clock: Clock, call: Call, device: torch.device, name: Sequence[str]) -> float:
@@ -52,9 +56,10 @@ class LayerTimer:
             for _ in range(repeats):
                 call()
         self._graph, (least, most) = graph, _REPLAYS
-        with self._clock.turn(), torch.cuda.device(self._device):
+        with torch.cuda.device(self._device):
             seconds = self._clock.replay_seconds(graph, 1, name)
             if seconds < LONG_CALL_S:
                 count = min(max(ceil(2 * _BLOCK_S / seconds), least), most)
-                seconds = min(seconds, self._clock.replay_seconds(graph, count, name))
+                with self._clock.turn() if seconds > _UNDISTURBED_S else nullcontext():
+                    seconds = min(seconds, self._clock.replay_seconds(graph, count, name))
         return seconds / repeats

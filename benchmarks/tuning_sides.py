@@ -1,0 +1,157 @@
+"""One side of one case of `benchmarks.tuning`, which runs each in processes of its own.
+
+The side `earlier` finds an earlier release as `profiler`, so this uses only what both have.
+"""
+
+import json
+import runpy
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import profiler
+from benchmarks.tuning_cases import CASES, Case
+
+_BLOCKS, _BLOCK_S = 9, 0.03
+_WARM_CALLS = 4
+
+
+def build(case: Case) -> tuple[nn.Module, Tensor]:
+    """Returns the model and its input, which are the same in every process."""
+    torch.manual_seed(0)
+    dtype = torch.float32 if case.training else case.dtype
+    model, x = case.make().train(case.training), torch.randn(case.shape)
+    layout = torch.channels_last if case.channels_last else torch.preserve_format
+    return model.to("cuda", dtype, memory_format=layout), x.to("cuda", dtype, memory_format=layout)  # type: ignore[call-overload]
+
+
+def call_of(case: Case, model: Any, x: Tensor, copies_output: bool = False) -> Callable[[], object]:
+    """Returns a call as a user writes it. A training step has no optimiser."""
+    upstream: list[Tensor] = []
+
+    def infer() -> object:
+        y = model(x)
+        return getattr(y, "logits", y).clone() if copies_output else y
+
+    def step() -> None:
+        model.zero_grad()
+        with torch.autocast("cuda", case.dtype):
+            y = model(x)
+        if not upstream:
+            upstream.append(torch.randn_like(y))
+        y.backward(upstream[0])
+
+    return step if case.training else infer
+
+
+def as_expert(case: Case, model: nn.Module, x: Tensor) -> Callable[[], object]:
+    """Returns a compiled call with channels last, cudnn.benchmark and CUDA graphs.
+
+    For inference it also freezes the weights, and copies the output out of its graph.
+    """
+    torch.backends.cudnn.benchmark = True
+    config: Any = import_module("torch._inductor.config")
+    config.freezing = not case.training
+    if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim()):
+        model, x = model.to(memory_format=layout), x.to(memory_format=layout)  # type: ignore[call-overload]
+    return call_of(case, torch.compile(model, mode="reduce-overhead"), x, copies_output=True)
+
+
+def time_us(call: Callable[[], object]) -> float:
+    """Returns the median of several blocks of calls in a row."""
+
+    def block_s(count: int) -> float:
+        torch.cuda.synchronize()
+        start = perf_counter()
+        for _ in range(count):
+            call()
+        torch.cuda.synchronize()
+        return (perf_counter() - start) / count
+
+    count = max(round(_BLOCK_S / block_s(2)), 1)
+    return round(1e6 * median(block_s(count) for _ in range(_BLOCKS)), 1)
+
+
+def search(case: Case, side: str, folder: Path) -> None:
+    """Writes the search's report and, if it gained, its file. The expert only fills its caches."""
+    model, x = build(case)
+    report = {}
+    if side == "expert":
+        as_expert(case, model, x)()
+    else:
+        with torch.autocast("cuda", case.dtype, enabled=case.training):
+            tuned = profiler.tune(model, x, backward=case.training)
+        if tuned.gain:
+            tuned.save(folder / "tuned.py")
+        report = tuned.report.to_dict()
+    (folder / "report.json").write_text(json.dumps(report))
+
+
+def calls_of(case: Case, side: str, folder: Path) -> dict[str, Callable[[], object]]:
+    """Returns the calls to time, by their sides. Eager mode is timed beside the tuned model."""
+    model, x = build(case)
+    if side == "expert":
+        return {side: as_expert(case, model, x)}
+    tuned = model
+    if (file := folder / "tuned.py").exists():
+        with torch.autocast("cuda", case.dtype, enabled=case.training):
+            tuned = runpy.run_path(str(file))["apply"](model, x)
+    eager = {"eager": call_of(case, model, x)} if side == "tuned" else {}
+    return {side: call_of(case, tuned, x), **eager}
+
+
+def found_by_search(folder: Path) -> dict[str, Any]:
+    """Returns the part of a report that is kept in a row."""
+    if not (report := json.loads((folder / "report.json").read_text())):
+        return {}
+    steps = [step.split()[0] for layer in report["layers"] for step in layer["rewrites"]]
+    return {
+        **{key: report.get(key) for key in ("weights_us", "untried")},
+        "search_s": round(report["seconds"]),
+        "rewrites": sorted({*steps, *report["rewrites"]}),
+    }
+
+
+def measure(case: Case, side: str, folder: Path) -> None:
+    """Prepares, times and traces a side. Between these, it prints a line and waits for one."""
+    calls = calls_of(case, side, folder)
+    for call in [*calls.values()] * _WARM_CALLS:
+        call()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    input("ready\n")
+    rows = [
+        {
+            "group": case.group,
+            "case": case.name,
+            "input": case.input,
+            "dtype": str(case.dtype).removeprefix("torch."),
+            "side": name,
+            "time_us": time_us(call),
+            **(found_by_search(folder) if name == side else {}),
+            "card": torch.cuda.get_device_name(),
+            "torch": torch.__version__,
+            "cudnn": torch.backends.cudnn.version(),
+            "triton": import_module("triton").__version__,
+        }
+        for name, call in calls.items()
+    ]
+    if input(f"{json.dumps(rows)}\n") == "trace":
+        with torch.profiler.profile() as trace:
+            for _ in range(_WARM_CALLS):
+                calls[side]()
+                torch.cuda.synchronize()
+        trace.export_chrome_trace(str(folder / "trace.json"))
+
+
+if __name__ == "__main__":
+    task, number, side, folder = sys.argv[1:]
+    torch.set_grad_enabled((case := CASES[int(number)]).training)
+    {"search": search, "measure": measure}[task](case, side, Path(folder))
