@@ -4,9 +4,9 @@ Run it as `python -m benchmarks.tuning [PATTERN…] [--jobs N] [--earlier DIR] [
 with torchvision, timm and transformers. A pattern such as `models/*` or `*/U-Net/*/expert` picks
 sides by GROUP/CASE/INPUT/SIDE.
 
-First the sides search, --jobs at a time, with empty caches and cores of their own. Then each starts
-again from the file that its search wrote, so that cuDNN chooses its kernels on a quiet card, and is
-timed while all the others wait.
+Each side has a process and cores of its own, and starts with empty caches. --jobs of them run at a
+time, and all but one are paused whenever that one times something. An earlier release's search
+takes no such turns, so run that side with one job, and --keep what it finds.
 
 The results replace their rows in results/tuning.jsonl, from which `benchmarks.tuning_tables` makes
 the tables of docs/benchmarks.md. It exits with 1 if a side fails or a target is missed.
@@ -19,7 +19,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from fnmatch import fnmatchcase
 from pathlib import Path
 from queue import SimpleQueue
@@ -27,6 +27,7 @@ from typing import NamedTuple
 
 from benchmarks.tuning_cases import CASES
 from benchmarks.tuning_tables import RESULTS, Row, read_rows, write_rows
+from benchmarks.turns import leave
 
 ROOT = Path(__file__).parents[1]
 SIDES = ["tuned", "earlier", "expert"]
@@ -42,67 +43,44 @@ class Job(NamedTuple):
     folder: Path
     source: Path
 
-    @property
-    def has_searched(self) -> bool:
-        """Whether its folder holds a search's result."""
-        return (self.folder / "report.json").exists()
-
-    def start(self, task: str, cores: Sequence[int]) -> subprocess.Popen[str]:
-        """Starts a process that runs `benchmarks.tuning_sides` on these cores."""
+    def run(self, cores: Sequence[int]) -> list[Row]:
+        """Runs `benchmarks.tuning_sides` on these cores, and shows its log if it fails."""
         self.folder.mkdir(parents=True, exist_ok=True)
+        (rows := self.folder / "rows.json").unlink(missing_ok=True)
         paths = self.source, ROOT, os.environ.get("PYTHONPATH", ROOT)
         variables = os.environ | {
-            "FUSEPROF_CARD_LOCK": str(self.folder.parent / "card.lock"),
             "TORCHINDUCTOR_CACHE_DIR": str(self.folder / "cache"),
             "TRITON_CACHE_DIR": str(self.folder / "cache/triton"),
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
         }
         command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, "-P", "-m"]
-        command += ["benchmarks.tuning_sides", task, str(self.number), self.side, str(self.folder)]
-        with (self.folder / "log").open("a") as log:
-            pipe = subprocess.PIPE
-            return subprocess.Popen(
-                command, env=variables, stdin=pipe, stdout=pipe, stderr=log, text=True
+        command += ["benchmarks.tuning_sides", str(self.number), self.side, str(self.folder)]
+        with (self.folder / "log").open("w") as log:
+            process = subprocess.Popen(
+                command, env=variables, stdout=log, stderr=log, process_group=0
             )
-
-    def report_failure(self) -> None:
-        """Prints the end of its log."""
-        print(
-            f"{self.folder.name} failed:\n{(self.folder / 'log').read_text()[-1500:]}", flush=True
-        )
+        leave(self.folder.parent, process.pid, has_failed=process.wait() != 0)
+        if not rows.exists():
+            print(f"{self.folder.name} failed:\n{(self.folder / 'log').read_text()[-1500:]}")
+        return json.loads(rows.read_text()) if rows.exists() else []
 
 
-def search_all(jobs: Sequence[Job], at_once: int) -> None:
-    """Runs the searches whose results are not there yet."""
+def run_all(jobs: Sequence[Job], at_once: int) -> list[Row]:
+    """Returns the jobs' rows, which are also stored as they come."""
     cores, free = sorted(os.sched_getaffinity(0)), SimpleQueue[list[int]]()
     for slot in range(at_once):
         free.put(cores[slot % len(cores) :: at_once])
 
-    def search(job: Job) -> None:
-        job.start("search", own := free.get()).communicate()
+    def run(job: Job) -> list[Row]:
+        rows = job.run(own := free.get())
         free.put(own)
-        if not job.has_searched:
-            job.report_failure()
+        return rows
 
-    with ThreadPoolExecutor(at_once) as pool:
-        [*pool.map(search, (job for job in jobs if not job.has_searched))]
-
-
-def measure_in_turns(jobs: Sequence[Job], traces: bool) -> list[Row]:
-    """Has these sides prepare at once, and then times one after the other."""
-    started = {job: job.start("measure", [*os.sched_getaffinity(0)]) for job in jobs}
-    ready = {job: it for job, it in started.items() if it.stdout and "ready\n" in it.stdout}
     rows: list[Row] = []
-    for job, process in started.items():
-        assert process.stdin and process.stdout
-        if job in ready:
-            print(file=process.stdin, flush=True)
-        if line := process.stdout.readline():
-            rows += json.loads(line)
-        else:
-            job.report_failure()
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        [*pool.map(lambda it: it.communicate("trace\n" if traces else "\n"), started.values())]
+    with ThreadPoolExecutor(at_once) as pool:
+        for done in as_completed([pool.submit(run, job) for job in jobs]):
+            write_rows([*read_rows(), *done.result()])
+            rows += done.result()
     return rows
 
 
@@ -152,11 +130,7 @@ def main() -> bool:
         if not jobs:
             parser.error("no side matches these patterns")
         # A training step's search takes longest, so those start first.
-        search_all(sorted(jobs, key=lambda job: not CASES[job.number].training), options.jobs)
-        searched, rows = [job for job in jobs if job.has_searched], list[Row]()
-        for at in range(0, len(searched), options.jobs):
-            rows += measure_in_turns(searched[at : at + options.jobs], bool(options.keep))
-            write_rows([*read_rows(), *rows])
+        rows = run_all(sorted(jobs, key=lambda job: not CASES[job.number].training), options.jobs)
     print(f"The rows are in {RESULTS}.")
     return meets_targets(rows) and sum(row["side"] != "eager" for row in rows) == len(jobs)
 

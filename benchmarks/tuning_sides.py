@@ -1,6 +1,6 @@
-"""One side of one case of `benchmarks.tuning`, which runs each in processes of its own.
+"""One side of one case of `benchmarks.tuning`, which runs each in a process of its own.
 
-The side `earlier` finds an earlier release as `profiler`, so this uses only what both have.
+The side `earlier` finds an earlier release as `profiler`.
 """
 
 import json
@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 import profiler
 from benchmarks.tuning_cases import CASES, Case
+from benchmarks.turns import Turns
 
-_BLOCKS, _BLOCK_S = 9, 0.03
+_BLOCKS, _BLOCKS_OF_LONG_CALLS, _BLOCK_S = 9, 3, 0.03
 _WARM_CALLS = 4
 
 
@@ -75,23 +76,34 @@ def time_us(call: Callable[[], object]) -> float:
         torch.cuda.synchronize()
         return (perf_counter() - start) / count
 
-    count = max(round(_BLOCK_S / block_s(2)), 1)
-    return round(1e6 * median(block_s(count) for _ in range(_BLOCKS)), 1)
+    count = round(_BLOCK_S / block_s(2))
+    blocks = _BLOCKS if count else _BLOCKS_OF_LONG_CALLS
+    return round(1e6 * median(block_s(max(count, 1)) for _ in range(blocks)), 1)
 
 
-def search(case: Case, side: str, folder: Path) -> None:
-    """Writes the search's report and, if it gained, its file. The expert only fills its caches."""
-    model, x = build(case)
-    report = {}
-    if side == "expert":
-        as_expert(case, model, x)()
-    else:
-        with torch.autocast("cuda", case.dtype, enabled=case.training):
+def take_turns_in_searches(turns: Turns) -> None:
+    """Gives each search a clock that takes turns."""
+    from profiler.tuning.search.clock import MAKE_CLOCK, Clock  # An earlier release has none.
+
+    class SharedClock(Clock):
+        now, turn = turns.now, turns.turn
+
+    MAKE_CLOCK.set(SharedClock)
+
+
+def tuned_model(case: Case, side: str, folder: Path, model: nn.Module, x: Tensor) -> Any:
+    """Searches, unless the folder has a search's result. An earlier release's file is applied."""
+    report, file = folder / "report.json", folder / "tuned.py"
+    with torch.autocast("cuda", case.dtype, enabled=case.training):
+        if not report.exists():
             tuned = profiler.tune(model, x, backward=case.training)
-        if tuned.gain:
-            tuned.save(folder / "tuned.py")
-        report = tuned.report.to_dict()
-    (folder / "report.json").write_text(json.dumps(report))
+            if tuned.gain:
+                tuned.save(file)
+            report.write_text(json.dumps(tuned.report.to_dict()))
+            if side == "tuned":
+                return tuned
+            del tuned
+        return runpy.run_path(str(file))["apply"](model, x) if file.exists() else model
 
 
 def calls_of(case: Case, side: str, folder: Path) -> dict[str, Callable[[], object]]:
@@ -99,34 +111,30 @@ def calls_of(case: Case, side: str, folder: Path) -> dict[str, Callable[[], obje
     model, x = build(case)
     if side == "expert":
         return {side: as_expert(case, model, x)}
-    tuned = model
-    if (file := folder / "tuned.py").exists():
-        with torch.autocast("cuda", case.dtype, enabled=case.training):
-            tuned = runpy.run_path(str(file))["apply"](model, x)
     eager = {"eager": call_of(case, model, x)} if side == "tuned" else {}
-    return {side: call_of(case, tuned, x), **eager}
+    return {side: call_of(case, tuned_model(case, side, folder, model, x), x), **eager}
 
 
 def found_by_search(folder: Path) -> dict[str, Any]:
     """Returns the part of a report that is kept in a row."""
-    if not (report := json.loads((folder / "report.json").read_text())):
-        return {}
+    report = json.loads((folder / "report.json").read_text())
     steps = [step.split()[0] for layer in report["layers"] for step in layer["rewrites"]]
     return {
         **{key: report.get(key) for key in ("weights_us", "untried")},
-        "search_s": round(report["seconds"]),
         "rewrites": sorted({*steps, *report["rewrites"]}),
     }
 
 
-def measure(case: Case, side: str, folder: Path) -> None:
-    """Prepares, times and traces a side. Between these, it prints a line and waits for one."""
+def measure(case: Case, side: str, folder: Path, turns: Turns) -> None:
+    """Prepares a side, times it alone, and writes its rows and a trace."""
+    torch.set_grad_enabled(case.training)
+    if side == "tuned":
+        take_turns_in_searches(turns)
     calls = calls_of(case, side, folder)
     for call in [*calls.values()] * _WARM_CALLS:
         call()
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    input("ready\n")
+    with turns.turn():
+        times_us = {name: time_us(call) for name, call in calls.items()}
     rows = [
         {
             "group": case.group,
@@ -134,24 +142,22 @@ def measure(case: Case, side: str, folder: Path) -> None:
             "input": case.input,
             "dtype": str(case.dtype).removeprefix("torch."),
             "side": name,
-            "time_us": time_us(call),
-            **(found_by_search(folder) if name == side else {}),
+            "time_us": times_us[name],
+            **(found_by_search(folder) if name in ("tuned", "earlier") else {}),
             "card": torch.cuda.get_device_name(),
             "torch": torch.__version__,
             "cudnn": torch.backends.cudnn.version(),
             "triton": import_module("triton").__version__,
         }
-        for name, call in calls.items()
+        for name in calls
     ]
-    if input(f"{json.dumps(rows)}\n") == "trace":
-        with torch.profiler.profile() as trace:
-            for _ in range(_WARM_CALLS):
-                calls[side]()
-                torch.cuda.synchronize()
-        trace.export_chrome_trace(str(folder / "trace.json"))
+    (folder / "rows.json").write_text(json.dumps(rows))
+    with torch.profiler.profile() as trace, turns.turn():
+        calls[side]()
+        torch.cuda.synchronize()
+    trace.export_chrome_trace(str(folder / "trace.json"))
 
 
 if __name__ == "__main__":
-    task, number, side, folder = sys.argv[1:]
-    torch.set_grad_enabled((case := CASES[int(number)]).training)
-    {"search": search, "measure": measure}[task](case, side, Path(folder))
+    number, side, folder = sys.argv[1:]
+    measure(CASES[int(number)], side, Path(folder), Turns(Path(folder).parent))

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.tuning_cases import CASES
+
 Row = dict[str, Any]
 
 RESULTS = Path(__file__).parent / "results/tuning.jsonl"
@@ -32,12 +34,14 @@ def read_rows() -> list[Row]:
 
 
 def write_rows(rows: Iterable[Row]) -> None:
-    """Stores the last row for each side of each case."""
+    """Stores the last row for each side of each case, in the cases' order."""
     latest = {(row["group"], row["case"], row["input"], row["side"]): row for row in rows}
-    RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(
-        "".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in latest.values())
+    order = {(case.group, case.name, case.input): at for at, case in enumerate(CASES)}
+    keys = sorted(
+        (key for key in latest if key[:3] in order), key=lambda key: (order[key[:3]], key)
     )
+    RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.write_text("".join(f"{json.dumps(latest[key], ensure_ascii=False)}\n" for key in keys))
 
 
 def table(rows: Iterable[Row]) -> str:
