@@ -65,7 +65,7 @@ def test_gradcheck_holds_a_rewrite(conv, steps):
     torch.manual_seed(0)
     x = torch.randn(2, conv.in_channels, *[5] * len(conv.stride), dtype=torch.float64)
     site = site_of_layer(conv.double(), x)
-    planned = PlannedConvolution(site, dict.fromkeys(Pass, tuple(steps)))
+    planned = PlannedConvolution(site, dict.fromkeys(Pass, tuple(steps)), in_graph=False)
     operands = x.requires_grad_(), conv.weight, conv.bias
     torch.testing.assert_close(planned(*operands), conv(x), check_stride=True)
     assert torch.autograd.gradcheck(planned, operands, fast_mode=True)
@@ -83,7 +83,7 @@ def test_any_candidate_of_any_pass_is_right(chain, name, choice):
         options += [((adjoint,),), ((adjoint,), (flip_weight,))] * len(options)
     steps = options[choice % len(options)]
     assume(is_exact(layer, steps))
-    planned = PlannedConvolution(site, dict.fromkeys(Pass, ()) | {name: steps})
+    planned = PlannedConvolution(site, dict.fromkeys(Pass, ()) | {name: steps}, in_graph=False)
     leaves, grad = [x, *conv.parameters()], torch.randn_like(conv(x))
     ours, theirs = planned(x, conv.weight, conv.bias), conv(x)
     torch.testing.assert_close(
@@ -141,8 +141,27 @@ def test_gradcheck_holds_the_adjoint_with_a_flipped_weight():
     conv = nn.Conv2d(4, 6, (3, 2), padding=(1, 0), dilation=(2, 1), groups=2).double()
     x = torch.randn(2, 4, 6, 5, dtype=torch.float64, requires_grad=True)
     site, flipped = site_of_layer(conv, x), {Pass.INPUT_GRADIENT: ((adjoint,), (flip_weight,))}
-    planned = PlannedConvolution(site, dict.fromkeys(Pass, ()) | flipped)
+    planned = PlannedConvolution(site, dict.fromkeys(Pass, ()) | flipped, in_graph=False)
     assert torch.autograd.gradcheck(planned, (x, conv.weight, conv.bias), fast_mode=True)
+
+
+def test_in_a_graph_a_gradient_without_rewrites_still_gets_the_sites_layout():
+    conv, x = nn.Conv2d(2, 3, 3, bias=False), torch.randn(2, 2, 6, 6, requires_grad=True)
+    weight, last = conv.weight.detach().clone().requires_grad_(), torch.channels_last
+    site = site_of_layer(conv.to(memory_format=last), x.contiguous(memory_format=last))
+    planned = PlannedConvolution(site, dict.fromkeys(Pass, ()), in_graph=True)
+    channel_strides = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten.convolution_backward.default:
+                channel_strides.extend(it.stride(1) for it in args[:3])
+            return op(*args, **kwargs or {})
+
+    y = planned(x, weight, None)
+    with Watch():
+        y.sum().backward()
+    assert channel_strides == [1] * 6
 
 
 def ops_run_by(layer_pass, operands):

@@ -52,12 +52,15 @@ class ByPasses(torch.autograd.Function):
 
 
 class PlannedConvolution:
-    """One site's output, and those of its gradients that have steps."""
+    """One site's output, and those of its gradients that have steps.
 
-    def __init__(self, site: Site, steps: Mapping[Pass, Steps]) -> None:
+    `in_graph`, the others are passes too, which gives their operands the site's layout.
+    """
+
+    def __init__(self, site: Site, steps: Mapping[Pass, Steps], in_graph: bool) -> None:
         self.layer, self.output = site.layer, LayerPass(site, Pass.OUTPUT, steps[Pass.OUTPUT])
-        rewritten = [name for name in steps if steps[name] and name != Pass.OUTPUT]
-        self.gradients = {name: LayerPass(site, name, steps[name]) for name in rewritten}
+        own = [name for name in steps if (steps[name] or in_graph) and name != Pass.OUTPUT]
+        self.gradients = {name: LayerPass(site, name, steps[name]) for name in own}
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Computes the convolution, with a backward pass."""
@@ -102,4 +105,4 @@ class PlannedConvolutions:
             return None
         steps = {it: usable_steps(self._plan, site.layer, it, self._in_graph) for it in Pass}
         self._room -= any(steps.values())
-        return PlannedConvolution(site, steps) if any(steps.values()) else None
+        return PlannedConvolution(site, steps, self._in_graph) if any(steps.values()) else None
