@@ -12,6 +12,7 @@ from torch import nn
 
 import profiler
 from profiler.runs.tuning import Try
+from profiler.tuning.rewrites.batch_norm import fold_batch_norm
 from profiler.tuning.rewrites.bias import bias_as_channel
 from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.runtime.program import Program
@@ -317,3 +318,14 @@ def test_a_shortcut_pays_for_its_bias_since_the_next_layer_reads_it_from_memory(
         shortcut.results[steps] = Try(layer=shortcut.name, rewrites=[], bare_us=bare_us)
     costs = CompilerCosts(groups, timer=lambda call, name: 100 * 2)
     assert costs.propose()[shortcut] == with_bias
+
+
+@pytest.mark.parametrize("is_written", [True, False])
+def test_a_norm_is_left_to_the_compiler_only_where_it_needs_a_pass_anyway(is_written):
+    last = nn.Conv2d(8, 4, 1) if is_written else nn.AdaptiveAvgPool2d(1)
+    net = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), last).eval()
+    first, *_ = groups = groups_of_matches(matches_in(net, torch.randn(2, 8, 8, 8)))
+    folded = ((fold_batch_norm,), (channels_last,))
+    first.results[folded] = Try(layer=first.name, rewrites=[], bare_us=100)
+    proposed = CompilerCosts(groups, timer=lambda call, name: 10).propose()
+    assert proposed[first] == (folded[1:] if is_written else folded)

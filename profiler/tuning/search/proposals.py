@@ -72,7 +72,8 @@ class CompilerCosts:
                 it for it in _options(group, with_kernels) if not (plain and _reshapes(group, it))
             ]
             best = min(options, key=partial(self._cost_us, group), default=())
-            chosen[group] = _without_needless_folding(group, best)
+            is_written = all(_must_be_written(it.output, self._operands) for it in group.matches)
+            chosen[group] = _without_needless_folding(group, best) if is_written else best
         return chosen
 
     def _cost_us(self, group: LayerGroup, steps: Steps) -> float:
@@ -93,7 +94,10 @@ class CompilerCosts:
 
 
 def _without_needless_folding(group: LayerGroup, steps: Steps) -> Steps:
-    """After a library's bare convolution, the pass that adds a bias can apply the norm instead."""
+    """After a library's bare convolution, the pass that adds a bias can apply the norm instead.
+
+    That needs such a pass. A compiler fuses a bias into each kernel that reads it, but not a norm.
+    """
     if {*rewrites_in(steps)} not in ({fold_batch_norm, it} for it in (channels_last, contiguous)):
         return steps
     group.results.setdefault(steps[1:], group.results[steps])
