@@ -1,5 +1,6 @@
 """Dynamo and AOTAutograd, with settings that reach no other call."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -74,6 +75,9 @@ def with_dynamo(
         "skip_fsdp_guards": False,
         "optimize_ddp": False,
     }
+    if sys.version_info < (3, 12):
+        # There, torch 2.11's shortcut through the guards can read freed memory (pytorch#188103).
+        settings["use_recursive_dict_tags_for_guards"] = False
     outermost: list[ExitStack] = []  # This is filled while that frame compiles.
 
     def on_graph(graph: Any, examples: Sequence[Any]) -> Callable[..., Any]:

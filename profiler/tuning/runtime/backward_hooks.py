@@ -26,7 +26,7 @@ def with_backward_hooks(fn: Callable[..., Any], written: WrittenGraph) -> Callab
     def run(*inputs: Any) -> Any:
         recomputation = Recomputation(written, inputs)
         outputs = fn(*inputs)
-        _hook(inputs, outputs, written.inputs_of_outputs, recomputation)
+        _hook(inputs, outputs, written, recomputation)
         return outputs
 
     return run
@@ -35,20 +35,23 @@ def with_backward_hooks(fn: Callable[..., Any], written: WrittenGraph) -> Callab
 def _hook(
     inputs: Sequence[Any],
     outputs: Sequence[Any],
-    inputs_of_outputs: Sequence[set[int]],
+    written: WrittenGraph,
     recomputation: Recomputation,
 ) -> None:
-    input_bases = {id(base_of(x)) for x in inputs if isinstance(x, Tensor)}
+    # An input is named by its gradient edge, or a leaf by its `id`.
+    sources: list[object] = [*map(id, inputs)]
+    input_bases = {*sources, *(id(base_of(inputs[at])) for at in written.activations)}
+    for at in written.activations:
+        if (x := inputs[at]).grad_fn:
+            sources[at] = x.grad_fn, x.output_nr
     nodes: dict[Any, _Outputs] = defaultdict(lambda: defaultdict(dict))
     for at, y in enumerate(outputs):
         if isinstance(y, Tensor) and y.grad_fn and id(base_of(y)) not in input_bases:
             # A view that is made after the compiled graph has run has a `grad_fn` of its own.
             result = base_of(y) if base_of(y).grad_fn else y
             nodes[result.grad_fn][result.output_nr][at] = Placement.of(y, result)
-    # An input is named by its gradient edge, or a leaf by its `id`.
-    sources = [(x.grad_fn, x.output_nr) if getattr(x, "grad_fn", None) else id(x) for x in inputs]
     for node, by_number in nodes.items():
-        hooks = _Hooks(sources, by_number, inputs_of_outputs, recomputation)
+        hooks = _Hooks(sources, by_number, written.inputs_of_outputs, recomputation)
         allow_retaining(node)
         node.register_prehook(hooks.before)
         node.register_hook(hooks.after)

@@ -12,7 +12,7 @@ from torch.cuda import CUDAGraph
 
 from profiler.errors import summarise
 from profiler.measure.collectors.memory import WORKSPACE_POOLS
-from profiler.torch_compat import close_graph_pool
+from profiler.torch_compat import close_graph_pool, stream_if_current
 from profiler.tuning.runtime.autotuning import BENCHMARK_THREAD
 
 _failed_graphs: list[CUDAGraph] = []  # The host's allocator may still refer to these.
@@ -35,8 +35,9 @@ class Card:
     def __enter__(self) -> None:
         """Waits for a turn to replay, since threads and streams share each graph's buffers."""
         self._lock.acquire()
-        if (current := torch.cuda.current_stream(self._device)) != self._last_stream:
-            current.wait_stream(self._last_stream)
+        # Comparing the handles is many times quicker than making a `Stream`.
+        if stream_if_current(self._device.index) != self._last_stream.cuda_stream:
+            (current := torch.cuda.current_stream(self._device)).wait_stream(self._last_stream)
             self._last_stream = current
 
     def __exit__(self, *_: object) -> None:

@@ -6,6 +6,7 @@ forward pass at a time. Any call that they cannot serve rightly runs without the
 
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -40,14 +41,13 @@ class _Graphs:
             self._warm_up(fn, copies)
             require_no_host_work(lambda: self._warm_up(fn, copies))
         # The weights, and whatever it writes to, are used where they are. The rest is copied.
-        self.in_place = [
-            i
+        self.is_in_place = [
+            i in weights or version_of(copy) != versions[i] or not torch.equal(x, copy)
             for i, (x, copy) in enumerate(zip(inputs, copies, strict=True))
-            if i in weights or version_of(copy) != versions[i] or not torch.equal(x, copy)
         ]
-        self._copies = {i: x.detach() for i, x in enumerate(copies) if i not in self.in_place}
+        self._copies = {i: x.detach() for i, x in enumerate(copies) if not self.is_in_place[i]}
         # Through `.data`, the capture meets none of the user's hooks or autograd nodes.
-        for i in self.in_place:
+        for i in compress(range(len(inputs)), self.is_in_place):
             copies[i] = inputs[i].data.requires_grad_(self._wanted[i])
         with self.card.capturing() as self._forward:
             outputs = fn(*copies)
@@ -67,7 +67,7 @@ class _Graphs:
         """Returns outputs with the function's own strides, which later replays do not overwrite."""
         with self.card:
             for i, copy in self._copies.items():
-                copy.copy_(inputs[i].detach())
+                copy.copy_(x.detach() if (x := inputs[i]).requires_grad else x)
             self._forward.replay()
             return [restride(y.clone(), y.stride()) for y in self._outputs]
 
@@ -168,7 +168,7 @@ class Graphed:
         self._may_capture, self._on_miss = may_capture, on_miss
         # These are by the addresses that they hold.
         self.graphs: dict[tuple[int, ...], _Graphs] = {}
-        self._in_place: list[int] = []
+        self._is_in_place: list[bool] = []  # This has an entry for each input.
         self.failure = ""  # This says why nothing can be captured.
 
     def __call__(self, *inputs: Any) -> Any:
@@ -183,7 +183,7 @@ class Graphed:
         return _Replay.apply(graphs, outputs, *inputs) if any(graphs.differentiable) else outputs
 
     def _addresses(self, inputs: Sequence[Tensor]) -> tuple[int, ...]:
-        return tuple(map(Tensor.data_ptr, map(inputs.__getitem__, self._in_place)))
+        return tuple(map(Tensor.data_ptr, compress(inputs, self._is_in_place)))
 
     def _capture(self, inputs: Sequence[Any]) -> _Graphs | None:
         if not self._may_capture() or len(self.graphs) >= _MAX_CAPTURES:
@@ -202,7 +202,7 @@ class Graphed:
                 torch.autograd.set_multithreading_enabled(False),
             ):
                 graphs = _Graphs(self._fn, inputs, self._weights)
-            if self.graphs and graphs.in_place != self._in_place:
+            if self.graphs and graphs.is_in_place != self._is_in_place:
                 raise CannotCapture("it writes to other tensors from call to call")
         except torch.AcceleratorError:
             raise
@@ -211,5 +211,5 @@ class Graphed:
             self.failure = str(error) if isinstance(error, CannotCapture) else summarise(error)
             self._on_miss(self.failure)
             return None
-        self._in_place = graphs.in_place
+        self._is_in_place = graphs.is_in_place
         return self.graphs.setdefault(self._addresses(inputs), graphs)

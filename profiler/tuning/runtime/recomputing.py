@@ -6,6 +6,7 @@ again as it was written, from the same values and random numbers, and autograd d
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,16 @@ class WrittenGraph:
         self.changes_an_activation = any(
             not example_of(inputs[at]).is_leaf for at in self.overwritten
         )
+        tensors = {
+            at: example_of(node) for at, node in enumerate(inputs) if example_tensors_of(node)
+        }
+        # A step can be bound by the host, so each call looks only at the inputs that matter.
+        self.activations = [
+            at
+            for at, x in tensors.items()
+            if x.requires_grad and not isinstance(x, torch.nn.Parameter)
+        ]
+        self.watched = [at for at in tensors if at not in {*self.statistics, *self.overwritten}]
         self.inputs_of_outputs = dependencies_in(graph.graph).inputs_of_outputs()
 
 
@@ -63,7 +74,7 @@ class Recomputation:
     def __init__(self, graph: WrittenGraph, inputs: Sequence[Any]) -> None:
         self._graph, self._inputs = graph, inputs
         self._before = {at: inputs[at].detach().clone() for at in graph.overwritten}
-        self._versions = [*map(_version, inputs)]
+        self._versions = self._watched_versions()
         self._device = next(
             (x.device for x in inputs if getattr(x, "is_cuda", False)), torch.device("cpu")
         )
@@ -80,6 +91,11 @@ class Recomputation:
 
         For each of `grads`, `outputs` has the positions of the outputs that it is for.
         """
+        if self._watched_versions() != self._versions:
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an "
+                "inplace operation since the tuned model's forward pass."
+            )
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             stand_ins = [self._stand_in(at, x) for at, x in enumerate(self._inputs)]
@@ -101,6 +117,11 @@ class Recomputation:
         )
         return {at: grad for at, grad in zip(wanted, found, strict=True) if grad is not None}
 
+    def _watched_versions(self) -> list[int]:
+        """A tensor that was made under `inference_mode` has no counter."""
+        watched = map(self._inputs.__getitem__, self._graph.watched)
+        return [*map(version_of, filterfalse(Tensor.is_inference, watched))]
+
     def _stand_in(self, at: int, x: Any) -> Any:
         """A stand-in keeps the gradient from the input's hooks, and any write from the input."""
         if not isinstance(x, Tensor):  # It is a size.
@@ -108,11 +129,6 @@ class Recomputation:
         if at in self._before:
             (copy := x.clone()).data.copy_(self._before[at])
             return copy
-        if at not in self._graph.statistics and _version(x) != self._versions[at]:
-            raise RuntimeError(
-                "One of the variables needed for gradient computation has been modified by an "
-                "inplace operation since the tuned model's forward pass."
-            )
         return x.view_as(x) if x.requires_grad else x.clone()
 
     @contextmanager
@@ -125,11 +141,6 @@ class Recomputation:
             if self._card_state is not None:
                 torch.cuda.set_rng_state(self._card_state, self._device)
             yield
-
-
-def _version(x: object) -> int:
-    """A tensor that was made under `inference_mode` has no counter."""
-    return int(version_of(x)) if isinstance(x, Tensor) and not x.is_inference() else 0
 
 
 def _is_statistic(node: Node) -> bool:
