@@ -88,7 +88,9 @@ _LAYERS = [
     ("Conv3d(1, 32, 3, 1, 1)", (2, 1, 96, 96, 96), torch.float16),
     ("Conv3d(96, 96, (3,7,7), 1, (1,3,3), groups=96)", (4, 96, 16, 56, 56), torch.float16),
     ("Conv1d(768, 768, 128, padding=64, groups=16)", (16, 768, 499), torch.float16),
+    ("ConvTranspose2d(64, 64, 4, 2, 1, groups=64)", (8, 64, 128, 128), torch.float32),
 ]
+_CAUSAL = "Conv1d(12288, 12288, 4, groups=12288, bias=False)"
 
 
 def _images(name: str, batch: int) -> tuple[int, ...]:
@@ -115,4 +117,5 @@ CASES = [
         for n, k, c, last in sorted(random.Random(0).sample(_GRID, _CHAINS))
     ),
     *(Case("layers", text, partial(_layers, text), shape, dtype) for text, shape, dtype in _LAYERS),
+    Case("training", _CAUSAL, partial(_layers, _CAUSAL), (1, 12288, 16384), torch.bfloat16),
 ]
