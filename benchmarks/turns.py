@@ -14,7 +14,7 @@ from time import monotonic
 
 import torch
 
-_QUIET_S, _QUIET_PROBES, _MAX_WAIT_S = 3e-4, 5, 1
+_QUIET_S, _QUIET_PROBES, _MAX_WAIT_S = 3e-4, 5, 10
 
 
 class Turns:

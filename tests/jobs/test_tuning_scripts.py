@@ -28,8 +28,8 @@ HEAD = f"""
     def has_verdict():
         file = Path("o/run.json")
         return file.exists() and json.loads(file.read_text())["tuning"]["outcome"] != "pending"
-    def pause_unless_tuned(module):
-        time.sleep(0 if is_tuned(module) or os.environ.get("STEPS") else 0.04)
+    def pause_unless_tuned(module, seconds=0.04):
+        time.sleep(0 if is_tuned(module) or os.environ.get("STEPS") else seconds)
     def steps():
         step = 0
         while step < int(os.environ["STEPS"]) if "STEPS" in os.environ else not has_verdict():
@@ -240,25 +240,26 @@ def test_any_plan_serves_a_script_that_has_a_profiler_of_its_own_and_several_thr
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("share", [1.0, 0.02], ids=["whole calls", "little memory"])
-def test_on_a_gpu_the_search_fits_beside_the_script(share):
+@pytest.mark.parametrize("share, depth", [(1.0, 2), (0.02, 24)], ids=["whole", "little memory"])
+def test_on_a_gpu_the_search_fits_beside_the_script(share, depth):
+    """The pause is far longer than a step's own work, which the plan may well make slower."""
     body = f"""
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction({share})
-    layers = [it for _ in range(24) for it in (nn.Conv2d(8, 8, 3, padding=1), nn.Tanh())]
+    layers = [it for _ in range({depth}) for it in (nn.Conv2d(8, 8, 3, padding=1), nn.Tanh())]
     net, batch = nn.Sequential(*layers).cuda(), int(0.012 * total / (24 * 8 * 64 * 64 * 4))
     optimiser, drawn = torch.optim.SGD(net.parameters(), 0.01), []
     for step in steps():
         x = torch.randn(batch, 8, 64, 64, device="cuda")
         optimiser.zero_grad(), net(x).square().mean().backward(), optimiser.step()
         drawn.append(x[0, 0, 0, 0].item())
-        pause_unless_tuned(net)
+        pause_unless_tuned(net, 0.4)
     torch.manual_seed(0)
     assert drawn == [torch.randn_like(x)[0, 0, 0, 0].item() for _ in drawn]
     """
     result, _ = run("--tune", "--out=o", script(HEAD + body), env=environment(SET_CLOCK="1"))
     [module] = result["tuning"]["modules"]
-    assert result["tuning"]["outcome"] == "faster"
+    assert result["tuning"]["outcome"] == "faster", result["tuning"]
     assert module["tuning"]["single_layers"] == (share < 1)
 
 

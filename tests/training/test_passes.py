@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import profiler
 from profiler.runs.tuning import Allowed
+from profiler.torch_compat import TorchDispatchMode
 from profiler.tuning.checks.comparison import WrongResult
 from profiler.tuning.checks.layer_check import LayerCheck
 from profiler.tuning.rewrite import Pass, is_exact, is_generated
