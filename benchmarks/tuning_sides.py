@@ -121,7 +121,7 @@ def found_by_search(folder: Path) -> dict[str, Any]:
     steps = [step.split()[0] for layer in report["layers"] for step in layer["rewrites"]]
     return {
         **{key: report.get(key) for key in ("weights_us", "untried")},
-        "rewrites": sorted({*steps, *report["rewrites"]}),
+        "rewrites": sorted({*steps, *report["rewrites"], *report.get("blocks", ())}),
     }
 
 

@@ -124,6 +124,7 @@ class Tuning(msgspec.Struct, kw_only=True):
     any_size: "Tuning | None" = None
     original_new_size_us: float | None = None
     tuned_new_size_us: float | None = None
+    blocks: dict[str, int] = {}  # This counts the blocks in a call, by the rewrites that won.
 
     @property
     def searches(self) -> list["Tuning"]:
@@ -134,7 +135,7 @@ class Tuning(msgspec.Struct, kw_only=True):
     def used(self) -> list[str]:
         """The name of each rewrite that won somewhere."""
         steps = [step for layer in self.layers for step in layer.rewrites]
-        return list(dict.fromkeys(steps + self.rewrites))
+        return list(dict.fromkeys([*self.blocks, *steps, *self.rewrites]))
 
 
 class TunedModule(msgspec.Struct, kw_only=True):

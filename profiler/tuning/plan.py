@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 
 # `dynamo` gives the model's graphs to our pass, and each of the others needs it.
 CallRewrite = Literal["dynamo", "inductor", "cudnn_benchmark", "cuda_graph"]
+BlockName = Literal["fold_upsampling", "channel_statistics", "one_row_images"]
 Sizes = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 Shapes = tuple[Sizes, ...]
 NamedSteps = tuple[tuple[str | int, ...], ...]  # Each is a rewrite's name, and its arguments.
@@ -63,6 +64,7 @@ class SitePlan(_Record, frozen=True, kw_only=True):
     steps: NamedSteps
     steps_uncompiled: NamedSteps  # Outside a graph, each layer converts its own input and output.
     steps_without_kernels: NamedSteps  # These serve where a generated kernel cannot run.
+    is_from_block: bool = False  # The model has no such layer until a block rewrite makes it.
 
     @classmethod
     def of(
@@ -86,6 +88,7 @@ class ExamplePlan(_Record, frozen=True, kw_only=True):
 
     input_shapes: Shapes  # These are sorted, so that the order of keywords does not matter.
     call_rewrites: tuple[CallRewrite, ...] = ()
+    blocks: tuple[BlockName, ...] = ()  # Each applies to all its blocks in Dynamo's graphs.
     sites: tuple[SitePlan, ...] = ()
     # Where a size is 1, tracing can give an output another layout than eager mode does. Each of
     # these has the output's place among the call's tensors, its shape, and eager mode's strides.
@@ -109,7 +112,7 @@ class ExamplePlan(_Record, frozen=True, kw_only=True):
 
     def without_call_rewrites(self) -> "ExamplePlan":
         """Returns the plan that rewrites single layers, with no compiler and no CUDA graph."""
-        return msgspec.structs.replace(self, call_rewrites=())
+        return msgspec.structs.replace(self, call_rewrites=(), blocks=())
 
     def site_for(self, layer: Layer, pass_: Pass) -> SitePlan | None:
         """Returns this layer's record, or else the most similar one with the same convolution."""

@@ -77,8 +77,8 @@ def _checked(data: Any, name: str) -> Plan:
     if plan.others and not all(it.module and not it.others for it in plan.parts):
         raise _damaged(name, "each of its parts must be for one module")
     for example in (it for part in plan.parts for it in (*part.examples, part.any_size) if it):
-        if example.call_rewrites and "dynamo" not in example.call_rewrites:
-            raise _damaged(name, f"{example.call_rewrites[0]} needs dynamo")
+        if (rewrites := example.call_rewrites + example.blocks) and "dynamo" not in rewrites:
+            raise _damaged(name, f"{rewrites[0]} needs dynamo")
         for _, shape, strides in example.output_layouts:
             if not _is_dense(shape, strides):
                 raise _damaged(

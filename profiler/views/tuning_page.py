@@ -209,6 +209,11 @@ def _costs(tuning: Tuning) -> list[str]:
         ]
     if tuning.rewrites:
         lines.append(f"The whole call: {', '.join(tuning.rewrites)}.")
+    if tuning.blocks:
+        counts = (
+            f"{name} on {units.plural(count, 'block')}" for name, count in tuning.blocks.items()
+        )
+        lines.append(f"Several ops at once: {', '.join(counts)}.")
     if tuning.weights_us:
         lines.append(
             f"Preparing the live weights takes {units.duration(tuning.weights_us)} a call."

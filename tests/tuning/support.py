@@ -40,7 +40,7 @@ def matches_in(module, *inputs):
     """Returns the layers of the graphs that Dynamo makes of a call."""
     program = Program(ExamplePlan(input_shapes=(), call_rewrites=TRACED), False, print)
     program(call_module, copy.deepcopy(module), copy.deepcopy(inputs), {})
-    return [it for region in program.tracer.regions for it in find_layers(region.aten_graph)]
+    return [it for region in program.tracer.regions for it in find_layers(region.aten_graph())]
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from profiler.tuning.rewrites import REWRITES
 from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, channels_last, to_channels_last
 from profiler.tuning.runtime.choosing import in_clean_state, usable_steps
 from profiler.tuning.runtime.convolutions import ByPasses
-from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, name_of
+from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, graphs_in, name_of, value_of
 from profiler.tuning.sites import (
     CONVOLUTION_FUNCTIONS,
     ConvolutionCall,
@@ -38,7 +38,8 @@ def any_size_plan(plan: Plan) -> ExamplePlan:
     """
     if plan.any_size:
         return plan.any_size
-    sites = [site for it in plan.examples for site in it.sites if site.pass_ == Pass.OUTPUT]
+    every = (site for it in plan.examples for site in it.sites)
+    sites = [it for it in every if it.pass_ == Pass.OUTPUT and not it.is_from_block]
     compiles = any("inductor" in it.call_rewrites for it in plan.examples)
     return ExamplePlan(
         input_shapes=(),
@@ -144,32 +145,26 @@ def _has_channels_last(operand: Operand) -> bool:
 
 def replace_convolutions(graph: GraphModule, convolutions: AnySizeConvolutions) -> None:
     """Changes a graph from Dynamo or from `torch.export`, whose sizes may be symbols."""
-    for part in graph.modules():
-        if isinstance(part, GraphModule):  # A checkpoint's ops are in a graph of their own.
-            for node in [*part.graph.nodes]:
-                if node.op == "call_function" and node.target in CONVOLUTION_FUNCTIONS:
-                    _replace(node, convolutions)
-                elif DRAWS_BY_LAYOUT.fullmatch(name_of(node)) and node.all_input_nodes:
-                    with part.graph.inserting_before(node):
-                        operand = node.all_input_nodes[0]
-                        node.replace_input_with(operand, part.graph.call_function(_pin, (operand,)))
-            part.recompile()
+    for part in graphs_in(graph):
+        for node in [*part.graph.nodes]:
+            if node.op == "call_function" and node.target in CONVOLUTION_FUNCTIONS:
+                _replace(node, convolutions)
+            elif DRAWS_BY_LAYOUT.fullmatch(name_of(node)) and node.all_input_nodes:
+                with part.graph.inserting_before(node):
+                    operand = node.all_input_nodes[0]
+                    node.replace_input_with(operand, part.graph.call_function(_pin, (operand,)))
+        part.recompile()
 
 
 def _replace(node: Node, convolutions: AnySizeConvolutions) -> None:
     x, weight, bias, settings, named = split_arguments(*node.args, **node.kwargs)
     if {*node.all_input_nodes} - {x, weight, bias}:  # Its padding is computed from a size.
         return
-    function, dtype, device = node.target, _value(node).dtype, _value(node).device
-    like = [None if it is None else _like(_value(it)) for it in (x, weight, bias)]
+    function, dtype, device = node.target, value_of(node).dtype, value_of(node).device
+    like = [None if it is None else _like(value_of(it)) for it in (x, weight, bias)]
     call = ConvolutionCall.of(function, *like, *settings, **named)
     if found := convolutions.find(call._replace(dtype=dtype, device=device)):
         node.target, node.args, node.kwargs = _as_function(found), (x, weight, bias), {}
-
-
-def _value(node: Node) -> Tensor:
-    value: Tensor = node.meta["example_value" if "example_value" in node.meta else "val"]
-    return value
 
 
 def _like(x: Tensor) -> Tensor:

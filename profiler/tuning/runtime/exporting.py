@@ -18,6 +18,7 @@ from profiler.tuning.layer import Layer
 from profiler.tuning.plan import ExamplePlan
 from profiler.tuning.rewrite import Pass, Steps
 from profiler.tuning.runtime.any_size import AnySizeConvolutions, replace_convolutions
+from profiler.tuning.runtime.blocks import with_blocks_replaced
 from profiler.tuning.runtime.choosing import usable_steps
 from profiler.tuning.runtime.inference_pass import RewrittenGraph
 from profiler.workload.keywords import Keywords, split_inputs
@@ -97,7 +98,7 @@ def with_rewrites(
         found.append(aten_graph)
         return aten_graph.forward
 
-    with_aten_graph(graph, inputs, keep)
+    with_aten_graph(with_blocks_replaced(graph, plan.blocks, keeps_layouts=True), inputs, keep)
     rewritten = RewrittenGraph(found[0], partial(_steps_for, plan), inputs)
     if any(lifted[at] is None for at in rewritten.weight_positions):
         raise ValueError("a convolution's weight is computed from an input")

@@ -26,6 +26,16 @@ def example_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
+def value_key(node: Node) -> str:
+    """Returns where a node's `meta` has its fake value, which differs in an exported program."""
+    return "example_value" if "example_value" in node.meta else "val"
+
+
+def value_of(node: Node) -> Any:
+    """Returns a node's fake value, from Dynamo or from `torch.export`."""
+    return node.meta.get(value_key(node))
+
+
 def name_of(node: Node) -> str:
     """Returns the name of the function or method that a node calls, or "" if it calls none."""
     is_call = node.op in ("call_function", "call_method")
@@ -70,6 +80,11 @@ def is_channels_last(node: Node) -> bool:
     """Returns whether this node of an ATen graph is a dense tensor with its channels innermost."""
     value = node.meta["val"]
     return bool(value.dim() > 1 and value.movedim(1, -1).is_contiguous())
+
+
+def graphs_in(graph: GraphModule) -> list[GraphModule]:
+    """Returns a graph and those inside it. A checkpoint's ops are in a graph of their own."""
+    return [part for part in graph.modules() if isinstance(part, GraphModule)]
 
 
 def copy_of_graph(source: GraphModule) -> GraphModule:

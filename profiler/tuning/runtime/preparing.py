@@ -189,7 +189,8 @@ def require_weights(model: Any, plan: Plan) -> None:
 
 
 def _rewritten(plan: ExamplePlan) -> set[Convolution]:
-    sites = [it for it in plan.sites if it.steps or it.steps_uncompiled] or plan.sites
+    own = [it for it in plan.sites if not it.is_from_block]
+    sites = [it for it in own if it.steps or it.steps_uncompiled] or own
     return {site.convolution for site in sites}
 
 

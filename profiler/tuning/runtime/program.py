@@ -42,7 +42,7 @@ class Tracer:
     def __init__(self, any_size: bool = False) -> None:
         self._any_size = any_size
         self.regions: list[Region] = []
-        self.runs = Counter[Region]()
+        self.runs = Counter[Region]()  # These are of the last call.
         self.compiling_calls = 0
         self.gave_up = ""  # This says why a frame inside the model could not be compiled.
         self._call = local()
@@ -53,6 +53,7 @@ class Tracer:
         """Returns `function(module, *args, **keywords)`."""
         state = self._call
         state.program, state.module, state.compiles, state.refusal = program, module, False, ""
+        self.runs.clear()
         try:
             # A training step's host time is hidden behind the card's.
             self._compiled = self._compiled or self._entry(not (program.training or self._any_size))
@@ -66,10 +67,9 @@ class Tracer:
 
     def release(self, keep: ExamplePlan | None = None) -> None:
         """Frees what was compiled. Dynamo keeps the regions while the model's code lives."""
+        kept = keep and (keep.sites, keep.blocks)
         for region in self.regions:
-            region.compiled = {
-                k: v for k, v in region.compiled.items() if keep and k[0] == keep.sites
-            }
+            region.compiled = {key: it for key, it in region.compiled.items() if key[:2] == kept}
 
     def _entry(self, quick_guards: bool) -> Function:
         # With a code object of its own, Dynamo looks through no other model's guards.

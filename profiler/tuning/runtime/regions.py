@@ -5,11 +5,12 @@ that Dynamo has traced once.
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,10 +19,11 @@ from torch.fx import GraphModule, map_arg
 from profiler.errors import summarise
 from profiler.torch_compat import autocast_disabled, convolutions_allow_tf32, is_deterministic
 from profiler.torch_compat.dynamo import compile_lock, keeping_error_checks, with_aten_graph
-from profiler.tuning.plan import ExamplePlan
+from profiler.tuning.plan import BlockName, ExamplePlan
 from profiler.tuning.rewrite import Pass
 from profiler.tuning.runtime.autotuning import may_autotune, with_cudnn_benchmark
 from profiler.tuning.runtime.backward_hooks import with_backward_hooks
+from profiler.tuning.runtime.blocks import count_blocks, with_blocks_replaced
 from profiler.tuning.runtime.choosing import usable_steps
 from profiler.tuning.runtime.convolutions import PlannedConvolutions
 from profiler.tuning.runtime.cuda_graphs import Graphed
@@ -36,7 +38,7 @@ from profiler.tuning.runtime.nodes import (
 )
 from profiler.tuning.runtime.parts import compile_in_parts
 from profiler.tuning.runtime.recomputing import WrittenGraph
-from profiler.tuning.runtime.training_pass import compile_step_graph
+from profiler.tuning.runtime.training_pass import compile_step_graph, passes_in
 from profiler.tuning.sites import CONVOLUTION_FUNCTIONS, ConvolutionCall
 
 Function = Callable[..., Any]
@@ -64,16 +66,37 @@ class Setting(Protocol):
         """Notes that a call runs in a slower way than the plan says."""
 
 
+class _Traced(NamedTuple):
+    """A graph of ATen ops, and a function like Dynamo's graph that runs what is built from it."""
+
+    graph: GraphModule
+    call: Function
+
+
 class Region:
     """Computes a graph under whichever plan `setting` returns."""
 
     def __init__(self, graph: GraphModule, setting: Callable[[], Setting]) -> None:
         self._graph, self._setting = graph, setting
-        self.aten_graph: GraphModule | None = None  # It has this once it has run in inference.
-        # Plans that differ in nothing slow share these. Each key begins with the plan's sites.
+        # Plans that differ in nothing slow share these. Each key begins with the plan's sites and
+        # blocks.
         self.compiled: dict[tuple[object, ...], Any] = {}
         self.compile_s = 0.0
-        self._through_aten: Function | None = None
+        self._traced: dict[frozenset[BlockName], _Traced] = {}  # These are for inference.
+
+    @cached_property
+    def blocks(self) -> Counter[BlockName]:
+        """How many blocks each block rewrite would replace."""
+        return count_blocks(self._graph)
+
+    def aten_graph(self, blocks: Sequence[BlockName] = ()) -> GraphModule | None:
+        """Returns the graph as ATen ops, if it has run in inference with these block rewrites."""
+        traced = self._traced.get(self._own(blocks))
+        return traced.graph if traced else None
+
+    def passes(self, blocks: Sequence[BlockName]) -> list[tuple[ConvolutionCall, Pass]]:
+        """Lists the passes of its convolutions in a compiled step with these block rewrites."""
+        return [*passes_in(with_blocks_replaced(self._graph, blocks, keeps_layouts=False))]
 
     def __call__(self, *inputs: Any) -> Any:
         """Returns the graph's outputs."""
@@ -91,7 +114,7 @@ class Region:
 
     def intercepted_calls(self) -> list[ConvolutionCall]:
         """Lists the convolutions of a graph that runs as it is, with each replaced by itself."""
-        nodes: Any = [] if self.aten_graph else self._graph.graph.nodes
+        nodes: Any = [] if self._traced else self._graph.graph.nodes
         return [
             ConvolutionCall.of(
                 node.target, *map_arg(node.args, example_of), **map_arg(node.kwargs, example_of)
@@ -125,37 +148,46 @@ class Region:
             setting.fall_back("uncompiled", f"tracing failed: {summarise(error)}")
             return uncompiled
 
-    def _keep_aten_graph(self, graph: GraphModule) -> Function:
-        self.aten_graph = graph
-        if not any(op_name(node) == "with_effects" for node in graph.graph.nodes):
-            return self._run_aten_graph
-        # The graph's first inputs only order its side effects. They arrive as None.
-        token = torch.empty(0)
-        return lambda *inputs: self._run_aten_graph(*(token if x is None else x for x in inputs))
+    def _own(self, blocks: Sequence[BlockName]) -> frozenset[BlockName]:
+        return frozenset(it for it in blocks if self.blocks[it])
 
-    def _run_aten_graph(self, *inputs: Any) -> Any:
-        return self._setting().built[self.aten_graph, convolutions_allow_tf32()](*inputs)
+    def _trace(self, blocks: frozenset[BlockName], inputs: Sequence[Tensor]) -> _Traced:
+        found: list[GraphModule] = []
+
+        def run(*inputs: Any) -> Any:
+            return self._setting().built[found[0], convolutions_allow_tf32()](*inputs)
+
+        def keep(graph: GraphModule) -> Function:
+            found.append(graph)
+            if not any(op_name(node) == "with_effects" for node in graph.graph.nodes):
+                return run
+            # The graph's first inputs only order its side effects. They arrive as None.
+            token = torch.empty(0)
+            return lambda *inputs: run(*(token if x is None else x for x in inputs))
+
+        source = with_blocks_replaced(self._graph, [*blocks], True) if blocks else self._graph
+        call = with_aten_graph(source, inputs, keep)
+        return _Traced(found[0], call)
 
     def _build_inference(self, setting: Setting, inputs: Sequence[Tensor]) -> Function:
-        self._through_aten = self._through_aten or with_aten_graph(
-            self._graph, inputs, self._keep_aten_graph
-        )
-        assert self.aten_graph
-        placeholders = self.aten_graph.graph.find_nodes(op="placeholder")
-        fn = self._rewrite(setting, [zeros_like(node.meta["val"]) for node in placeholders])
+        if (blocks := self._own(setting.plan.blocks)) not in self._traced:
+            self._traced[blocks] = self._trace(blocks, inputs)
+        aten_graph, through_aten = self._traced[blocks]
+        fn = self._rewrite(setting, aten_graph)
         device = next((x.device for x in inputs if x.is_cuda), torch.device("cpu"))
         if "cudnn_benchmark" in setting.plan.call_rewrites and may_autotune(device):
             fn = with_cudnn_benchmark(fn, device)
-        setting.built[self.aten_graph, convolutions_allow_tf32()] = fn
-        return _graphed(setting, self._through_aten, self._graph, inputs)
+        setting.built[aten_graph, convolutions_allow_tf32()] = fn
+        return _graphed(setting, through_aten, self._graph, inputs)
 
-    def _rewrite(self, setting: Setting, inputs: Sequence[Tensor]) -> Function:
-        assert self.aten_graph
+    def _rewrite(self, setting: Setting, aten_graph: GraphModule) -> Function:
         plan, compiles = setting.plan, "inductor" in setting.plan.call_rewrites
         if (key := _inference_key(plan)) not in self.compiled:
+            placeholders = aten_graph.graph.find_nodes(op="placeholder")
+            inputs = [zeros_like(node.meta["val"]) for node in placeholders]
             steps_for = partial(usable_steps, plan, pass_=Pass.OUTPUT, in_graph=True)
             with autocast_disabled():  # The graph has its casts already.
-                fn = RewrittenGraph(self.aten_graph, steps_for, inputs)
+                fn = RewrittenGraph(aten_graph, steps_for, inputs)
                 if compiles:
                     with self._compiling(setting):
                         fn.compile(inputs, **inductor_settings())
@@ -166,13 +198,13 @@ class Region:
     def _compile_step(
         self, setting: Setting, numbers: Iterator[int], part: GraphModule, examples: list[Tensor]
     ) -> Function:
-        key = setting.plan.sites, next(numbers), convolutions_allow_tf32()
+        key = setting.plan.sites, setting.plan.blocks, next(numbers), convolutions_allow_tf32()
         written = WrittenGraph(part)
         if key not in self.compiled and not written.changes_an_activation:
             convolutions = PlannedConvolutions(setting.plan, in_graph=True)
             with building(), self._compiling(setting):
-                settings = inductor_settings()
-                fn = compile_step_graph(copy_of_graph(part), examples, convolutions, **settings)
+                graph = with_blocks_replaced(part, setting.plan.blocks, keeps_layouts=False)
+                fn = compile_step_graph(graph, examples, convolutions, **inductor_settings())
                 self.compiled[key] = fn
         if key not in self.compiled:
             return partial(setting.uncompiled, part.forward)
@@ -206,7 +238,7 @@ def building() -> Iterator[None]:
 
 
 def _inference_key(plan: ExamplePlan) -> tuple[object, ...]:
-    return plan.sites, "inductor" in plan.call_rewrites, convolutions_allow_tf32()
+    return plan.sites, plan.blocks, "inductor" in plan.call_rewrites, convolutions_allow_tf32()
 
 
 def inductor_settings() -> dict[str, object]:

@@ -1,7 +1,8 @@
 """Compiles a graph from Dynamo for training: in channels last, and with a plan's convolutions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from torch.fx import GraphModule, Node, map_arg
 
 from profiler.torch_compat.inductor import compile_for_training
 from profiler.tuning.layer import restride
+from profiler.tuning.rewrite import Pass
 from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, to_channels_last
 from profiler.tuning.runtime.aliasing import keep_aliasing
 from profiler.tuning.runtime.convolutions import PlannedConvolution, PlannedConvolutions
-from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, example_of, name_of
+from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, example_of, graphs_in, name_of
 from profiler.tuning.sites import (
     CONVOLUTION_FUNCTIONS,
     ConvolutionCall,
@@ -42,11 +44,10 @@ def compile_step_graph(
 ) -> Callable[..., Any]:
     """Returns a function that computes what the graph does, from the same random numbers."""
     planned = []
-    for part in graph.modules():
-        if isinstance(part, GraphModule):  # A checkpoint's ops are in a graph of their own.
-            keep_aliasing(part.graph)
-            planned += [_rewrite_node(node, convolutions) for node in [*part.graph.nodes]]
-            part.recompile()
+    for part in graphs_in(graph):
+        keep_aliasing(part.graph)
+        planned += [_rewrite_node(node, convolutions) for node in [*part.graph.nodes]]
+        part.recompile()
     # Inductor's own choice of layouts would undo a pass's.
     return compile_for_training(graph, examples, layout_optimization=not any(planned), **settings)
 
@@ -81,13 +82,30 @@ def _with_traced_strides(node: Node, fix: Callable[..., Tensor] = restride) -> N
     return node.graph.call_function(fix, (node, value.stride()))
 
 
+def _call_of(node: Node) -> ConvolutionCall | None:
+    """Returns a convolution's call in a compiled step, or None if it has no batch."""
+    x, weight, _, settings, named = split_arguments(*node.args, **node.kwargs)
+    if example_of(x).dim() != example_of(weight).dim():
+        return None
+    call = ConvolutionCall.of(
+        node.target, example_of(x), example_of(weight), None, *settings, **named
+    )
+    return call_in_compiled_step(call._replace(dtype=example_of(node).dtype))
+
+
+def passes_in(graph: GraphModule) -> Iterator[tuple[ConvolutionCall, Pass]]:
+    """Yields each pass of a graph's convolutions, as a compiled step has it."""
+    for node in (node for part in graphs_in(graph) for node in part.graph.nodes):
+        if node.target in CONVOLUTION_FUNCTIONS and (call := _call_of(node)):
+            operands = split_arguments(*node.args, **node.kwargs)[:2]
+            wanted = True, *(example_of(it).requires_grad for it in operands)
+            yield from ((call, name) for name in compress(Pass, wanted))
+
+
 def _rewrite_convolution(node: Node, convolutions: PlannedConvolutions) -> bool:
-    function: Any = node.target
-    x, weight, bias, settings, named = split_arguments(*node.args, **node.kwargs)
-    if example_of(x).dim() != example_of(weight).dim():  # It has no batch.
+    if not (call := _call_of(node)):
         return False
-    call = ConvolutionCall.of(function, example_of(x), example_of(weight), None, *settings, **named)
-    call = call_in_compiled_step(call._replace(dtype=example_of(node).dtype))
+    x, weight, bias, settings, named = split_arguments(*node.args, **node.kwargs)
     if example_of(weight).is_contiguous():
         weight = node.graph.call_function(_with_contiguous_gradient, (weight,))
     if planned := convolutions.find(call):

@@ -107,6 +107,7 @@ class ExampleSearch:
         if "inductor" in entry.result.rewrites:
             record.compile_s = self._tries.compile_s[entry.result.rewrites[0]]
         record.rewrites = [*entry.program.plan.call_rewrites]
+        record.blocks = {it: self._tries.block_counts[it] for it in entry.program.plan.blocks}
         record.layers = [group.mark_winner(steps) for group, steps in entry.choices.items()]
         record.relative_error = entry.result.relative_error
         record.reference = self._check.reference_name

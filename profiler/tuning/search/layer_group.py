@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
 import torch
 
 from profiler.runs.tuning import Try, TunedLayer
@@ -50,6 +51,7 @@ class LayerGroup:
     name: str  # Reports show this.
     matches: Sequence[LayerMatch] = ()
     results: dict[Steps, Try] = field(default_factory=dict)  # The tries that ran and are right.
+    is_from_block: bool = False  # The model as written has no such layer.
 
     @property
     def layer(self) -> Layer:
@@ -112,9 +114,10 @@ class LayerGroup:
     def site_plan(self, steps: Steps, uncompiled: Steps, without_kernels: Steps) -> SitePlan:
         """Returns the plan's record for these layers."""
         has_kernel = is_generated(steps) or is_generated(uncompiled)
-        return SitePlan.of(
+        site = SitePlan.of(
             self.layer, self.pass_, steps, uncompiled, without_kernels if has_kernel else ()
         )
+        return msgspec.structs.replace(site, is_from_block=self.is_from_block)
 
     def mark_winner(self, steps: Steps) -> TunedLayer:
         """Records which try was kept, and returns the report's row."""

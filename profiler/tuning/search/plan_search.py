@@ -14,7 +14,7 @@ from profiler.torch_compat import is_deterministic
 from profiler.tuning.checks.call_check import CallCheck
 from profiler.tuning.checks.comparison import WrongResult
 from profiler.tuning.copies import copy_of_inputs
-from profiler.tuning.plan import CallRewrite, ExamplePlan, SitePlan, Sizes
+from profiler.tuning.plan import BlockName, CallRewrite, ExamplePlan, SitePlan, Sizes
 from profiler.tuning.runtime.in_place import attach, sharing_state
 from profiler.tuning.runtime.matching import LayerMatch, find_layers
 from profiler.tuning.runtime.preparing import shapes_of
@@ -32,6 +32,8 @@ from profiler.workload.scenario import Workload
 
 RECIPE = "the recipe"
 
+Blocks = tuple[BlockName, ...]
+
 # Each rewrite of the whole call costs time to start, or memory, so it must gain this much.
 _PENALTIES = {"dynamo": MIN_GAIN, "inductor": MIN_GAIN, "cudnn_benchmark": 1.01, "cuda_graph": 1.01}
 _CLOSE, _HOPELESS = 1.1, 2
@@ -48,7 +50,8 @@ class Entry:
     @property
     def penalty(self) -> float:
         """The factor by which it must be faster than a plan with no rewrite of the whole call."""
-        return prod(_PENALTIES[name] for name in self.program.plan.call_rewrites)
+        plan = self.program.plan
+        return prod(_PENALTIES[it] for it in plan.call_rewrites) * (1.01 if plan.blocks else 1)
 
     @property
     def cost_us(self) -> float:
@@ -69,12 +72,15 @@ class PlanSearch:
         self._memory = PeakMemory(workload, device)
         self._tried: set[ExamplePlan] = set()
 
-    def program(self, sites: Sequence[SitePlan], *call_rewrites: CallRewrite) -> Program:
+    def program(
+        self, sites: Sequence[SitePlan], *call_rewrites: CallRewrite, blocks: Blocks = ()
+    ) -> Program:
         """Returns a program that nothing has been built for yet."""
         shapes = shapes_of(self._workload)
         plan = ExamplePlan(
             input_shapes=shapes,
             call_rewrites=call_rewrites,
+            blocks=blocks,
             sites=tuple(sites),
             output_layouts=self._layouts,
         )
@@ -97,24 +103,22 @@ class PlanSearch:
 
         return under_program
 
-    def trace(self) -> list[LayerMatch]:
+    def trace(self, blocks: Blocks = ()) -> list[LayerMatch]:
         """Has Dynamo trace a call for inference, and returns a match for each layer in it."""
-        call = self.call(self.program([], "dynamo"))
+        call = self.call(self.program([], "dynamo", blocks=blocks))
         call()  # A model's first call may differ from the later ones.
-        self.tracer.runs.clear()
-        traced, runs = tensors_in(call()), self.tracer.runs.copy()
+        traced, runs = tensors_in(call()), self.tracer.runs
         pairs = enumerate(zip(traced, tensors_in(self.call(None)()), strict=False))
         self._layouts = tuple(
             (index, tuple(y.shape), torch.empty_like(y, device="meta").stride())
             for index, (ours, y) in pairs
             if y.layout == torch.strided and ours.squeeze().stride() != y.squeeze().stride()
         )
-        graphs = [(region.aten_graph, count) for region, count in runs.items() if region.aten_graph]
-        return [match for graph, count in graphs for match in find_layers(graph) * count]
+        graphs = [(region.aten_graph(blocks), count) for region, count in runs.items()]
+        return [match for graph, count in graphs if graph for match in find_layers(graph) * count]
 
     def weights_us(self, program: Program) -> float | None:
         """Times the part of each call that prepares the weights, where a graph has such a part."""
-        self.tracer.runs.clear()
         self.call(program)()
         parts = [region.weights_part(program.plan) for region in self.tracer.runs.elements()]
         if not (calls := [*filter(None, parts)]):
@@ -146,7 +150,7 @@ class PlanSearch:
                 raise WrongResult("two calls from the same state differ")
             record.time_us = 1e6 * quick_seconds(self._log.clock, call, self._device, names)
 
-        names = [name, *plan.call_rewrites]
+        names = [name, *plan.call_rewrites, *plan.blocks]
         limit_s += COMPILE_LIMIT_S if plan.call_rewrites else 0
         result = self._log.run_try(None, names, measure, limit_s, fits)
         program.release_graphs()

@@ -9,13 +9,14 @@ from profiler.errors import summarise
 from profiler.tuning.rewrite import Pass, is_generated, step_names
 from profiler.tuning.runtime.regions import Unusable
 from profiler.tuning.runtime.training_pass import call_in_compiled_step
+from profiler.tuning.search.blocks import WithBlocks, blocks_in, suitable
 from profiler.tuning.search.coverage import calls_outside
 from profiler.tuning.search.layer_group import (
     LayerGroup,
     groups_of_calls,
     groups_of_matches,
 )
-from profiler.tuning.search.plan_search import RECIPE
+from profiler.tuning.search.plan_search import RECIPE, Blocks, Entry
 from profiler.tuning.search.proposals import CompilerCosts, propose_plans
 from profiler.tuning.search.timing import LayerTimer
 from profiler.tuning.search.tries import CLEAR_GAIN, COMPILED, Tries, may_compile, saved_us
@@ -34,41 +35,65 @@ def search_inference(tries: Tries, found: Survey, may_trace: bool) -> None:
     compiles = may_trace and may_compile(tries.log, tries.record) and in_graphs is not None
     groups = [*(in_graphs or []), *alone]
     is_small = len(groups) <= _FEW_LAYERS
-    tries.search_layers(groups, compiles, is_last=not is_small)
+    blocks = WithBlocks() if in_graphs is None else _trace_blocks(tries, in_graphs, compiles)
+    tries.search_layers([*groups, *blocks.new_groups], compiles, is_last=not is_small)
     if is_small or alone or not compiles:
-        tries.try_uncompiled(tries.groups)
+        tries.try_uncompiled(groups)
     if in_graphs is None:
         return
     if compiles:
-        _try_compiled_graphs(tries, in_graphs, is_small)
+        _try_compiled_graphs(tries, in_graphs, blocks, is_small)
     without = next(iter(propose_plans(in_graphs, with_kernels=False).values()))
     if is_small or not any("inductor" in it.result.rewrites for it in tries.plans.entries):
+        if names := suitable(blocks.names, compiles=False, training=False):
+            choices = next(iter(propose_plans(blocks.groups).values()))
+            name, sites = "blocks and layers at their best", tries.sites(without | choices, without)
+            tries.try_plan(name, choices, sites, ["dynamo"], blocks=names)
         for name, choices in (propose_plans(in_graphs) | {"no generated kernels": without}).items():
             tries.try_plan(name, choices, tries.sites(choices, without), ["dynamo"])
     tries.try_best_with_fewer()
 
 
-def _trace(tries: Tries) -> list[LayerGroup] | None:
+def _trace(tries: Tries, blocks: Blocks = ()) -> list[LayerGroup] | None:
     """Returns the layers in Dynamo's graphs, or None if the model is not traced."""
     if not tries.log.has_time(_MIN_TRACE_S + 6 * tries.call_s, share=1):
         return None
-    tries.log.announce("tracing the model")
+    tries.log.announce(f"tracing the model{' with its blocks rewritten' if blocks else ''}")
     try:
         with tries.log.compiling():
-            matches = tries.plans.trace()
+            matches = tries.plans.trace(blocks)
     except torch.AcceleratorError:
         raise
     except Exception as error:
         why = error if isinstance(error, Unusable) else summarise(error)
-        tries.record.notes.append(f"No plan was compiled, since {why}.")
+        what = "No block was rewritten" if blocks else "No plan was compiled"
+        tries.record.notes.append(f"{what}, since {why}.")
         return None
     return groups_of_matches(matches)
 
 
-def _try_compiled_graphs(tries: Tries, groups: Sequence[LayerGroup], is_small: bool) -> None:
-    costs = CompilerCosts(groups, LayerTimer(tries.log.clock, tries.device))
-    proposed = {"layers chosen for the compiler": costs.propose()}
+def _trace_blocks(tries: Tries, as_written: Sequence[LayerGroup], compiles: bool) -> WithBlocks:
+    runs = tries.plans.tracer.runs
+    tries.block_counts = blocks_in(Counter({it: runs[it] for it in runs if it.aten_graph()}))
+    names = suitable([*tries.block_counts], compiles, training=False)
+    groups = _trace(tries, names) if names else None
+    return WithBlocks.of(names, groups, as_written) if groups else WithBlocks()
+
+
+def _try_compiled_graphs(
+    tries: Tries, groups: Sequence[LayerGroup], blocks: WithBlocks, is_small: bool
+) -> None:
+    timer = LayerTimer(tries.log.clock, tries.device)
+    costs = CompilerCosts(groups, timer)
+    proposed = {"layers chosen for the compiler": (own := costs.propose())}
     without = costs.propose(with_kernels=False)
+    if blocks.names:
+        block_costs = CompilerCosts(blocks.groups, timer)
+        choices = block_costs.propose()
+        # The plan keeps the layers as written too, for a call in which a block is not found.
+        sites = tries.sites(own | choices, without | block_costs.propose(with_kernels=False))
+        name = "blocks and layers chosen for the compiler"
+        tries.try_compiled(name, choices, sites, is_free=True, blocks=blocks.names)
     proposed[RECIPE] = {it: it.channels_last_steps() for it in groups}
     # With many layers, each compile is slow, and a plan that was not made for it seldom wins.
     if is_small:
@@ -102,18 +127,31 @@ def search_step(tries: Tries, found: Survey, may_trace: bool) -> None:
         if not is_small:
             try_uncompiled(compiles=False)
         return
-    recipe_s = 1e-6 * recipe.cost_us
     # Around a lone layer, a compiler finds too little to catch up with the best plan so far.
     is_lone = found.passes.total() <= len(Pass)
     if not (is_lone and CLEAR_GAIN * tries.plans.best_us(tries.call_s) < recipe.cost_us):
-        counts = Counter[tuple[ConvolutionCall, Pass]]()
-        for (call, name), count in found.passes.items():
-            counts[call_in_compiled_step(call), name] += count
-        groups = groups_of_calls(counts, "{name} of {layer}" + COMPILED)
-        tries.search_layers(groups, compiles, is_last=True, step_s=recipe_s)
-        choices = {it: it.best_alone() for it in groups}
-        if saved_us(choices) >= _MIN_SAVING_TO_COMPILE * 1e6 * recipe_s:
-            without = {it: it.best_alone(with_kernels=False) for it in groups}
-            sites = tries.sites(choices, without)
-            tries.try_compiled("passes chosen for the compiler", choices, sites, is_free=True)
+        _try_compiled_steps(tries, found, recipe)
     tries.try_best_with_fewer()
+
+
+def _try_compiled_steps(tries: Tries, found: Survey, recipe: Entry) -> None:
+    recipe_s, label = 1e-6 * recipe.cost_us, "{name} of {layer}" + COMPILED
+    counts = Counter[tuple[ConvolutionCall, Pass]]()
+    for (call, name), count in found.passes.items():
+        counts[call_in_compiled_step(call), name] += count
+    groups = groups_of_calls(counts, label)
+    runs = tries.plans.tracer.runs
+    tries.block_counts, blocks = blocks_in(runs), WithBlocks()
+    if names := suitable([*tries.block_counts], compiles=True, training=True):
+        passes = Counter(it for region in runs.elements() for it in region.passes(names))
+        blocks = WithBlocks.of(names, groups_of_calls(passes, label), groups)
+    tries.search_layers([*groups, *blocks.new_groups], True, is_last=True, step_s=recipe_s)
+    own, choices = ({it: it.best_alone() for it in each} for each in (groups, blocks.groups))
+    without = {it: it.best_alone(with_kernels=False) for it in (*groups, *blocks.groups)}
+    if blocks.names:
+        title = "blocks and passes chosen for the compiler"
+        sites = tries.sites(own | choices, without)
+        tries.try_compiled(title, choices, sites, is_free=True, blocks=blocks.names)
+    if saved_us(own) >= _MIN_SAVING_TO_COMPILE * 1e6 * recipe_s:
+        sites = tries.sites(own, without)
+        tries.try_compiled("passes chosen for the compiler", own, sites, is_free=True)

@@ -1,5 +1,6 @@
 """Tries layers and whole plans for one example, as far as its budget goes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -9,12 +10,12 @@ import torch
 
 from profiler.runs.tuning import Allowed, Tuning
 from profiler.tuning.checks.call_check import CallCheck
-from profiler.tuning.plan import CallRewrite, SitePlan
+from profiler.tuning.plan import BlockName, CallRewrite, SitePlan
 from profiler.tuning.runtime.autotuning import may_autotune
 from profiler.tuning.search.layer_group import LayerGroup, host_cost_us
 from profiler.tuning.search.layer_search import LayerSearch
 from profiler.tuning.search.log import OVERRUN, TRY_LIMIT_S, SearchLog
-from profiler.tuning.search.plan_search import RECIPE, Entry, PlanSearch
+from profiler.tuning.search.plan_search import RECIPE, Blocks, Entry, PlanSearch
 from profiler.tuning.search.proposals import Choices
 from profiler.tuning.search.timing import LONG_CALL_S, LayerTimer
 
@@ -38,6 +39,7 @@ class Tries:
     call_s: float
     groups: list[LayerGroup] = field(default_factory=list)  # These have been searched.
     compile_s: dict[str, float] = field(default_factory=dict)  # These are by the plans' names.
+    block_counts: Counter[BlockName] = field(default_factory=Counter)  # These are in one call.
 
     def __post_init__(self) -> None:
         self.allowed = Allowed.of(self.record.allow)
@@ -61,7 +63,8 @@ class Tries:
 
     def sites(self, choices: Choices, without_kernels: Choices) -> list[SitePlan]:
         """Returns a record for each layer, with these steps for a graph and its best for none."""
-        as_called = {_key(it): it for it in self.groups if not it.name.endswith(COMPILED)}
+        own = (it for it in self.groups if not it.is_from_block)
+        as_called = {_key(it): it for it in own if not it.name.endswith(COMPILED)}
         sites = []
         for key, group in (as_called | {_key(it): it for it in choices}).items():
             alone = as_called.get(key, group)
@@ -78,7 +81,12 @@ class Tries:
         self.try_plan("each layer by itself", choices, self.sites(choices, {}), [])
 
     def try_compiled(
-        self, name: str, choices: Choices, sites: Sequence[SitePlan], is_free: bool
+        self,
+        name: str,
+        choices: Choices,
+        sites: Sequence[SitePlan],
+        is_free: bool,
+        blocks: Blocks = (),
     ) -> Entry | None:
         """Tries a plan under Inductor. A GPU's default budget leaves out one that `is_free`."""
         log, record, regions = self.log, self.record, self.plans.tracer.regions
@@ -86,7 +94,7 @@ class Tries:
         compiled_s = sum(it.compile_s for it in regions)
         fits = is_free or log.has_time(max(self.compile_s.values(), default=0), share=1)
         with log.compiling() if is_free else nullcontext():
-            entry = self.try_plan(name, choices, sites, ["dynamo", "inductor"], fits)
+            entry = self.try_plan(name, choices, sites, ["dynamo", "inductor"], fits, blocks)
         self.compile_s[name] = sum(it.compile_s for it in regions) - compiled_s
         if name == RECIPE and entry:
             record.recipe_us, record.recipe_compile_s = entry.result.time_us, self.compile_s[name]
@@ -101,6 +109,7 @@ class Tries:
         sites: Sequence[SitePlan],
         slow: Sequence[CallRewrite],
         fits: bool | None = None,
+        blocks: Blocks = (),
     ) -> Entry | None:
         """Tries a plan with every quick rewrite of the call, or else without its CUDA graph."""
         quick: list[CallRewrite] = []
@@ -116,7 +125,7 @@ class Tries:
             fits = self.log.has_time(4 * expected_s, OVERRUN if is_first else 1)
             fits |= is_first and expected_s < LONG_CALL_S
         for rewrites in [quick, quick[:-1]] if quick else [quick]:
-            program = self.plans.program(sites, *slow, *rewrites)
+            program = self.plans.program(sites, *slow, *rewrites, blocks=blocks)
             if entry := self.plans.run_try(name, program, choices, self.check, self.limit_s, fits):
                 return entry
             if "CUDA graph" not in str(self.log.tries and self.log.tries[-1].reason):
@@ -132,7 +141,7 @@ class Tries:
         quick = plan.call_rewrites[len(slow) :]
         for count in reversed(range(len(quick))):
             for fewer in combinations(quick, count):
-                program = self.plans.program(plan.sites, *slow, *fewer)
+                program = self.plans.program(plan.sites, *slow, *fewer, blocks=plan.blocks)
                 fits = self.log.compiles_for_free or self.log.has_time(
                     8e-6 * entry.cost_us, share=1
                 )

@@ -1,0 +1,48 @@
+"""Rewrites whose site is a block of several ops, in a graph from Dynamo or from `torch.export`.
+
+Each replaces its blocks by torch's own ops, so autograd gives the gradients. The convolutions that
+it makes are then layers like any other.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from torch.fx import GraphModule, Node
+
+from profiler.tuning.plan import BlockName
+from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder
+from profiler.tuning.runtime.blocks.norms import channel_statistics
+from profiler.tuning.runtime.blocks.rows import one_row_images
+from profiler.tuning.runtime.blocks.upsampling import fold_upsampling
+from profiler.tuning.runtime.nodes import copy_of_graph, graphs_in
+
+# They are applied in this order, since a later one may take what an earlier one makes.
+BLOCK_REWRITES: dict[BlockName, BlockRewrite] = {
+    "fold_upsampling": fold_upsampling,
+    "channel_statistics": channel_statistics,
+    "one_row_images": one_row_images,
+}
+
+
+def count_blocks(graph: GraphModule) -> Counter[BlockName]:
+    """Counts the blocks that each rewrite would replace."""
+    return Counter(name for name, it in BLOCK_REWRITES.items() for _ in _last_nodes(graph, it))
+
+
+def with_blocks_replaced(
+    source: GraphModule, names: Sequence[BlockName], keeps_layouts: bool
+) -> GraphModule:
+    """Returns a copy with these rewrites. With `keeps_layouts`, each result keeps its strides."""
+    graph = copy_of_graph(source)
+    for rewrite in (it for name, it in BLOCK_REWRITES.items() if name in names):
+        for node in [*_last_nodes(graph, rewrite)]:
+            builder = Builder(node)
+            builder.finish(rewrite.replace(node, builder), keeps_layouts)
+    for part in graphs_in(graph):
+        part.recompile()
+    return graph
+
+
+def _last_nodes(graph: GraphModule, rewrite: BlockRewrite) -> Iterator[Node]:
+    nodes = (node for part in graphs_in(graph) for node in part.graph.nodes)
+    return (node for node in nodes if node.op == "call_function" and rewrite.ends_block(node))

@@ -1,0 +1,66 @@
+"""The record that describes a block rewrite, and what the rewrites share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from profiler.tuning.layer import restride
+from profiler.tuning.runtime.nodes import value_key, value_of
+
+
+class Builder:
+    """Adds the nodes that take the place of one block. `last` is the block's last node."""
+
+    def __init__(self, last: Node) -> None:
+        self._last = last
+
+    def call(
+        self, fn: Callable[..., Any], *args: Any, value: Any = None, at: Node | None = None
+    ) -> Node:
+        """Adds a call before `at`, or else before the block's end. It gets the block's origin.
+
+        A call that autocast would change must be given its `value`.
+        """
+        with self._last.graph.inserting_before(at or self._last):
+            node = self._last.graph.call_function(fn, args)
+        if value is None:
+            with torch.enable_grad():
+                value = fn(*map_arg(args, value_of))
+        node.meta = {**self._last.meta, value_key(self._last): value}
+        return node
+
+    def finish(self, result: Node, keeps_layout: bool) -> None:
+        """Puts the result in the place of the block, and removes what only the block used."""
+        if keeps_layout:
+            y = value_of(self._last)
+            result = self.call(restride, result, y.stride(), value=y)
+        self._last.replace_all_uses_with(result)
+        first = self._last.all_input_nodes[0]
+        result.graph.erase_node(self._last)
+        if not first.users:
+            result.graph.erase_node(first)
+
+
+class BlockRewrite(NamedTuple):
+    """`replace` adds the nodes that compute what the block does, and returns the last of them."""
+
+    ends_block: Callable[[Node], bool]
+    replace: Callable[[Node, Builder], Node]
+    needs_inductor: bool = False  # Its ops are slower until a compiler has fused them.
+    only_in_training: bool = False
+
+
+def has_fixed_sizes(x: object, least_dimensions: int) -> bool:
+    """Returns whether this is a floating-point tensor whose sizes are plain numbers above zero."""
+    if not (isinstance(x, Tensor) and x.is_floating_point() and x.dim() >= least_dimensions):
+        return False
+    return all(type(size) is int and size for size in x.shape)
+
+
+def per_axis(sizes: Any, rank: int) -> list[Any]:
+    """Repeats a setting that was given once for all axes."""
+    given = [*sizes] if isinstance(sizes, Sequence) else [sizes]
+    return given * rank if len(given) == 1 else given

@@ -1,0 +1,50 @@
+"""Finds the block rewrites that suit a model, and the layers that it has under them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from profiler.tuning.plan import BlockName
+from profiler.tuning.runtime.blocks import BLOCK_REWRITES
+from profiler.tuning.runtime.regions import Region
+from profiler.tuning.search.layer_group import LayerGroup
+from profiler.tuning.search.plan_search import Blocks
+
+
+class WithBlocks(NamedTuple):
+    """A model under some block rewrites. `groups` are all its layers then."""
+
+    names: Blocks = ()
+    groups: Sequence[LayerGroup] = ()
+
+    @classmethod
+    def of(
+        cls, names: Blocks, groups: Sequence[LayerGroup], as_written: Sequence[LayerGroup]
+    ) -> "WithBlocks":
+        """A layer that the model has as it was written shares its tries with that one."""
+        twins = {it.name: it for it in as_written}
+        for group in groups:
+            if twin := twins.get(group.name):
+                group.results = twin.results
+            group.is_from_block = not twin
+        return cls(names, groups)
+
+    @property
+    def new_groups(self) -> list[LayerGroup]:
+        """The layers that the block rewrites make."""
+        return [it for it in self.groups if it.is_from_block]
+
+
+def blocks_in(runs: Counter[Region]) -> Counter[BlockName]:
+    """Counts each rewrite's blocks in these runs of Dynamo's graphs."""
+    return sum((region.blocks for region in runs.elements()), Counter())
+
+
+def suitable(names: Sequence[BlockName], compiles: bool, training: bool) -> Blocks:
+    """Returns those of these block rewrites that could gain in such a plan."""
+    return tuple(
+        name
+        for name, it in BLOCK_REWRITES.items()
+        if name in names
+        if (compiles or not it.needs_inductor) and (training or not it.only_in_training)
+    )
