@@ -19,7 +19,7 @@ import torch
 
 import profiler
 from benchmarks.frameworks import PROGRAMS, own_step_us
-from benchmarks.networks import hifigan
+from benchmarks.networks import hifigan, vae_decoder
 
 MAX_ERROR, MAX_COST = 0.05, 1.3
 
@@ -41,13 +41,7 @@ def _convnext(batch: int) -> tuple[Any, tuple[int, ...]]:
 
 
 def _decoder(size: int) -> tuple[Any, tuple[int, ...]]:
-    vae = import_module("diffusers").AutoencoderKL(
-        down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4,
-        block_out_channels=(128, 256, 512, 512),
-        layers_per_block=2,
-    )
-    return vae.decoder, (2, 4, size, size)
+    return vae_decoder(), (2, 4, size, size)
 
 
 def _resnet(batch: int) -> tuple[Any, tuple[int, ...]]:

@@ -1,7 +1,7 @@
 """What does tuning gain over eager mode, an expert's torch.compile and an earlier release?
 
 Run it as `python -m benchmarks.tuning [PATTERN…] [--jobs N] [--earlier DIR] [--keep DIR]`, on a GPU
-with torchvision, timm and transformers. A pattern such as `models/*` or `*/U-Net/*/expert` picks
+with torchvision, timm, transformers and diffusers. A pattern such as `models/*` or `*/U-Net/*/expert` picks
 sides by GROUP/CASE/INPUT/SIDE.
 
 Each side has a process and cores of its own, and starts with empty caches. --jobs of them run at a
@@ -32,7 +32,19 @@ from benchmarks.turns import leave
 ROOT = Path(__file__).parents[1]
 SIDES = ["tuned", "earlier", "expert"]
 MAX_SLOWDOWN, MAX_EXTRA_US = 1.05, 60  # These are against the earlier release.
-SHARE_OF_EXPERT = {"latency": 0.8, "SegFormer-B0": 0.97}
+LEAST_GAIN_AT_BATCH_1 = 0.8  # These gains are over the expert.
+LEAST_GAINS = {
+    "models": {
+        "SegFormer-B0": 0.97,
+        "VAE decoder": 1.5,
+        "Upscaler": 1.4,
+        "3-d U-Net": 1.3,
+        "HiFi-GAN": 2.3,
+        "RegNetY-1.6GF": 2.2,
+        "U-Net": 1.8,
+    },
+    "training": {"HiFi-GAN": 1.6, "VAE decoder": 1.3, "3-d U-Net": 1.35, "ResNet-50": 1.05},
+}
 
 
 class Job(NamedTuple):
@@ -94,8 +106,9 @@ def meets_targets(rows: Sequence[Row]) -> bool:
             if (it["group"], it["case"], it["input"]) == (group, name, shape)
         }
         limits = [MAX_SLOWDOWN * times["earlier"] + MAX_EXTRA_US] if "earlier" in times else []
-        if (share := SHARE_OF_EXPERT.get(group) or SHARE_OF_EXPERT.get(name)) and "expert" in times:
-            limits.append(times["expert"] / share)
+        gain = LEAST_GAIN_AT_BATCH_1 if group == "latency" else LEAST_GAINS.get(group, {}).get(name)
+        if gain and "expert" in times:
+            limits.append(times["expert"] / gain)
         is_met = "tuned" in times and all(times["tuned"] <= limit for limit in limits)
         print(f"{group}, {name}, {shape}: {times}{'' if is_met else ' misses its target'}")
         met &= is_met

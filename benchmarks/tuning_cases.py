@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from benchmarks.large_kernel_net import large_kernel_net
+from benchmarks.networks import UNet3d, hifigan, upscaler, vae_decoder
 from benchmarks.unet import UNet
 
 _CHAINS = 10
@@ -90,6 +91,12 @@ _LAYERS = [
     ("Conv1d(768, 768, 128, padding=64, groups=16)", (16, 768, 499), torch.float16),
     ("ConvTranspose2d(64, 64, 4, 2, 1, groups=64)", (8, 64, 128, 128), torch.float32),
 ]
+_LARGE: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "VAE decoder": (vae_decoder, (2, 4, 64, 64)),
+    "3-d U-Net": (UNet3d, (2, 1, 96, 128, 128)),
+    "HiFi-GAN": (hifigan, (8, 600, 80)),
+}
+_REGNET = partial(_library_model, "torchvision.models", "get_model", "regnet_y_1_6gf")
 _CAUSAL = "Conv1d(12288, 12288, 4, groups=12288, bias=False)"
 
 
@@ -118,4 +125,8 @@ CASES = [
     ),
     *(Case("layers", text, partial(_layers, text), shape, dtype) for text, shape, dtype in _LAYERS),
     Case("training", _CAUSAL, partial(_layers, _CAUSAL), (1, 12288, 16384), torch.bfloat16),
+    *(Case("models", name, *it) for name, it in _LARGE.items()),
+    Case("models", "Upscaler", upscaler, (1, 3, 360, 640)),
+    Case("models", "RegNetY-1.6GF", _REGNET, (64, 3, 224, 224)),
+    *(Case("training", name, *it, torch.bfloat16) for name, it in _LARGE.items()),
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from profiler.torch_compat import CONVOLUTION_OPS, TorchDispatchMode, make_fx
+from profiler.torch_compat import CONVOLUTION_OPS, TorchDispatchMode, example_sizes, make_fx
 from profiler.tuning.layer import Layer
 
 _NAMES = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
@@ -32,6 +32,21 @@ class Operand(NamedTuple):
     def of(cls, x: Tensor) -> "Operand":
         """Describes a tensor."""
         return cls(tuple(x.shape), x.stride())
+
+    @classmethod
+    def of_example(cls, x: Tensor) -> "Operand":
+        """Describes a tensor whose sizes may be symbols, as it is in the call that is traced."""
+        return cls(tuple(example_sizes(x.shape)), tuple(example_sizes(x.stride())))
+
+    def with_its_order(self, y: Tensor) -> Tensor:
+        """Copies a tensor, which may have other sizes, if its axes lie otherwise in memory."""
+
+        def order(strides: Sequence[int]) -> list[int]:
+            return sorted(range(y.dim()), key=lambda axis: -strides[axis] * (self.shape[axis] > 1))
+
+        if (wanted := order(self.strides)) == order(example_sizes(y.stride())):
+            return y
+        return y.permute(wanted).contiguous().permute([*map(wanted.index, range(y.dim()))])
 
 
 class Site(NamedTuple):

@@ -14,8 +14,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import profiler
-from profiler.tuning.runtime.blocks import BLOCK_REWRITES, count_blocks, with_blocks_replaced
+from profiler.tuning.plan import ExamplePlan
+from profiler.tuning.runtime.blocks import BLOCK_REWRITES, count_blocks, replace_blocks, upsampling
 from profiler.tuning.runtime.blocks.norms import norm_by_channel_sums
+from profiler.tuning.runtime.exporting import export_as_written, with_rewrites
+from profiler.workload.scenario import Workload
 from tests.training.support import assert_trains_alike
 from tests.tuning.support import (
     COMPILED,
@@ -38,7 +41,7 @@ def assert_blocks_match(fn, tensors, expected):
 
     def backend(graph, _):
         found.append(count_blocks(graph))
-        return with_blocks_replaced(graph, EVERY, keeps_layouts=True).forward
+        return replace_blocks(graph, EVERY).forward
 
     torch._dynamo.reset()
     results = []
@@ -248,9 +251,60 @@ def test_a_search_races_blocks_and_its_plan_applies_again(backward, monkeypatch)
         profiler.apply(net, plan)
 
 
-def test_a_wrong_block_never_wins(monkeypatch):
-    from profiler.tuning.runtime.blocks import upsampling
+@pytest.mark.parametrize("backward", [False, True])
+def test_upsampling_is_folded_at_any_size(backward, monkeypatch):
+    skip_code_generation(monkeypatch)
+    net, x = decoder_and_input(dtype=torch.float32)
+    with clock(by_name("blocks", "inductor")):
+        tuned = profiler.tune(net.up, x, also=[x.repeat(1, 1, 3, 3)], backward=backward, budget=900)
+    assert tuned.report.to_dict()["any_size"]["blocks"] == {"fold_upsampling": 1}
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    with torch.set_grad_enabled(backward):
+        for size in [(13, 10), (2, 31)]:
+            x = torch.randn(2, 2, *size)
+            torch.testing.assert_close(tuned(x), net.up(x), check_stride=True)
+            assert not any("upsample" in op for op in ops_run_by(tuned, x))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
 
+
+@pytest.mark.parametrize("varying", [[], [[2, 3]]], ids=["fixed", "varying"])
+@torch.no_grad()
+def test_an_export_for_a_package_keeps_the_blocks(varying):
+    net, x = decoder_and_input()
+    example = Workload(net.eval(), (x,))
+    plan = ExamplePlan(input_shapes=(), call_rewrites=COMPILED, blocks=tuple(EVERY))
+    program = with_rewrites(export_as_written(example, varying), example, varying, plan)
+    x = torch.randn((2, 2, 5, 14) if varying else x.shape, dtype=x.dtype)
+    torch.testing.assert_close(program.module()(x), net(x), check_stride=True)
+    assert "upsample" not in str(program.graph)
+    assert ("group_norm" in str(program.graph)) == bool(varying)
+
+
+@torch.library.custom_op("tests::laid_out_otherwise", mutates_args=())
+def laid_out_otherwise(x: torch.Tensor) -> torch.Tensor:
+    """Tracing gets its layout wrong, as it does for some of torch's ops at batch 1."""
+    return x.clone(memory_format=torch.channels_last)
+
+
+laid_out_otherwise.register_fake(lambda x: x.new_empty(x.shape))
+
+
+@torch.no_grad()
+def test_an_output_has_the_layout_of_eager_mode_and_not_that_of_tracing():
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return laid_out_otherwise(super().forward(x)) + 1
+
+    decoder, x = decoder_and_input()
+    net = Net(*decoder.up).eval()
+    with clock(by_name("blocks")):
+        tuned = profiler.tune(net, x)
+    assert tuned.report.to_dict()["blocks"] == {"fold_upsampling": 1}
+    [[exported]] = export_as_written(Workload(net, (x,)), []).graph.output_node().args
+    assert tuned(x).stride() == net(x).stride() == exported.meta["val"].stride()
+
+
+def test_a_wrong_block_never_wins(monkeypatch):
     right = upsampling.spread_weight
     monkeypatch.setattr(upsampling, "spread_weight", lambda *args: right(*args).flip(-1))
     net, x = decoder_and_input(dtype=torch.float32)

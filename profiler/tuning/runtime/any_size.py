@@ -3,7 +3,7 @@
 Nothing here is built or kept for a size, and a size may be one of a compiler's symbols.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from profiler.torch_compat import autocast_disabled, convolutions_allow_tf32, example_sizes
+from profiler.torch_compat import autocast_disabled, convolutions_allow_tf32
 from profiler.tuning.layer import Layer, transform_operands
 from profiler.tuning.plan import ExamplePlan, NamedSteps, Plan, SitePlan
 from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, is_generated
@@ -156,19 +156,28 @@ def replace_convolutions(graph: GraphModule, convolutions: AnySizeConvolutions) 
         part.recompile()
 
 
+def calls_in(graph: GraphModule) -> Iterator[ConvolutionCall]:
+    """Yields the graph's convolutions, at the sizes that were traced."""
+    nodes = (node for part in graphs_in(graph) for node in part.graph.nodes)
+    return filter(None, (_call_of(it) for it in nodes if it.target in CONVOLUTION_FUNCTIONS))
+
+
 def _replace(node: Node, convolutions: AnySizeConvolutions) -> None:
+    if (call := _call_of(node)) and (found := convolutions.find(call)):
+        tensors = split_arguments(*node.args, **node.kwargs)[:3]
+        node.target, node.args, node.kwargs = _as_function(found), tensors, {}
+
+
+def _call_of(node: Node) -> ConvolutionCall | None:
     x, weight, bias, settings, named = split_arguments(*node.args, **node.kwargs)
     if {*node.all_input_nodes} - {x, weight, bias}:  # Its padding is computed from a size.
-        return
-    function, dtype, device = node.target, value_of(node).dtype, value_of(node).device
-    like = [None if it is None else _like(value_of(it)) for it in (x, weight, bias)]
-    call = ConvolutionCall.of(function, *like, *settings, **named)
-    if found := convolutions.find(call._replace(dtype=dtype, device=device)):
-        node.target, node.args, node.kwargs = _as_function(found), (x, weight, bias), {}
-
-
-def _like(x: Tensor) -> Tensor:
-    return torch.empty_strided(example_sizes(x.shape), example_sizes(x.stride()), device="meta")
+        return None
+    like = [
+        it and torch.empty_strided(*Operand.of_example(value_of(it)), device="meta")
+        for it in (x, weight, bias)
+    ]
+    call = ConvolutionCall.of(node.target, *like, *settings, **named)
+    return call._replace(dtype=value_of(node).dtype, device=value_of(node).device)
 
 
 def _as_function(found: AnySizeConvolution) -> Callable[..., Tensor]:

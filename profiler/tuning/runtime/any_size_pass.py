@@ -14,6 +14,7 @@ from profiler.torch_compat import convolutions_allow_tf32
 from profiler.torch_compat.inductor import compile_for_training, library_gradients
 from profiler.tuning.runtime.any_size import AnySizeConvolutions, replace_convolutions
 from profiler.tuning.runtime.backward_hooks import with_backward_hooks
+from profiler.tuning.runtime.blocks import replace_blocks
 from profiler.tuning.runtime.nodes import copy_of_graph, example_tensors_of
 from profiler.tuning.runtime.parts import compile_in_parts, needs_cutting
 from profiler.tuning.runtime.recomputing import WrittenGraph
@@ -34,7 +35,7 @@ def compile_for_any_size(graph: GraphModule, examples: Sequence[Any], setting: S
     convolutions = AnySizeConvolutions(setting.plan, in_graph=True, training=setting.training)
 
     def compiler(part: GraphModule, _: object) -> Function:
-        replace_convolutions(part, convolutions)
+        replace_convolutions(replace_blocks(part, setting.plan.blocks), convolutions)
         with building(), library_gradients():
             return compile_for_training(
                 part, examples, layout_optimization=False, **inductor_settings()

@@ -13,14 +13,17 @@ from torch.fx import GraphModule
 from profiler.torch_compat import map_tensors, tree_leaves
 from profiler.torch_compat.dynamo import with_aten_graph
 from profiler.torch_compat.packages import lifted_inputs
-from profiler.tuning.copies import modules_of
+from profiler.tuning.copies import copy_of_inputs, modules_of
 from profiler.tuning.layer import Layer
 from profiler.tuning.plan import ExamplePlan
 from profiler.tuning.rewrite import Pass, Steps
 from profiler.tuning.runtime.any_size import AnySizeConvolutions, replace_convolutions
-from profiler.tuning.runtime.blocks import with_blocks_replaced
+from profiler.tuning.runtime.blocks import replace_blocks
 from profiler.tuning.runtime.choosing import usable_steps
 from profiler.tuning.runtime.inference_pass import RewrittenGraph
+from profiler.tuning.runtime.nodes import copy_of_graph
+from profiler.tuning.sites import Operand
+from profiler.tuning.snapshot import Snapshot
 from profiler.workload.keywords import Keywords, split_inputs
 from profiler.workload.passes import call_of
 from profiler.workload.scenario import Workload
@@ -29,14 +32,24 @@ Varying = Sequence[Sequence[int]]  # For each tensor among the inputs, these dim
 
 
 class _Call(torch.nn.Module):
-    """Returns plain containers, since a library's own classes would need that library to load."""
+    """Returns plain containers, since a library's own classes would need that library to load.
+
+    Their tensors have the layouts of eager mode, which tracing can miss where a size is 1.
+    """
 
     def __init__(self, example: Workload) -> None:
         super().__init__()
         self.parts, self._example = torch.nn.ModuleList(modules_of(example.fn)), example
+        state, outputs = Snapshot(example.fn), self._outputs(copy_of_inputs(example.inputs))
+        state.restore()
+        self._layouts = [Operand.of(y) for y in tree_leaves(outputs) if isinstance(y, Tensor)]
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
-        inputs = (*args, Keywords(keywords)) if keywords else args
+        layouts = iter(self._layouts)
+        outputs = self._outputs((*args, Keywords(keywords)) if keywords else args)
+        return map_tensors(lambda y: next(layouts).with_its_order(y), outputs)
+
+    def _outputs(self, inputs: Sequence[Any]) -> Any:
         return in_plain_containers(
             call_of(self._example.fn, replace(self._example, inputs=inputs))()
         )
@@ -86,7 +99,7 @@ def with_rewrites(
 ) -> ExportedProgram:
     """Returns a program that computes the same under this plan."""
     if any(varying):
-        module = program.module()
+        module = replace_blocks(program.module(), plan.blocks)
         replace_convolutions(module, AnySizeConvolutions(plan, in_graph=True))
         return _export(module, example, varying)
     graph, lifted = lifted_inputs(program)
@@ -98,7 +111,7 @@ def with_rewrites(
         found.append(aten_graph)
         return aten_graph.forward
 
-    with_aten_graph(with_blocks_replaced(graph, plan.blocks, keeps_layouts=True), inputs, keep)
+    with_aten_graph(replace_blocks(copy_of_graph(graph), plan.blocks), inputs, keep)
     rewritten = RewrittenGraph(found[0], partial(_steps_for, plan), inputs)
     if any(lifted[at] is None for at in rewritten.weight_positions):
         raise ValueError("a convolution's weight is computed from an input")

@@ -88,8 +88,9 @@ def _checked_package(
                 program = with_rewrites(program, traced, varying, plan)
                 with building():
                     compile_package(program, file)
+            package = load_package(file)
             for example in examples:
-                _check(load_package(file), example, plan, state, device)
+                _check(package, example, plan, state, device)
         except (torch.AcceleratorError, InputError):
             raise
         except WrongResult as wrong:

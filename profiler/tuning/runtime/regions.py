@@ -23,7 +23,7 @@ from profiler.tuning.plan import BlockName, ExamplePlan
 from profiler.tuning.rewrite import Pass
 from profiler.tuning.runtime.autotuning import may_autotune, with_cudnn_benchmark
 from profiler.tuning.runtime.backward_hooks import with_backward_hooks
-from profiler.tuning.runtime.blocks import count_blocks, with_blocks_replaced
+from profiler.tuning.runtime.blocks import count_blocks, replace_blocks
 from profiler.tuning.runtime.choosing import usable_steps
 from profiler.tuning.runtime.convolutions import PlannedConvolutions
 from profiler.tuning.runtime.cuda_graphs import Graphed
@@ -96,7 +96,7 @@ class Region:
 
     def passes(self, blocks: Sequence[BlockName]) -> list[tuple[ConvolutionCall, Pass]]:
         """Lists the passes of its convolutions in a compiled step with these block rewrites."""
-        return [*passes_in(with_blocks_replaced(self._graph, blocks, keeps_layouts=False))]
+        return [*passes_in(replace_blocks(copy_of_graph(self._graph), blocks, keeps_layouts=False))]
 
     def __call__(self, *inputs: Any) -> Any:
         """Returns the graph's outputs."""
@@ -165,7 +165,7 @@ class Region:
             token = torch.empty(0)
             return lambda *inputs: run(*(token if x is None else x for x in inputs))
 
-        source = with_blocks_replaced(self._graph, [*blocks], True) if blocks else self._graph
+        source = replace_blocks(copy_of_graph(self._graph), blocks) if blocks else self._graph
         call = with_aten_graph(source, inputs, keep)
         return _Traced(found[0], call)
 
@@ -203,7 +203,9 @@ class Region:
         if key not in self.compiled and not written.changes_an_activation:
             convolutions = PlannedConvolutions(setting.plan, in_graph=True)
             with building(), self._compiling(setting):
-                graph = with_blocks_replaced(part, setting.plan.blocks, keeps_layouts=False)
+                graph = replace_blocks(
+                    copy_of_graph(part), setting.plan.blocks, keeps_layouts=False
+                )
                 fn = compile_step_graph(graph, examples, convolutions, **inductor_settings())
                 self.compiled[key] = fn
         if key not in self.compiled:

@@ -1,10 +1,12 @@
 """Tunes for the sizes between the examples'. It counts what a library spends on each new size."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from statistics import median
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,16 +20,21 @@ from profiler.tuning.plan import CallRewrite, ExamplePlan, SitePlan
 from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, step_names
 from profiler.tuning.rewrites.general import general_steps
 from profiler.tuning.rewrites.layout import channels_last
+from profiler.tuning.runtime.any_size import calls_in
+from profiler.tuning.runtime.blocks import count_blocks, replace_blocks
 from profiler.tuning.runtime.choosing import check_steps
 from profiler.tuning.runtime.in_place import attach, sharing_state
+from profiler.tuning.runtime.nodes import copy_of_graph
 from profiler.tuning.runtime.preparing import at_any_size
 from profiler.tuning.runtime.program import Program
 from profiler.tuning.runtime.regions import Unusable
 from profiler.tuning.runtime.runner import Runner
+from profiler.tuning.search.blocks import WithBlocks, suitable
 from profiler.tuning.search.generated import compile_side_by_side, tries_generated_kernels
 from profiler.tuning.search.layer_group import LayerGroup, groups_of_calls, host_cost_us
 from profiler.tuning.search.log import COMPILE_LIMIT_S, TRY_LIMIT_S, SearchLog, default_budget_s
-from profiler.tuning.search.plan_search import RECIPE, refuse
+from profiler.tuning.search.plan_search import RECIPE, Blocks, refuse
+from profiler.tuning.search.proposals import Choices
 from profiler.tuning.search.race import Side, race
 from profiler.tuning.search.timing import MIN_GAIN, LayerTimer, quick_seconds
 from profiler.tuning.search.tries import may_compile
@@ -43,6 +50,14 @@ _FEW_SIZES = 128  # A program soon knows each of so few sizes, so a new one's co
 _STEPS = (1, 2, 4, 8, 16, 32, 64)  # A model may need its sizes to be multiples of one of these.
 _PROBES, _NEW_SIZES_OF_A_LAYER, _NEW_SIZES_OF_A_CALL = 4, 3, 5
 _LAYER_SHARE = 0.6
+
+
+class _Entry(NamedTuple):
+    """A whole plan that ran and is right."""
+
+    program: Program
+    result: Try
+    choices: Choices
 
 
 class AnySizeSearch:
@@ -99,7 +114,7 @@ class AnySizeSearch:
         compiles = not why and may_compile(log, record)
         outputs = {key: calls for key, calls in found.passes.items() if key[1] == Pass.OUTPUT}
         groups = groups_of_calls(outputs, "{layer}")
-        self._search_layers(groups)
+        self._search_layers(groups, _LAYER_SHARE)
 
         alone = {it: self._best(it, converts=True) for it in groups}
         joined = {it: self._best(it, converts=False) for it in groups}
@@ -108,23 +123,38 @@ class AnySizeSearch:
         if compiles:
             plans += [("layers chosen for the compiler", joined, True)] * (joined != recipe)
             plans.append((RECIPE, recipe, True))
-        entries = []
-        for name, choices, is_compiled in plans:
+        entries = list[_Entry]()
+
+        def try_plan(name: str, choices: Choices, is_compiled: bool, blocks: Blocks = ()) -> None:
             sites = [
-                it.site_plan(choices[it], alone[it], it.channels_last_steps()) for it in groups
+                it.site_plan(steps, alone.get(it, ()), it.channels_last_steps())
+                for it, steps in (joined | choices).items()
             ]
-            if tried := self._try_plan(name, sites, is_compiled):
-                entries.append((*tried, choices))
+            if tried := self._try_plan(name, sites, is_compiled, blocks):
+                entries.append(_Entry(*tried, choices))
+
+        for plan in plans:
+            try_plan(*plan)
+        graphs = entries[-1].program.tracer.graphs_of_any_size if entries else []
+        counts = sum(map(count_blocks, graphs), Counter())
+        if names := suitable([*counts], compiles, record.training):
+            rewritten = (replace_blocks(copy_of_graph(it), names) for it in graphs)
+            calls = Counter((call, Pass.OUTPUT) for it in rewritten for call in calls_in(it))
+            blocks = WithBlocks.of(names, groups_of_calls(calls, "{layer}"), groups)
+            self._search_layers(blocks.new_groups, share=1)
+            choices = {it: self._best(it, converts=False) for it in blocks.groups}
+            try_plan("blocks and layers chosen for the compiler", choices, True, names)
         if not entries:
             return None
         self._counts_new_sizes &= all(
-            it.new_size_us for it in (original, *(it[1] for it in entries))
+            it.new_size_us for it in (original, *(it.result for it in entries))
         )
-        program, best, choices = min(entries, key=lambda it: self._cost_us(it[1]))
+        program, best, choices = min(entries, key=lambda it: self._cost_us(it.result))
         if not self._wins(original, best, program):
             return None
         best.outcome, record.kept_original = "won", False
         record.rewrites, record.relative_error = [*program.plan.call_rewrites], best.relative_error
+        record.blocks = {name: counts[name] for name in program.plan.blocks}
         record.reference = self._check.reference_name
         record.layers = [it.mark_winner(steps) for it, steps in choices.items()]
         return program
@@ -199,7 +229,7 @@ class AnySizeSearch:
             first_s = clock.seconds(call, 1, self._device, [*name, NEW_SIZE])
             return 1e6 * (first_s - clock.seconds(call, 1, self._device, name))
 
-    def _search_layers(self, groups: Sequence[LayerGroup]) -> None:
+    def _search_layers(self, groups: Sequence[LayerGroup], share: float) -> None:
         log, with_kernels = self._log, tries_generated_kernels(self._device)
         kernels = {it: general_steps(it.layer) if with_kernels else [] for it in groups}
         with log.compiling():
@@ -212,7 +242,7 @@ class AnySizeSearch:
         for ranks in (slice(3), slice(3, None)):
             for group in groups:
                 wanted = dict.fromkeys(options[group][ranks])
-                if wanted and log.has_time(0, _LAYER_SHARE):
+                if wanted and log.has_time(0, share):
                     self._try_layer(group, [*wanted])
                 else:
                     log.untried += len(wanted)
@@ -268,10 +298,12 @@ class AnySizeSearch:
         return min(options, key=cost_us, default=usual)
 
     def _try_plan(
-        self, name: str, sites: Sequence[SitePlan], is_compiled: bool
+        self, name: str, sites: Sequence[SitePlan], is_compiled: bool, blocks: Blocks
     ) -> tuple[Program, Try] | None:
         rewrites: tuple[CallRewrite, ...] = ("dynamo", "inductor") if is_compiled else ()
-        plan = ExamplePlan(input_shapes=(), call_rewrites=rewrites, sites=tuple(sites))
+        plan = ExamplePlan(
+            input_shapes=(), call_rewrites=rewrites, blocks=blocks, sites=tuple(sites)
+        )
         program = Program(plan, bool(self._workload.pass_), refuse, any_size=True)
 
         def measure(result: Try) -> None:
@@ -288,5 +320,5 @@ class AnySizeSearch:
                 raise Unusable("it is compiled again for new sizes")
 
         fits = self._log.compiles_for_free or self._log.has_time(0, share=1)
-        result = self._log.run_try(None, [name, *rewrites], measure, COMPILE_LIMIT_S, fits)
+        result = self._log.run_try(None, [name, *rewrites, *blocks], measure, COMPILE_LIMIT_S, fits)
         return (program, result) if result and result.outcome == "slower" else None

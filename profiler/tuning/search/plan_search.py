@@ -109,7 +109,8 @@ class PlanSearch:
         call()  # A model's first call may differ from the later ones.
         traced, runs = tensors_in(call()), self.tracer.runs
         pairs = enumerate(zip(traced, tensors_in(self.call(None)()), strict=False))
-        self._layouts = tuple(
+        # The call that was just made had the layouts of any earlier trace already.
+        self._layouts += tuple(
             (index, tuple(y.shape), torch.empty_like(y, device="meta").stride())
             for index, (ours, y) in pairs
             if y.layout == torch.strided and ours.squeeze().stride() != y.squeeze().stride()

@@ -5,7 +5,7 @@ it makes are then layers like any other.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from torch.fx import GraphModule, Node
 
@@ -14,7 +14,7 @@ from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder
 from profiler.tuning.runtime.blocks.norms import channel_statistics
 from profiler.tuning.runtime.blocks.rows import one_row_images
 from profiler.tuning.runtime.blocks.upsampling import fold_upsampling
-from profiler.tuning.runtime.nodes import copy_of_graph, graphs_in
+from profiler.tuning.runtime.nodes import graphs_in
 
 # They are applied in this order, since a later one may take what an earlier one makes.
 BLOCK_REWRITES: dict[BlockName, BlockRewrite] = {
@@ -29,11 +29,10 @@ def count_blocks(graph: GraphModule) -> Counter[BlockName]:
     return Counter(name for name, it in BLOCK_REWRITES.items() for _ in _last_nodes(graph, it))
 
 
-def with_blocks_replaced(
-    source: GraphModule, names: Sequence[BlockName], keeps_layouts: bool
+def replace_blocks(
+    graph: GraphModule, names: Collection[BlockName], keeps_layouts: bool = True
 ) -> GraphModule:
-    """Returns a copy with these rewrites. With `keeps_layouts`, each result keeps its strides."""
-    graph = copy_of_graph(source)
+    """Changes a graph in place, and returns it. A training step chooses the layouts by itself."""
     for rewrite in (it for name, it in BLOCK_REWRITES.items() if name in names):
         for node in [*_last_nodes(graph, rewrite)]:
             builder = Builder(node)

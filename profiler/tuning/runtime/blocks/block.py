@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from profiler.tuning.layer import restride
 from profiler.tuning.runtime.nodes import value_key, value_of
+from profiler.tuning.sites import Operand
 
 
 class Builder:
@@ -36,12 +36,19 @@ class Builder:
         """Puts the result in the place of the block, and removes what only the block used."""
         if keeps_layout:
             y = value_of(self._last)
-            result = self.call(restride, result, y.stride(), value=y)
+            result = self.call(_in_order_of(Operand.of_example(y)), result, value=y)
         self._last.replace_all_uses_with(result)
         first = self._last.all_input_nodes[0]
         result.graph.erase_node(self._last)
         if not first.users:
             result.graph.erase_node(first)
+
+
+def _in_order_of(like: Operand) -> Callable[[Tensor], Tensor]:
+    def in_traced_order(y: Tensor) -> Tensor:
+        return like.with_its_order(y)
+
+    return in_traced_order
 
 
 class BlockRewrite(NamedTuple):

@@ -47,7 +47,8 @@ def _ends_block(node: Node) -> bool:
     conv = _Convolution(*node.args, **node.kwargs)  # type: ignore[arg-type]
     if {*node.all_input_nodes} - {*conv[:3]} or len(conv.input.users) > 1:
         return False
-    if not (factors := _factors(conv.input)) or value_of(conv.weight).dim() != len(factors) + 2:
+    factors, weight = _factors(conv.input), value_of(conv.weight)
+    if not (factors and has_fixed_sizes(weight, 3) and weight.dim() == len(factors) + 2):
         return False
     steps = [*per_axis(conv.stride, 1), *per_axis(conv.dilation, 1)]
     return max(steps) == 1 and min(conv.reach) >= 0 and conv.input not in conv[1:3]
@@ -65,12 +66,13 @@ def _factors(node: Node) -> list[int]:
     if not is_nearest or len(node.all_input_nodes) > 1:
         return []
     small, large = value_of(node.all_input_nodes[0]), value_of(node)
-    if not (has_fixed_sizes(small, 3) and has_fixed_sizes(large, 3)):
+    if scales is not None:  # The sizes would not tell, since 2.05 can double them too.
+        ratios = per_axis(scales, small.dim() - 2)
+    elif has_fixed_sizes(small, 3):
+        ratios = [a / b for a, b in zip(large.shape[2:], small.shape[2:], strict=True)]
+    else:
         return []
-    ratios = [a / b for a, b in zip(large.shape[2:], small.shape[2:], strict=True)]
-    is_whole = all(it.is_integer() for it in ratios) and 1 < max(ratios) <= _MAX_FACTOR
-    # A scale of 2.05 can give the sizes of a doubling, from other pixels.
-    is_whole &= scales is None or per_axis(scales, len(ratios)) == ratios
+    is_whole = all(it == int(it) for it in ratios) and 1 < max(ratios) <= _MAX_FACTOR
     return [*map(int, ratios)] if is_whole else []
 
 
