@@ -24,7 +24,7 @@ from profiler.trace.events import (
     Thread,
 )
 from profiler.trace.framing import NOT_A_TRACE, EventStream
-from profiler.trace.memory_ops import memory_op
+from profiler.trace.memory_ops import NEAREST_UPSAMPLING, memory_op
 from profiler.trace.spans import LINE_CATEGORY, is_users_frame, span_kind
 
 _IGNORED, _OP, _OP_WITH_INPUTS, _ANNOTATION, _STEP, _LAUNCH, _DEVICE, _SCOPE = range(8)
@@ -206,6 +206,7 @@ def _kind(raw: RawEvent) -> int:
     if kind in (_OP, _ANNOTATION) and SCOPE.fullmatch(raw.name):
         return _SCOPE
     needs_inputs = "conv" in raw.name or MATMUL_OP.fullmatch(raw.name) or memory_op(raw.name)
+    needs_inputs = needs_inputs or NEAREST_UPSAMPLING.fullmatch(raw.name)
     return _OP_WITH_INPUTS if kind == _OP and needs_inputs else kind
 
 

@@ -22,6 +22,9 @@ class MemoryOp(NamedTuple):
     arguments: int | None  # TorchScript records its whole stack before this many arguments.
 
 
+# The reader keeps these ops' arguments too, which tell by how much they enlarge an image.
+NEAREST_UPSAMPLING = re.compile(r"aten::_?upsample_nearest(_exact)?\dd")
+
 _OPS = {
     (Writes.BROADCAST, 1): "abs cos erf exp hardsigmoid hardswish log mish neg reciprocal relu "
     "rsqrt sigmoid silu sin sqrt tanh",

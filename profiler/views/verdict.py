@@ -27,6 +27,8 @@ _ACTIONS = {
     "channel_padding": "Pad the channels once",
     "separate_bias": "Drop or fuse the bias",
     "not_fused": "Fuse the adds and activations",
+    "upsampled_input": "Convolve the small image",
+    "slow_norms": "Take the norms' statistics by channel",
     "no_tensor_cores": "Get onto the tensor cores",
     "native_fallback": "Reach a library's kernel",
     "far_from_roofline": "Find a better kernel",

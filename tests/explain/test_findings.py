@@ -1,7 +1,12 @@
+import json
+from pathlib import Path
+
 import pytest
+import torch
+import torch.nn.functional as F
 
 from profiler.explain.ops.onednn import read_primitives
-from tests.support import PUBLIC, codes, explained, fused, load, recorded, save
+from tests.support import DATA, PUBLIC, codes, explained, fused, load, recorded, save
 
 # Exact sets: a false alarm fails as surely as a miss.
 FINDINGS = {
@@ -114,3 +119,33 @@ def test_onednn_post_ops():
     )
     [primitive] = read_primitives("a stray print\n" + line * 6, repeats=3)
     assert (primitive.post_ops, primitive.calls, primitive.total_us) == (["add", "relu"], 2, 500)
+
+
+@pytest.mark.parametrize("between", ["nothing", "autocast", "relu", "stride", "bilinear"])
+def test_an_upsampled_input_costs_the_upsampling_and_the_repeated_products(between):
+    x, weight = torch.randn(1, 16, 32, 32), torch.randn(16, 16, 3, 3)
+    with (
+        torch.profiler.profile(record_shapes=True) as recording,
+        torch.autocast("cpu", enabled=between == "autocast"),
+    ):
+        x = F.interpolate(
+            x, scale_factor=2, mode="bilinear" if between == "bilinear" else "nearest"
+        )
+        F.conv2d(x.relu() if between == "relu" else x, weight, stride=1 + (between == "stride"))
+    recording.export_chrome_trace("trace.json")
+    if between in ("nothing", "autocast"):
+        events = json.loads(Path("trace.json").read_text())["traceEvents"]
+        last = {e["name"]: e.get("dur") for e in sorted(events, key=lambda e: e.get("ts", 0))}
+        expected = last["aten::upsample_nearest2d"] + 5 / 9 * last["aten::convolution"]
+        assert finding("trace.json", "upsampled_input")["cost_us"] == pytest.approx(
+            expected, abs=0.1
+        )
+    else:
+        assert "upsampled_input" not in codes(explained("trace.json"))
+
+
+def test_slow_norms_cost_the_kernels_of_their_statistics():
+    path = DATA / "h200_unet_tuned.pt.trace.json.gz"
+    kernels = [e for e in load(path)["traceEvents"] if e.get("cat") == "kernel"]
+    blamed = [e["dur"] for e in kernels if "group_norm" in e["name"] and "_poi_" not in e["name"]]
+    assert finding(path, "slow_norms")["cost_us"] == pytest.approx(sum(blamed))

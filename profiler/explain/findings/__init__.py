@@ -5,7 +5,7 @@ from math import inf
 from msgspec.structs import replace
 
 from profiler.explain.evidence import Evidence
-from profiler.explain.findings import completeness, helpers, host, maths
+from profiler.explain.findings import blocks, completeness, helpers, host, maths
 from profiler.explain.findings.finding import Finding, true_cost_us
 from profiler.explain.findings.loops import find_loop_causes
 
@@ -17,6 +17,8 @@ _KERNEL_CHECKS = [
     helpers.channel_padding,
     helpers.separate_bias,
     helpers.not_fused,
+    blocks.upsampled_input,
+    blocks.slow_norms,
     maths.no_tensor_cores,
     maths.native_fallback,
     maths.far_from_roofline,
