@@ -1,8 +1,8 @@
 """What does tuning gain over eager mode, an expert's torch.compile and an earlier release?
 
 Run it as `python -m benchmarks.tuning [PATTERN…] [--jobs N] [--earlier DIR] [--keep DIR]`, on a GPU
-with torchvision, timm, transformers and diffusers. A pattern such as `models/*` or `*/U-Net/*/expert` picks
-sides by GROUP/CASE/INPUT/SIDE.
+with torchvision, timm, transformers and diffusers. A pattern such as `models/*` or
+`*/U-Net/*/expert` picks sides by GROUP/CASE/INPUT/SIDE.
 
 Each side has a process and cores of its own, and starts with empty caches. --jobs of them run at a
 time, and all but one are paused whenever that one times something. An earlier release's search
