@@ -9,11 +9,18 @@ import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
+from torch import nn
 
+from profiler.runs.tuning import Allowed
+from profiler.tuning.checks.layer_check import LayerCheck
 from profiler.tuning.kernels.general_launch import launch_general_into
 from profiler.tuning.kernels.launch import dense_strides
+from profiler.tuning.rewrite import Pass
 from profiler.tuning.rewrites.general import general_kernel
+from profiler.tuning.runtime.choosing import check_steps
+from profiler.tuning.search.candidates import candidates
 from tests.support import environment
+from tests.tuning.support import matches_in
 from tests.tuning.test_kernels import (
     DEVICE,
     EPILOGUES,
@@ -98,6 +105,26 @@ def test_one_kernel_is_right_at_any_size(loads, data, offset):
     for shape in shapes:
         assert_right_and_in_bounds(layer, rewritten, shape, offset)
     assert len(rewritten.compute.launch.binaries) <= 2  # These are for the two alignments.
+
+
+@pytest.mark.parametrize(
+    "layers, is_tried",
+    [
+        ([nn.Conv3d(32, 8, 3), nn.LeakyReLU()], True),
+        ([nn.ConvTranspose2d(32, 8, 4, 2, bias=False)], True),
+        ([nn.Conv2d(32, 8, 3, bias=False)], False),
+        ([nn.Conv2d(32, 8, 3), nn.ReLU()], False),
+    ],
+    ids=["epilogue", "transposed", "bare", "relu"],
+)
+def test_it_competes_for_a_wide_layer_where_it_could_save_a_pass(layers, is_tried, monkeypatch):
+    monkeypatch.setenv("FUSEPROF_GENERATED_KERNELS", "1")
+    net = nn.Sequential(*layers).to(DEVICE, torch.float16)
+    [match] = matches_in(net, torch.ones(1, 32, *[4] * (net[0].weight.dim() - 2)).to(net[0].weight))
+    tried = [it for it in candidates(match.layer, Allowed()) if it[-1][0] is general_kernel]
+    assert bool(tried) == is_tried
+    check = LayerCheck(match.layer, Pass.OUTPUT)
+    assert all(check_steps(check, Pass.OUTPUT, it) <= check.tolerance(it) for it in tried[:1])
 
 
 def test_its_op_takes_any_strides_and_leaves_wrong_and_huge_inputs_to_torch(monkeypatch):

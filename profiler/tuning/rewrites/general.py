@@ -13,6 +13,7 @@ from profiler.tuning.rewrites.layout import channels_last
 
 # With 256 channels in a block, such a kernel has given wrong results under Triton 3.6.
 _MAX_BLOCK = 128
+_MIN_WIDE_CHANNELS = 32
 
 
 def general_steps(layer: Layer) -> list[Steps]:
@@ -31,14 +32,22 @@ def general_steps(layer: Layer) -> list[Steps]:
     return [((channels_last,), (general_kernel, *it)) for it in choices]
 
 
-def _grouped_candidates(layer: Layer) -> Iterator[Candidate]:
-    """At a size that cuDNN has planned for, only its grouped kernels are slow enough to beat."""
-    for index, steps in enumerate(general_steps(layer) if layer.groups > 1 else ()):
-        yield Candidate(steps, Priority.PROMISING if index else Priority.NEARLY_CERTAIN)
+def _candidates(layer: Layer) -> Iterator[Candidate]:
+    """At a size that it has planned for, cuDNN is slow on grouped layers.
+
+    On a wide layer it is a little faster, so the kernel wins only by the pass that it saves.
+    """
+    if layer.groups > 1:
+        for index, steps in enumerate(general_steps(layer)):
+            yield Candidate(steps, Priority.PROMISING if index else Priority.NEARLY_CERTAIN)
+    elif layer.input_shape[1] >= _MIN_WIDE_CHANNELS and prod(layer.weight.shape[2:]) > 1:
+        cudnn_can_fuse = len(layer.stride) > 1 and "relu" in layer.epilogue_names
+        if layer.transposed or (layer.epilogue_names and not cudnn_can_fuse):
+            yield from map(Candidate, general_steps(layer)[:2])
 
 
 @layer_rewrite(
-    candidates=_grouped_candidates,
+    candidates=_candidates,
     generated=True,
     fuses_epilogue=True,
     replaces_convolution=True,
