@@ -11,7 +11,7 @@ from profiler.cli.runs import print_run
 from profiler.errors import InputError
 from profiler.files import shown_path
 from profiler.jobs.loops.assembling import NO_ROOM, Assembled
-from profiler.jobs.loops.markers import Wish
+from profiler.jobs.loops.markers import TuneRequest
 from profiler.jobs.loops.script import Script
 from profiler.runs.folder import save_file, save_run
 from profiler.runs.tuning import ScriptTuning
@@ -62,7 +62,7 @@ class Answer:
             tuning = ScriptTuning(outcome="as written", reason=why)
         else:
             with status_line(stderr) as show:
-                self._script.tune(Wish(self._assembled.key, budget_s), show)
+                self._script.tune(TuneRequest(self._assembled.key, budget_s), show)
             tuning = self._found()
         run.tuning, run.tuned_step_us = tuning, tuning.step_us
         self._try_saving(lambda: save_run(self._folder, run, NO_ROOM))

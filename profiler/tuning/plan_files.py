@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from profiler.errors import InputError
-from profiler.tuning.plan import FORMAT_VERSION, Plan, Sizes
+from profiler.tuning.plan import FORMAT_VERSION, ExamplePlan, NamedSteps, Plan, Sizes
 from profiler.tuning.rewrites import REWRITES
 
 _PYTHON_FILE = '''\
@@ -84,21 +84,26 @@ def _checked(data: Any, name: str) -> Plan:
                 raise _damaged(
                     name, f"an output of {[*shape]} cannot have the strides {[*strides]}"
                 )
-        for site in example.sites:
-            for step in (*site.steps, *site.steps_uncompiled, *site.steps_without_kernels):
-                if not step or step[0] not in REWRITES:
-                    raise InputError(
-                        f"{name} has the step {[*step]}, which this release of fuseprof does not "
-                        "know. Upgrade, or tune again."
-                    )
-                if not _takes(str(step[0]), step[1:]):
-                    raise _damaged(name, f"{step[0]} cannot take {[*step[1:]]}")
-    for part in plan.parts:
-        for site in part.any_size.sites if part.any_size else ():
-            for step in (*site.steps, *site.steps_uncompiled, *site.steps_without_kernels):
-                if not REWRITES[str(step[0])].takes_any_size:
-                    raise _damaged(name, f"{step[0]} does not hold at any size")
+        for step in _steps_in(example):
+            if not step or step[0] not in REWRITES:
+                raise InputError(
+                    f"{name} has the step {[*step]}, which this release of fuseprof does not "
+                    "know. Upgrade, or tune again."
+                )
+            if not _takes(str(step[0]), step[1:]):
+                raise _damaged(name, f"{step[0]} cannot take {[*step[1:]]}")
+    for step in (step for part in plan.parts if part.any_size for step in _steps_in(part.any_size)):
+        if not REWRITES[str(step[0])].takes_any_size:
+            raise _damaged(name, f"{step[0]} does not hold at any size")
     return plan
+
+
+def _steps_in(example: ExamplePlan) -> NamedSteps:
+    return tuple(
+        step
+        for site in example.sites
+        for step in (*site.steps, *site.steps_uncompiled, *site.steps_without_kernels)
+    )
 
 
 def _is_dense(shape: Sizes, strides: Sizes) -> bool:

@@ -193,19 +193,18 @@ def _costs(tuning: Tuning) -> list[str]:
     memory = " → ".join(map(units.size, [tuning.original_memory_bytes, tuning.tuned_memory_bytes]))
     memory = f"Peak memory {memory}. " if tuning.inputs != ANY_SIZE else ""
     against = "the original" if tuning.reference in (None, "original") else tuning.reference
-    lines = (
-        [memory.strip()] * bool(memory)
-        if tuning.relative_error is None
-        else [
-            f"{memory}Relative error {tuning.relative_error:.2g} against {against}, "
-            f"on {'the example and ' if tuning.inputs else ''}fresh inputs."
-        ]
-    )
-    if tuning.training and tuning.relative_error is not None:
+    if tuning.relative_error is None:
+        lines = [memory.strip()] if memory else []
+    elif tuning.training:
         lines = [
             *_more_memory(tuning.original_memory_bytes, tuning.tuned_memory_bytes),
             f"Outputs, gradients and buffers have a median error of {tuning.relative_error:.2g} "
             f"against {against}, on the example and fresh inputs.",
+        ]
+    else:
+        lines = [
+            f"{memory}Relative error {tuning.relative_error:.2g} against {against}, "
+            f"on {'the example and ' if tuning.inputs else ''}fresh inputs."
         ]
     if tuning.rewrites:
         lines.append(f"The whole call: {', '.join(tuning.rewrites)}.")

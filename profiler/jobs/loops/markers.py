@@ -11,7 +11,7 @@ QUIET = "quiet"  # Nothing is being written on this machine.
 RESERVE = "reserve"  # A process deletes this to make room for its times on a full disk.
 JOURNAL = "journal"  # Under --stop, every process notes here each file that it opens for writing.
 TUNING = "tuning"  # Under --tune, a process that has been measured waits for the next file.
-TUNE = "tune"  # This holds a `Wish`, and comes once the answer has been printed.
+TUNE = "tune"  # This holds a `TuneRequest`, and comes once the answer has been printed.
 PLAN = "plan"  # Under --plan, this is a copy of that file.
 
 PROGRESS = "progress"  # The process that searches keeps a line of text here.
@@ -24,7 +24,7 @@ HALTED = ".halted"
 TUNED = ".tuned"  # It has done its part in --tune.
 
 
-class Wish(msgspec.Struct):
+class TuneRequest(msgspec.Struct):
     """Which process is to search. With no key, none is."""
 
     key: str = ""

@@ -103,11 +103,11 @@ class Script(ExitStack):
         if not self._tunes:
             self._release()
 
-    def tune(self, wish: markers.Wish, show: Callable[[str], None]) -> None:
+    def tune(self, request: markers.TuneRequest, show: Callable[[str], None]) -> None:
         """Returns once the measured processes have done their parts in --tune, or have ended."""
         file, progress = self._scratch / markers.TUNE, self._scratch / markers.PROGRESS
         with suppress(OSError):  # Without the file, the script soon goes on as written.
-            write_whole(file, msgspec.json.encode(wish), file.with_suffix(".partial"))
+            write_whole(file, msgspec.json.encode(request), file.with_suffix(".partial"))
         done = self._done_keys()
         pids = {raw.key: raw.pid for raw in self._own_raws() if raw.key in done}
         while self.status is None and any(
@@ -125,7 +125,7 @@ class Script(ExitStack):
     def end_tuning(self) -> None:
         """Tells any process that still waits to search that it need not."""
         if self._tunes:
-            self.tune(markers.Wish(), lambda _: None)
+            self.tune(markers.TuneRequest(), lambda _: None)
             self._release()
 
     def _release(self) -> None:

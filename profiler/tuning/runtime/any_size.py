@@ -18,7 +18,7 @@ from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, is_ge
 from profiler.tuning.rewrites import REWRITES
 from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, channels_last, to_channels_last
 from profiler.tuning.runtime.choosing import in_clean_state, usable_steps
-from profiler.tuning.runtime.convolutions import ByPasses
+from profiler.tuning.runtime.convolutions import MAX_KNOWN_CALLS, ByPasses
 from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, graphs_in, name_of, value_of
 from profiler.tuning.sites import (
     CONVOLUTION_FUNCTIONS,
@@ -27,8 +27,6 @@ from profiler.tuning.sites import (
     autocast_to,
     split_arguments,
 )
-
-_MAX_KNOWN_CALLS = 10_000
 
 
 def any_size_plan(plan: Plan) -> ExamplePlan:
@@ -104,7 +102,8 @@ class AnySizeConvolutions:
     """
 
     def __init__(self, plan: ExamplePlan, in_graph: bool, training: bool = False) -> None:
-        self._plan, self._in_graph, self._prefers_last = plan, in_graph, in_graph and training
+        self._plan, self._in_graph = plan, in_graph
+        self._is_compiled_step = in_graph and training
         self._known: dict[object, AnySizeConvolution | None] = {}
 
     def __bool__(self) -> bool:
@@ -119,7 +118,7 @@ class AnySizeConvolutions:
         key = call._replace(x=Operand((shape[1],), layout)), convolutions_allow_tf32()
         if key not in self._known:
             is_capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-            if is_capturing or len(self._known) > _MAX_KNOWN_CALLS:
+            if is_capturing or len(self._known) > MAX_KNOWN_CALLS:
                 return None
             try:
                 self._known[key] = in_clean_state(lambda: self._build(call))
@@ -131,7 +130,7 @@ class AnySizeConvolutions:
         if not (site := call.site()):
             return None
         steps = usable_steps(self._plan, site.layer, Pass.OUTPUT, self._in_graph)
-        if not steps and self._prefers_last and len(site.layer.stride) > 1:
+        if not steps and self._is_compiled_step and len(site.layer.stride) > 1:
             steps = exact_steps(site.layer, [(channels_last,)])
         asks_for_last = any(map(_has_channels_last, (call.x, call.weight)))
         is_last = asks_for_last and site.y.strides[1] == 1

@@ -14,7 +14,7 @@ from profiler.tuning.runtime.passes import LayerPass
 from profiler.tuning.sites import ConvolutionCall, Site
 
 MAX_NEW_SHAPES = 16  # Each new size compiles and checks its kernels.
-_MAX_KNOWN_CALLS = 10_000
+MAX_KNOWN_CALLS = 10_000
 
 
 class ByPasses(torch.autograd.Function):
@@ -91,7 +91,7 @@ class PlannedConvolutions:
             return None
         if (key := (call, convolutions_allow_tf32())) not in self._known:
             is_capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-            if self._room <= 0 or is_capturing or len(self._known) > _MAX_KNOWN_CALLS:
+            if self._room <= 0 or is_capturing or len(self._known) > MAX_KNOWN_CALLS:
                 return None
             self._known[key] = in_clean_state(lambda: self._build(call))
         return self._known[key]

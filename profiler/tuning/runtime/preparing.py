@@ -71,19 +71,20 @@ def prepare(tuned: Any, runner: Runner, may_fail: bool = False) -> None:
 
 def _prepare_any_size(tuned: Any, runner: Runner, may_fail: bool) -> None:
     """Compiles for a batch of 1 and for larger ones, as far as no example's plan serves those."""
+    if not (example := max(runner.examples, key=shapes_of, default=None)):
+        return
     shapes = [it.input_shapes for it in runner.plan.examples]
-    batches = {shape[0] for each in shapes for shape in each[-1:] if shape}
+    batches = {each[-1][0] for each in shapes if each and each[-1]}
     others_vary = len({tuple(sorted(shape[1:] for shape in each)) for each in shapes}) > 1
-    for example in sorted(runner.examples, key=shapes_of)[-1:]:
-        first = next((x.size(0) for x in tensors_in(example.inputs) if x.dim()), 1)
-        wanted = {first} if len(batches) < 2 else {max(first, 2)}
-        if len(batches) > 1 and (others_vary or 1 not in batches):
-            wanted.add(1)
-        for batch in wanted:
-            inputs = map_tensors(partial(_with_batch, first, batch), tuple(example.inputs))
-            ignored = [RuntimeError] if may_fail or batch != first else []
-            with at_any_size(runner), suppress(*ignored):
-                _first_calls(tuned, runner, runner.any_size, replace(example, inputs=inputs))
+    first = next((x.size(0) for x in tensors_in(example.inputs) if x.dim()), 1)
+    wanted = {first} if len(batches) < 2 else {max(first, 2)}
+    if len(batches) > 1 and (others_vary or 1 not in batches):
+        wanted.add(1)
+    for batch in wanted:
+        inputs = map_tensors(partial(_with_batch, first, batch), tuple(example.inputs))
+        ignored = [RuntimeError] if may_fail or batch != first else []
+        with at_any_size(runner), suppress(*ignored):
+            _first_calls(tuned, runner, runner.any_size, replace(example, inputs=inputs))
 
 
 def _with_batch(old: int, new: int, x: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from profiler.jobs.loops.listeners import announce
 from profiler.jobs.loops.model_calls import ModuleCalls
 from profiler.jobs.loops.tuning.rehearsal import CannotTune, Rehearsal, own_calls
 from profiler.jobs.loops.tuning.searching import give_memory_back
-from profiler.jobs.loops.tuning.targets import Call, Targets
+from profiler.jobs.loops.tuning.targets import ScriptCall, Targets
 from profiler.runs.tuning import TunedModule
 from profiler.torch_compat import is_recomputed
 from profiler.tuning.plan import Plan
@@ -75,7 +75,7 @@ class GuestRunner(Runner):
         super().fall_back(how, why, warn=False)
 
 
-def row_of(call: Call) -> TunedModule:
+def row_of(call: ScriptCall) -> TunedModule:
     """Returns the record of a module that has no plan yet."""
     return TunedModule(
         name=call.name.path,
@@ -85,7 +85,7 @@ def row_of(call: Call) -> TunedModule:
     )
 
 
-def part_for_call(call: Call, plan: Plan) -> Plan | None:
+def part_for_call(call: ScriptCall, plan: Plan) -> Plan | None:
     """Returns the part of a plan that is for this module in this mode, if there is one."""
     part = part_for(call.module, plan, call.training)
     if not plan.module:  # It is not from a script, and may be for one layer or for a method.
@@ -95,7 +95,7 @@ def part_for_call(call: Call, plan: Plan) -> Plan | None:
     return part if part and part.training == call.training else None
 
 
-def checked(call: Call, plan: Plan) -> GuestRunner:
+def checked(call: ScriptCall, plan: Plan) -> GuestRunner:
     """Compiles a plan and checks it on a copy. With no room for that, the plan runs uncompiled."""
     try:
         if not Rehearsal(call).has_room_for_calls():
@@ -121,7 +121,7 @@ class PlanFollower:
         self._counts = Counter[int]()
         self.targets = Targets(calls, self._on_call)
 
-    def _on_call(self, call: Call) -> None:
+    def _on_call(self, call: ScriptCall) -> None:
         key = id(call.module)
         if key not in self._rows and (part := part_for_call(call, self._plan)):
             self._rows[key] = self._apply(call, part)
@@ -134,7 +134,7 @@ class PlanFollower:
         if is_over or self._counts.total() >= _MAX_CALLS:
             self.targets.close()
 
-    def _apply(self, call: Call, part: Plan) -> TunedModule:
+    def _apply(self, call: ScriptCall, part: Plan) -> TunedModule:
         row = row_of(call)
         call.keep_inputs()
         announce("record")  # This ends a recording of ours, which the check would be part of.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from profiler.jobs.loops.tuning.applying import GuestRunner, checked, part_for_call, row_of
 from profiler.jobs.loops.tuning.rehearsal import CannotTune, Rehearsal
 from profiler.jobs.loops.tuning.searching import search, within_memory
-from profiler.jobs.loops.tuning.targets import Call
+from profiler.jobs.loops.tuning.targets import ScriptCall
 from profiler.runs.tuning import TunedModule
 from profiler.tuning.plan import Plan
 from profiler.tuning.runtime.in_place import detach, hand_over, runners_of
@@ -32,7 +32,9 @@ class ModuleSet:
         self._show, self._rows, self._tuned = show, list[TunedModule](), list[_Tuned]()
         self.plan: Plan | None = None
 
-    def search(self, calls: Sequence[Call], device: torch.device, budget_s: float | None) -> None:
+    def search(
+        self, calls: Sequence[ScriptCall], device: torch.device, budget_s: float | None
+    ) -> None:
         """Tunes the modules that hold the work. Twins share a plan, and all share the budget."""
         step_bytes = 0
         if device.type == "cuda":
@@ -68,7 +70,7 @@ class ModuleSet:
             first, *others = parts.values()
             self.plan = replace(first, others=tuple(others))
 
-    def follow(self, calls: Sequence[Call], plan: Plan) -> bool:
+    def follow(self, calls: Sequence[ScriptCall], plan: Plan) -> bool:
         """Prepares the plan that another rank has found, and returns whether that succeeded."""
         try:
             for call in calls:

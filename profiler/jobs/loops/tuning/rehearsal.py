@@ -15,7 +15,7 @@ from torch import Tensor
 from profiler.errors import InputError, summarise
 from profiler.jobs.caller_state import preserve_process_state
 from profiler.jobs.loops.tuning.outer_state import preserve_variables
-from profiler.jobs.loops.tuning.targets import Call
+from profiler.jobs.loops.tuning.targets import ScriptCall
 from profiler.torch_compat import (
     CONVOLUTION_OPS,
     TorchDispatchMode,
@@ -50,7 +50,7 @@ class Rehearsal(TorchDispatchMode):
     It stops the pass before any op that would reach another rank, or the script's own tensors.
     """
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ScriptCall) -> None:
         super().__init__()
         self.call, self.convolution_bytes, self._largest_bytes = call, 0, 0
         self._weights_bytes = sum(x.nbytes for x in module_tensors(call.module))
@@ -121,7 +121,7 @@ class Rehearsal(TorchDispatchMode):
 
 
 @contextmanager
-def own_calls(call: Call) -> Iterator[None]:
+def own_calls(call: ScriptCall) -> Iterator[None]:
     """Keeps what the block does from the script, and turns its errors into `CannotTune`."""
     try:
         with ExitStack() as stack:
@@ -162,7 +162,7 @@ def free_bytes(device: torch.device) -> float:
     return max(min(limits), 0)
 
 
-def _why_not(call: Call) -> str:
+def _why_not(call: ScriptCall) -> str:
     modules = [*call.module.modules()]
     tensors = [*module_tensors(call.module), *tensors_in(call.example.inputs)]
     obstacles = {

@@ -27,7 +27,7 @@ _WRAPPERS = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
 
 
 @dataclass
-class Call:
+class ScriptCall:
     """One form in which the script calls a module. `example` has the module itself."""
 
     module: Module
@@ -63,7 +63,7 @@ class Targets:
     After an error of its own or of `on_call`, it closes, and `failure` says why.
     """
 
-    def __init__(self, calls: ModuleCalls, on_call: Callable[[Call], None]) -> None:
+    def __init__(self, calls: ModuleCalls, on_call: Callable[[ScriptCall], None]) -> None:
         self._calls, self._on_call, self._names = calls, on_call, ModuleNames()
         self._lock, self.failure = threading.RLock(), ""
         calls.add_before(self.before)
@@ -86,7 +86,7 @@ class Targets:
     def _look_at(self, module: Module, args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
         if in_backward_pass() or is_being_traced() or torch.utils.data.get_worker_info():
             return False
-        if not _filters_of(module):
+        if not _count_filters(module):
             return False
         name = self._names.of_called(module)
         if _only_surrounds(module):
@@ -104,7 +104,7 @@ class Targets:
             autocast=torch.get_autocast_dtype(device.type) if casting else None,
         )
         shapes = sorted_shapes(() if x.is_nested else x.shape for x in given)
-        self._on_call(Call(module, name, example, shapes, device))
+        self._on_call(ScriptCall(module, name, example, shapes, device))
         return False
 
 
@@ -112,11 +112,11 @@ class CallLog:
     """Keeps the inputs of the largest and the smallest call of each module in each mode."""
 
     def __init__(self) -> None:
-        self._largest: dict[tuple[int, bool], Call] = {}
-        self._smallest: dict[tuple[int, bool], Call] = {}
+        self._largest: dict[tuple[int, bool], ScriptCall] = {}
+        self._smallest: dict[tuple[int, bool], ScriptCall] = {}
         self._shapes = defaultdict[tuple[int, bool], Counter[Shapes]](Counter)
 
-    def add(self, call: Call) -> None:
+    def add(self, call: ScriptCall) -> None:
         """Counts a call. Of equally large ones, it keeps that whose inputs need most gradients."""
         key, size = (id(call.module), call.training), _elements(call)
         self._shapes[key][call.shapes] += 1
@@ -129,7 +129,7 @@ class CallLog:
             call.keep_inputs()
             self._smallest[key] = call
 
-    def main_calls(self) -> list[Call]:
+    def main_calls(self) -> list[ScriptCall]:
         """Returns each module's largest call, in training if it has such calls."""
         for key, call in self._largest.items():
             call.count, smallest = self._shapes[key].total(), self._smallest[key]
@@ -140,11 +140,11 @@ class CallLog:
         return [*{id(it.module): it for it in calls}.values()]
 
 
-def _elements(call: Call) -> int:
+def _elements(call: ScriptCall) -> int:
     return sum(map(prod, call.shapes))
 
 
-def _gradients_wanted(call: Call) -> int:
+def _gradients_wanted(call: ScriptCall) -> int:
     return sum(x.requires_grad for x in tensors_in(call.example.inputs))
 
 
@@ -156,7 +156,7 @@ def _weights_of(module: Module) -> list[torch.Tensor]:
         return []
 
 
-def _filters_of(module: Module) -> int:
+def _count_filters(module: Module) -> int:
     """Counts the weights that could be a convolution's, in a layer or for a function."""
     return sum(x.dim() > 2 for x in _weights_of(module))
 
@@ -173,9 +173,9 @@ def _only_surrounds(module: Module) -> bool:
     # Under DDP, Lightning puts its whole step in the place of `forward`.
     if hasattr(type(module), "training_step") and "forward" in vars(module):
         return True
-    filters, size = _filters_of(module), sum(x.numel() for x in _weights_of(module))
+    filters, size = _count_filters(module), sum(x.numel() for x in _weights_of(module))
     return any(
-        _filters_of(part) == filters
+        _count_filters(part) == filters
         and sum(x.numel() for x in _weights_of(part)) >= _MAIN_SHARE * size
         for part in module.children()
         # A bare layer would lose its epilogue, and a list of layers is never called.

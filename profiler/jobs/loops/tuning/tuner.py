@@ -27,7 +27,7 @@ from profiler.jobs.loops.step_log import Entry, StepLog, Use
 from profiler.jobs.loops.tracing import Tracer
 from profiler.jobs.loops.tuning.agreement import Agreement
 from profiler.jobs.loops.tuning.modules import ModuleSet
-from profiler.jobs.loops.tuning.targets import Call, CallLog, Targets
+from profiler.jobs.loops.tuning.targets import CallLog, ScriptCall, Targets
 from profiler.measure.environment import synchronise
 from profiler.runs.tuning import ScriptTuning
 from profiler.tuning.plan_files import read_plan, to_json
@@ -54,7 +54,7 @@ class GoesOn(Exception):
 
 
 class Tuner:
-    """Call `end_step` after each step until `done` is true, and `finish` in any case.
+    """ScriptCall `end_step` after each step until `done` is true, and `finish` in any case.
 
     If `raw.per_call` is set, also call `begin_step` on each step's own thread.
     """
@@ -122,13 +122,13 @@ class Tuner:
             self._save()
 
     def _all_phases(self) -> Generator[None, None, None]:
-        wish, last_step = yield from self._wait_for_start()
+        request, last_step = yield from self._wait_for_start()
         calls = yield from self._watch_until(last_step)
         synchronise(self._device)  # This waits for the collectives that this rank has begun.
         step_s = (self.raw.usual.live.mean_step_us or 0) / 1e6
         if not self._team.meet("paused", _MEETING_S + _MEETING_STEPS * step_s):
             raise GoesOn("its ranks did not all come to a pause, so a collective could time out")
-        self._find_plan(calls, wish)
+        self._find_plan(calls, request)
         del calls
         if not self._team.meet("prepared", _MAX_SEARCH_S):
             raise GoesOn("another rank could not apply the plan")
@@ -141,7 +141,7 @@ class Tuner:
             yield
         self._record.outcome = "faster" if verdict == _KEEP else "pending"
 
-    def _wait_for_start(self) -> Generator[None, None, tuple[markers.Wish, int]]:
+    def _wait_for_start(self) -> Generator[None, None, tuple[markers.TuneRequest, int]]:
         """Returns what the command asks for, and the number of the step after which to search."""
         file, began = self._scratch / markers.TUNE, time.monotonic()
         while self._team.leads and not (file.exists() and not self._tracer.is_theirs_on):
@@ -151,10 +151,10 @@ class Tuner:
                 yield
             else:
                 time.sleep(0.02)
-        wish = markers.Wish()
+        request = markers.TuneRequest()
         if self._team.leads:
-            wish = msgspec.json.decode(file.read_bytes(), type=markers.Wish)
-            if wish.key != self.raw.key:
+            request = msgspec.json.decode(file.read_bytes(), type=markers.TuneRequest)
+            if request.key != self.raw.key:
                 raise GoesOn("another process is the one to tune")
             fitting = int(1e6 * _WATCHING_S / (self.raw.usual.live.mean_step_us or inf))
             steps = min(max(fitting, _MIN_WATCHED_STEPS), _WATCHED_STEPS)
@@ -167,9 +167,9 @@ class Tuner:
             yield
         if not start.isdigit():
             raise GoesOn("its ranks did not start together")
-        return wish, int(start)
+        return request, int(start)
 
-    def _watch_until(self, last_step: int) -> Generator[None, None, list[Call]]:
+    def _watch_until(self, last_step: int) -> Generator[None, None, list[ScriptCall]]:
         log = CallLog()
         targets = Targets(self._calls, log.add)
         try:
@@ -182,7 +182,7 @@ class Tuner:
             raise GoesOn(targets.failure)
         return log.main_calls()
 
-    def _find_plan(self, calls: list[Call], wish: markers.Wish) -> None:
+    def _find_plan(self, calls: list[ScriptCall], request: markers.TuneRequest) -> None:
         began, modules = time.monotonic(), self._modules
         if self._tracer.is_theirs_on:
             raise GoesOn("its own profiler was on, and would have recorded the search")
@@ -193,7 +193,7 @@ class Tuner:
             if not modules.follow(calls, read_plan(json.loads(text))):
                 raise GoesOn("this rank could not apply the plan")
             return
-        modules.search(calls, self._device, wish.budget_s)
+        modules.search(calls, self._device, request.budget_s)
         self._record.seconds = time.monotonic() - began
         if not modules.plan:
             raise GoesOn(modules.why_no_plan)
