@@ -215,6 +215,12 @@ def test_a_plan_with_blocks_follows_the_original(device, training, monkeypatch):
     assert_trains_alike(net, tuned, run)
 
 
+def test_blocks_hold_through_inductor():
+    net, x = decoder_and_input()
+    tuned = with_every_block(net, x, COMPILED, training=True)
+    assert_trains_alike(net, tuned, lambda module: module(x).sin().sum().backward())
+
+
 def test_blocks_hold_under_autocast(monkeypatch):
     skip_code_generation(monkeypatch)
     net, x = decoder_and_input(dtype=torch.float32)

@@ -23,7 +23,7 @@ from profiler.tuning.plan import BlockName, ExamplePlan
 from profiler.tuning.rewrite import Pass
 from profiler.tuning.runtime.autotuning import may_autotune, with_cudnn_benchmark
 from profiler.tuning.runtime.backward_hooks import with_backward_hooks
-from profiler.tuning.runtime.blocks import count_blocks, replace_blocks
+from profiler.tuning.runtime.blocks import BLOCK_REWRITES, count_blocks, replace_blocks
 from profiler.tuning.runtime.choosing import usable_steps
 from profiler.tuning.runtime.convolutions import PlannedConvolutions
 from profiler.tuning.runtime.cuda_graphs import Graphed
@@ -206,7 +206,10 @@ class Region:
                 graph = replace_blocks(
                     copy_of_graph(part), setting.plan.blocks, keeps_layouts=False
                 )
-                fn = compile_step_graph(graph, examples, convolutions, **inductor_settings())
+                settings = inductor_settings()
+                for name in self._own(setting.plan.blocks):
+                    settings.update(BLOCK_REWRITES[name].step_settings)
+                fn = compile_step_graph(graph, examples, convolutions, **settings)
                 self.compiled[key] = fn
         if key not in self.compiled:
             return partial(setting.uncompiled, part.forward)

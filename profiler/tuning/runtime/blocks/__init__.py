@@ -1,7 +1,7 @@
 """Rewrites whose site is a block of several ops, in a graph from Dynamo or from `torch.export`.
 
-Each replaces its blocks by torch's own ops, so autograd gives the gradients. The convolutions that
-it makes are then layers like any other.
+Each replaces its blocks by torch's own ops, which Inductor can fuse. The convolutions that it makes
+are then layers like any other.
 """
 
 from collections import Counter

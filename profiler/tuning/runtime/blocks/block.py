@@ -1,6 +1,6 @@
 """The record that describes a block rewrite, and what the rewrites share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +58,7 @@ class BlockRewrite(NamedTuple):
     replace: Callable[[Node, Builder], Node]
     needs_inductor: bool = False  # Its ops are slower until a compiler has fused them.
     only_in_training: bool = False
+    step_settings: Mapping[str, object] = {}  # Inductor gets these for a training step.
 
 
 def has_fixed_sizes(x: object, least_dimensions: int) -> bool:

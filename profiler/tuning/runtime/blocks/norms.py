@@ -62,22 +62,63 @@ def norm_by_channel_sums(
     dtype: torch.dtype,
 ) -> Tensor:
     """Returns what `group_norm` does, in `dtype`. It computes in at least float32."""
-    wide, pixels = torch.promote_types(x.dtype, torch.float32), [*range(2, x.dim())]
-
-    def group_mean(values: Tensor) -> Tensor:
-        """Each channel gets its group's mean."""
-        by_channel: Tensor = values.mean(pixels, keepdim=True).unflatten(1, (groups, -1))
-        return by_channel.mean(2, keepdim=True).expand_as(by_channel).flatten(1, 2)
-
-    def per_channel(values: Tensor) -> Tensor:
-        return values.to(wide).reshape(-1, *[1] * len(pixels))
-
-    # The result does not depend on this shift, so it needs no gradient.
-    distances = x.to(wide) - group_mean(x.detach()[:, :, ::_SAMPLED_ROWS].to(wide))
-    mean = group_mean(distances)
-    scale = ((group_mean(distances * distances) - mean * mean).clamp(min=0) + epsilon).rsqrt()
-    y = (distances - mean) * (scale if weight is None else scale * per_channel(weight))
-    return (y if bias is None else y + per_channel(bias)).to(dtype)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    shape = x.size(1), *[1] * (x.dim() - 2)
+    weight = x.new_ones(shape, dtype=wide) if weight is None else weight.to(wide).reshape(shape)
+    bias = x.new_zeros(shape, dtype=wide) if bias is None else bias.to(wide).reshape(shape)
+    y: Tensor = _Norm.apply(x.to(wide), weight, bias, groups, epsilon)
+    return y.to(dtype)
 
 
-channel_statistics = BlockRewrite(_ends_block, _replace, needs_inductor=True)
+class _Norm(torch.autograd.Function):
+    """Each pass takes two sums by channel, and is then linear in the large tensors."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, epsilon: float
+    ) -> Tensor:
+        pivot = _stored(_by_group(_by_channel(x[:, :, ::_SAMPLED_ROWS]), groups))
+        distances = x - pivot
+        mean = _by_group(_by_channel(distances), groups)
+        variance = _by_group(_by_channel(distances * distances), groups) - mean * mean
+        scale = (variance.clamp(min=0) + epsilon).rsqrt()
+        ctx.groups = groups
+        ctx.save_for_backward(x, weight, pivot, mean, scale)
+        return distances * _stored(scale * weight) + _stored(bias - mean * scale * weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, pivot, mean, scale = ctx.saved_tensors
+        distances, pixels = x - pivot, prod(x.shape[2:])
+        of_bias = _by_channel(grad)
+        of_weight = (_by_channel(grad * distances) - mean * of_bias) * scale
+        slope = -_by_group(weight * of_weight, ctx.groups) * scale * scale
+        offset = -_by_group(weight * of_bias, ctx.groups) * scale - slope * mean
+        x_grad = grad * _stored(scale * weight) + distances * _stored(slope) + _stored(offset)
+        return x_grad, pixels * of_weight.sum(0), pixels * of_bias.sum(0), None, None
+
+
+def _by_channel(values: Tensor) -> Tensor:
+    """Returns the mean of each channel of each sample."""
+    return values.mean([*range(2, values.dim())], keepdim=True)
+
+
+def _by_group(means: Tensor, groups: int) -> Tensor:
+    """Gives each channel the mean of its group."""
+    grouped: Tensor = means.unflatten(1, (groups, -1))
+    return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
+
+
+def _stored(small: Tensor) -> Tensor:
+    """Inductor stores a tensor that is read through `as_strided`.
+
+    Otherwise it would compute this one again for each pixel, and then store a large one instead.
+    """
+    return (small := small.contiguous()).as_strided(small.shape, small.stride())
+
+
+# Inductor stores a value that reads more tensors than its threshold, however small they are. By
+# default that is the activation's gradient, in float32, which costs more than computing it twice.
+channel_statistics = BlockRewrite(
+    _ends_block, _replace, needs_inductor=True, step_settings={"realize_reads_threshold": 8}
+)
