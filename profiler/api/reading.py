@@ -16,6 +16,7 @@ from profiler.explain.files import Unreadable, explain_for_api
 from profiler.runs import folder
 from profiler.runs.compare.inputs import Results, read_results, run_results, trace_results
 from profiler.runs.compare.matching import compare_results
+from profiler.runs.compare.records import Gate
 from profiler.runs.selection import pick_cases
 
 if TYPE_CHECKING:
@@ -25,10 +26,11 @@ Source = str | PathLike[str]
 _EXPORTED_NAME = "profile.json"
 
 
-def read_trace(path: "Source | profile", *, by: By | None = None) -> TraceResult:
+def read_trace(path: "Source | profile", *, by: By | None = None, range: str = "") -> TraceResult:
     """Explain a trace file, or a `torch.profiler.profile` that has stopped.
 
-    By default the table is by kernel, or by op for a CPU's trace.
+    By default the table is by kernel, or by op for a CPU's trace. `range` narrows it to the work
+    inside the `record_function` of that name.
     """
     if by not in (None, *get_args(By)):
         raise unknown("table", str(by), get_args(By))
@@ -36,7 +38,7 @@ def read_trace(path: "Source | profile", *, by: By | None = None) -> TraceResult
     if not isinstance(path, str | PathLike):
         scratch = _exported(path)
         path = Path(scratch.name, _EXPORTED_NAME)
-    explained = explain_for_api(Path(path), Query(by=by))
+    explained = explain_for_api(Path(path), Query(by=by, range_name=range))
     if isinstance(explained, Unreadable):
         raise InputError(f"{explained.path}: {explained.message}")
     return TraceResult(*explained, scratch)
@@ -82,19 +84,24 @@ def compare(
     b: Source | RunResult | TraceResult,
     *,
     fail_above: float | None = None,
+    fail_memory_above: float | None = None,
+    strict: bool = False,
     variants: Sequence[str] = (),
     values: Mapping[str, Sequence[object]] | None = None,
 ) -> CompareResult:
     """Compare runs, traces or classic tables, as B ÷ A. `variants` and `values` pick cases."""
-    if fail_above is not None and not 0 <= fail_above < math.inf:
-        raise InputError(f"The threshold must be a percentage of 0 or more, not {fail_above:g}.")
+    for limit in (fail_above, fail_memory_above):
+        if limit is not None and not 0 <= limit < math.inf:
+            raise InputError(f"The threshold must be a percentage of 0 or more, not {limit:g}.")
     sides = [_results(a, "A"), _results(b, "B")]
     pickable = [side for side in sides if side.kind != "trace"]
     if (values or variants) and not pickable:
         raise InputError("Values and variants pick cases of a run or a table. Leave them out.")
     for side in pickable:
         side.cases = pick_cases(side.cases, values or {}, variants)
-    return CompareResult(compare_results(sides[0], sides[1], fail_above))
+    return CompareResult(
+        compare_results(sides[0], sides[1], Gate(fail_above, fail_memory_above, strict))
+    )
 
 
 def _results(source: Source | RunResult | TraceResult, name: str) -> Results:

@@ -8,8 +8,9 @@ from typing import Self
 
 from profiler.api.results import RunResult
 from profiler.errors import InputError
-from profiler.jobs.loops.assembling import assemble_run
+from profiler.jobs.loops.assembling import add_finding, assemble_run
 from profiler.jobs.loops.block import BlockRecorder
+from profiler.jobs.memory.failure import explain_out_of_memory
 from profiler.runs.folder import create_folder, tidy_folder
 
 
@@ -40,10 +41,13 @@ class Recording:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         with self._stack:
             self._recorder.finish()
             if assembled := assemble_run(self._scratch, "recording", []):
+                if error and (finding := explain_out_of_memory(error)):
+                    add_finding(assembled.run, finding)
+                    error.add_note(f"fuseprof: {finding.message} {finding.advice}")
                 self._result = RunResult(assembled.run, self._out)
                 if self._out:
                     assembled.store(self._out)

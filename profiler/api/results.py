@@ -12,6 +12,7 @@ from rich.console import Console
 
 from profiler.explain.explanation import AnyRow, Explanation
 from profiler.explain.findings import Finding
+from profiler.explain.memory.records import Memory
 from profiler.explain.steps.breakdown import StepBreakdown
 from profiler.files import shown_path
 from profiler.runs.compare.records import Comparison, Pair
@@ -89,6 +90,11 @@ class RunResult(_Result):
         return self._record.findings
 
     @property
+    def memory(self) -> Memory | None:
+        """For a loop, the peak and its parts. Each case also has its own."""
+        return self._record.memory
+
+    @property
     def environment(self) -> Environment:
         """The device, the flags and the versions of the run."""
         return self._record.environment
@@ -116,6 +122,11 @@ class TraceResult(_Result):
     def breakdown(self) -> Sequence[StepBreakdown]:
         """The parts of each step."""
         return self._record.breakdown
+
+    @property
+    def memory(self) -> Memory | None:
+        """The peak and its parts, if the trace has memory events."""
+        return self._record.memory
 
     @property
     def device_time_us(self) -> float:
@@ -155,7 +166,7 @@ class CompareResult(_Result):
 
     @property
     def failed(self) -> bool:
-        """Whether the gate that `fail_above` sets has failed."""
+        """Whether the gate that `fail_above`, `fail_memory_above` and `strict` set has failed."""
         return self._record.failed
 
     @property

@@ -9,17 +9,15 @@ const STYLE = `
 
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
-// The chosen run lives in TensorBoard's address, as #fuseprof&run=PATH.
-const RUN = /&run=([^&]*)/;
+// The choice lives in TensorBoard's address, as #fuseprof&run=PATH&against=PATH.
+const CHOICE = /&(run|against)=[^&]*/g;
 
-function pathInAddress() {
-  return new URLSearchParams(parent.location.hash.slice(1)).get("run");
-}
+const inAddress = (key) => new URLSearchParams(parent.location.hash.slice(1)).get(key);
 
-function putInAddress(path, how) {
-  const hash = parent.location.hash.replace(RUN, "") || "#fuseprof";
+function putInAddress(path, against, how) {
+  const hash = parent.location.hash.replace(CHOICE, "") || "#fuseprof";
   const address = new URL(parent.location);
-  address.hash = `${hash}&run=${encodeURIComponent(path)}`;
+  address.hash = `${hash}&run=${encodeURIComponent(path)}${against ? `&against=${encodeURIComponent(against)}` : ""}`;
   parent.history[how](parent.history.state, "", address);
 }
 
@@ -35,29 +33,32 @@ function pickCase(frame, name) {
 
 export async function render() {
   const picker = make("select", { ariaLabel: "Run or trace" });
+  const baseline = make("select", { ariaLabel: "Compare with" });
   const refresh = make("button", { textContent: "Refresh" });
   const save = make("a", { textContent: "Save this page", download: "report.html" });
   const status = make("span", { role: "status" });
   const faults = make("span");
   let frame = make("iframe", { hidden: true });
   const header = make("header");
-  header.append(picker, refresh, save, status, faults);
+  header.append(picker, baseline, refresh, save, status, faults);
   document.head.append(make("style", { textContent: STYLE }));
   document.body.append(header, frame);
 
   // Each report gets a new frame. Navigating the old one would add to the browser's history.
-  function show(path, pickedCase) {
+  function show(path, against, pickedCase) {
     picker.value = path;
-    const next = make("iframe", { title: "Report", hidden: !picker.value });
-    save.hidden = !picker.value;
-    if (picker.value) {
+    baseline.value = against;
+    const missing = picker.value ? baseline.value !== against && against : path;
+    const next = make("iframe", { title: "Report", hidden: Boolean(missing || !path) });
+    save.hidden = next.hidden;
+    if (!next.hidden) {
       status.textContent = "Reading…";
       next.onload = () => {
         status.textContent = "";
         pickCase(next, pickedCase);
       };
-      next.src = save.href = `report?${new URLSearchParams({ path })}`;
-    } else status.textContent = path ? `The log folder has no ${path}.` : "The log folder has no run or trace.";
+      next.src = save.href = `report?${new URLSearchParams(against ? { path, against } : { path })}`;
+    } else status.textContent = missing ? `The log folder has no ${missing}.` : "The log folder has no run or trace.";
     frame.replaceWith(next);
     frame = next;
   }
@@ -80,16 +81,20 @@ export async function render() {
     };
     const count = all("unreadable").length;
     faults.textContent = count ? `${count} unreadable ${count > 1 ? "files are" : "file is"} at the end of the list.` : "";
-    const chosen = picker.value;
+    const [chosen, compared] = [picker.value, baseline.value];
     picker.replaceChildren();
+    baseline.replaceChildren(new Option("Compare with…", ""));
     for (const [label, members] of Object.entries(groups)) {
       const group = make("optgroup", { label });
       for (const { path } of members) group.append(new Option(path.replace(/\/run\.json$/, ""), path));
-      if (members.length) picker.append(group);
+      if (!members.length) continue;
+      picker.append(group);
+      if (members[0].kind !== "unreadable") baseline.append(group.cloneNode(true));
     }
-    const path = pathInAddress() ?? (chosen || picker.value);
-    if (path) putInAddress(path, "replaceState");
-    show(path, path === chosen ? casePicker(frame)?.selectedOptions[0]?.text : undefined);
+    const path = inAddress("run") ?? (chosen || picker.value);
+    const against = inAddress("run") ? (inAddress("against") ?? "") : compared;
+    if (path) putInAddress(path, against, "replaceState");
+    show(path, against, path === chosen ? casePicker(frame)?.selectedOptions[0]?.text : undefined);
   }
 
   // TensorBoard's own switch marks its body. A frame takes its colour scheme from its element.
@@ -100,13 +105,13 @@ export async function render() {
   new MutationObserver(follow).observe(parent.document.body, { attributeFilter: ["class"] });
   follow();
 
-  picker.onchange = () => {
-    putInAddress(picker.value, "pushState");
-    show(picker.value);
+  picker.onchange = baseline.onchange = () => {
+    putInAddress(picker.value, baseline.value, "pushState");
+    show(picker.value, baseline.value);
   };
   parent.addEventListener("popstate", () => {
-    const path = pathInAddress();
-    if (path && path !== picker.value) show(path);
+    const [path, against] = [inAddress("run"), inAddress("against") ?? ""];
+    if (path && (path !== picker.value || against !== baseline.value)) show(path, against);
   });
   refresh.onclick = list;
   await list();

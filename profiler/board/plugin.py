@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from importlib.resources import files
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import msgspec
 from tensorboard.plugins import base_plugin
 from werkzeug import Request, Response
 
-from profiler.api.reporting import Wanted, report_of
+from profiler.api.reporting import Wanted, comparison_of, report_of
 from profiler.board.listing import entry_name, find_entries
 from profiler.errors import InputError
 from profiler.runs.folder import is_being_measured
@@ -23,7 +24,7 @@ NAME, TORCH_PLUGIN = "fuseprof", "pytorch_profiler"
 
 
 class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
-    """Serves the list of runs and traces under the log folder, and a report for each."""
+    """Serves the list of runs and traces under the log folder, their reports and comparisons."""
 
     plugin_name = NAME
 
@@ -69,15 +70,16 @@ class FuseprofPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return _respond(msgspec.json.encode(entries), "application/json")
 
     def _report(self, request: Request) -> Response:
-        """The requested path is looked up in the listing, and never opened directly."""
-        if not (entry := self._entries().get(request.args.get("path", ""))):
+        """The requested paths are looked up in the listing, and never opened directly."""
+        entries, against = self._entries(), request.args.get("against")
+        names = [*([against] if against else []), request.args.get("path", "")]
+        if not entries.keys() >= {*names}:
             return _respond("There is no such run or trace in the log folder.", status=404)
         try:
             with self._rendering:
-                kind, file = entry
-                read = sorted(file.parent.iterdir()) if kind == "run" else [file]
-                version = *map(_state, read), is_being_measured(file.parent)
-                page = _page(file, self._folder, version)
+                picked = [entries[name] for name in names]
+                versions = tuple(starmap(_version, picked))
+                page = _page(tuple(file for _, file in picked), self._folder, versions)
         except InputError as error:
             return _respond(printable(str(error)), status=422)
         response = _respond(page.html, "text/html")
@@ -93,9 +95,17 @@ def _state(file: Path) -> tuple[float, float, int]:
     return 0, 0, 0
 
 
+def _version(kind: str, file: Path) -> object:
+    read = sorted(file.parent.iterdir()) if kind == "run" else [file]
+    return *map(_state, read), is_being_measured(file.parent)
+
+
 @lru_cache(maxsize=8)
-def _page(file: Path, folder: Path, version: object) -> Page:
-    return render(report_of(file, Wanted(), served_from=folder))
+def _page(picked: tuple[Path, ...], folder: Path, versions: object) -> Page:
+    """Renders one file's report, or the comparison of two."""
+    if len(picked) > 1:
+        return render(comparison_of(picked[0], picked[1], served_from=folder))
+    return render(report_of(picked[0], Wanted(), served_from=folder))
 
 
 def _respond(body: str | bytes, mimetype: str = "text/plain", status: int = 200) -> Response:

@@ -37,6 +37,13 @@ def compare(
             help="Exit with 1 if a case is slower by more than this and its noise.",
         ),
     ] = None,
+    fail_memory_above: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", help="Exit with 1 if a case's peak memory grew by more."),
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help='Exit with 1 for "cannot tell" too.')
+    ] = False,
     values: Values = None,
     variants: Variants = "",
     top: Annotated[int | None, top_option(_ROWS)] = None,
@@ -46,7 +53,13 @@ def compare(
 ) -> None:
     """Compare two results, case by case. Needs no GPU."""
     result = profiler.compare(
-        a, b, fail_above=fail_above, values=parse_values(values), variants=split(variants)
+        a,
+        b,
+        fail_above=fail_above,
+        fail_memory_above=fail_memory_above,
+        strict=strict,
+        values=parse_values(values),
+        variants=split(variants),
     )._record
     if out:
         from profiler.views.html.reports import compare_report
@@ -64,5 +77,5 @@ def compare(
     if result.failed:
         complain("error", gate_message(result))
         raise typer.Exit(1)
-    if fail_above is not None:
+    if result.is_gated:
         remark(gate_message(result))

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from profiler.cli.output import Depth, FormatName, FullNames, top_option
+from profiler.cli.output import Depth, FormatName, FullNames, RangeName, top_option
 from profiler.errors import InputError, check_seconds, unknown
 from profiler.jobs.placement import Placement
 from profiler.runs.records import Settings
@@ -217,6 +217,7 @@ class Showing:
     ] = "case"
     top: Annotated[int | None, top_option(ROWS)] = None
     depth: Depth = None
+    range_name: RangeName = ""
     full_names: FullNames = False
     graph: Annotated[bool, typer.Option("--graph", help="Print the graph that the JIT ran.")] = (
         False

@@ -25,6 +25,16 @@ Depth = Annotated[
     typer.Option(metavar="N", min=1, help="Count deeper modules as the one around them."),
 ]
 
+RangeName = Annotated[
+    str,
+    typer.Option(
+        "--range",
+        metavar="NAME",
+        help="Only the work inside this record_function or NVTX range.",
+        show_default=False,
+    ),
+]
+
 stderr = Console(stderr=True, highlight=False)
 
 

@@ -12,7 +12,9 @@ from profiler.cli.output import complain, detail_for, print_blocks, print_text, 
 from profiler.explain.attribution.module_tree import cut_at_depth
 from profiler.files import shown_path
 from profiler.runs.classic import classic_table
+from profiler.runs.folder import find_run
 from profiler.runs.mending import mended
+from profiler.runs.narrowing import narrowed
 from profiler.runs.records import Run
 from profiler.runs.selection import pick_cases
 from profiler.views.machine import run_grid, to_csv, to_json
@@ -43,6 +45,9 @@ def print_run(run: Run, folder: Path | None, showing: Showing, script: str | Non
     """Prints a run, and its warnings to standard error. `script` is as in `Detail`."""
     format, warnings = showing.format, case_warnings(run)
     by = "module" if showing.depth and showing.by == "case" else showing.by
+    if showing.range_name and folder:
+        run = narrowed(run, find_run(folder).parent, showing.range_name)
+        by = "kernel" if by == "case" else by
     for case in run.cases:
         case.modules = cut_at_depth(case.modules, showing.depth)
     if format == "json":

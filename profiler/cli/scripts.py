@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -14,10 +14,18 @@ import typer
 from profiler.cli.output import Format, complain, remark
 from profiler.cli.script_answer import Answer
 from profiler.errors import InputError, check_seconds
-from profiler.jobs.loops.assembling import assemble_run
+from profiler.explain.findings import Finding
+from profiler.jobs.loops.assembling import add_finding, assemble_run
 from profiler.jobs.loops.script import Options, Script
 from profiler.runs.command_line import shareable_command
-from profiler.runs.folder import create_folder, lock_folder, tidy_folder
+from profiler.runs.folder import (
+    RUN_FILE,
+    create_folder,
+    load_run,
+    lock_folder,
+    save_run,
+    tidy_folder,
+)
 from profiler.views.units import printable
 
 # Whatever follows the script's name is the script's.
@@ -112,7 +120,7 @@ def run(
             elif folder:
                 # Whoever asks for --to-end by name wants the script's own status.
                 status = 0 if stop is False else 2
-                if not faults:
+                if not (faults or (script.status and script.out_of_memory())):
                     complain("error" if status and not script.status else "warning", _NO_STEPS)
         assembled = answer = None  # The script may run on for days, so the traces are freed.
         script.end_tuning()
@@ -121,6 +129,8 @@ def run(
             _stop(script, folder or out)
         elif folder and script.status is None:
             remark("The script runs on, no longer measured. --stop would end it here.")
+        if finding := script.out_of_memory():
+            _report_out_of_memory(finding, folder)
     raise typer.Exit(script.status or status)
 
 
@@ -163,6 +173,13 @@ def _stop(script: Script, folder: Path | None) -> None:
         more = f" and {len(files) - _FILES_NAMED} more" if files[_FILES_NAMED:] else ""
         listed = ", ".join(files[:_FILES_NAMED])
         complain("warning", f"These files are from its first steps alone: {listed}{more}.")
+
+
+def _report_out_of_memory(finding: Finding, folder: Path | None) -> None:
+    complain("error", f"The script ran out of memory. {finding.message} {finding.advice}")
+    if folder:
+        with suppress(InputError):  # It may have failed before there was a run to save.
+            save_run(folder, add_finding(load_run(folder / RUN_FILE), finding))
 
 
 def _as_text(argument: str) -> str:

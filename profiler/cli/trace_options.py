@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from profiler.cli.output import RangeName
 from profiler.errors import InputError
 from profiler.explain.explanation import Query
 from profiler.explain.ops.peaks import Peaks
@@ -20,6 +21,7 @@ class Reading:
     steps: Annotated[
         str, typer.Option(metavar="N[-M],…", help="Only these profiler steps.", show_default=False)
     ] = ""
+    range_name: RangeName = ""
     peak_tflops: Annotated[
         float | None, typer.Option(help="The card's peak TFLOP/s in the convolutions' dtype.")
     ] = None
@@ -41,6 +43,7 @@ class Reading:
                 raise InputError(f"{flag} must be a rate above 0, not {peak:g}.")
         return Query(
             steps=tuple(_parse_steps(self.steps)),
+            range_name=self.range_name,
             peaks=Peaks(self.peak_gbps, self.peak_tflops),
             max_bytes=None if self.max_size is None else _parse_size(self.max_size),
         )

@@ -7,6 +7,8 @@ from functools import cached_property
 from profiler.explain.attribution.conv_calls import ConvCall, conv_calls
 from profiler.explain.attribution.counted_launches import Work
 from profiler.explain.kernels.counters import Counters
+from profiler.explain.memory.ledger import ledger_of
+from profiler.explain.memory.usage import Usage
 from profiler.explain.ops.conv_arguments import read_flag
 from profiler.explain.ops.conv_table import ConvRow, conv_rows
 from profiler.explain.ops.convolution import Convolution
@@ -105,6 +107,13 @@ class Evidence:
     def breakdown(self) -> list[StepBreakdown]:
         """The parts of each step."""
         return step_breakdowns(self.loop)
+
+    @cached_property
+    def usage(self) -> Usage | None:
+        """The memory, if the trace has it. A warm-up step counts too, since it has to fit."""
+        trace = self.program or self.trace
+        ledger = ledger_of(trace)
+        return Usage(ledger, trace.steps if trace.whole else ()) if ledger else None
 
     @cached_property
     def kernels(self) -> list[KernelRow]:

@@ -1,7 +1,7 @@
 """Explains one trace with one of its tables, and its findings."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -10,26 +10,32 @@ from profiler.explain.attribution.module_tree import by_class, cut_at_depth
 from profiler.explain.attribution.modules import ModuleRow, module_rows
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import Finding, find_causes
-from profiler.explain.fusion.groups import Fused, fused_groups
+from profiler.explain.fusion.fused import Fused
+from profiler.explain.fusion.groups import fused_groups
 from profiler.explain.kernels.rules import CONV_ROLES, Role
+from profiler.explain.memory.records import Memory, MemoryRow
 from profiler.explain.ops.conv_table import ConvRow, saves_arithmetic
 from profiler.explain.ops.matmul_table import MatmulRow
 from profiler.explain.ops.peaks import Peaks
 from profiler.explain.ops.roofline_table import RooflineRow
 from profiler.explain.steps.breakdown import StepBreakdown, mean_parts
-from profiler.explain.tables import KernelRow, Row, category_rows, op_rows
+from profiler.explain.tables import KernelRow, Row, category_rows, op_rows, range_rows
 from profiler.explain.timeline import Timeline, step_timeline
 from profiler.trace.events import MATMUL_OP
+from profiler.trace.ranges import NO_RANGES, select_range
 
-By = Literal["kernel", "op", "conv", "matmul", "module", "class", "roofline", "category"]
-AnyRow = Row | ConvRow | MatmulRow | ModuleRow | RooflineRow
+By = Literal[
+    "kernel", "op", "conv", "matmul", "module", "class", "roofline", "category", "range", "memory"
+]
+TimeRow = Row | ConvRow | MatmulRow | ModuleRow | RooflineRow
+AnyRow = TimeRow | MemoryRow
 
 _MIN_CONV_SHARE, _NEARLY_ALL = 0.25, 0.99
 _NO_PEAKS = (
     "No peaks are known for this card or dtype. For a share of the roofline, give "
     "--peak-tflops and --peak-gbps."
 )
-_TABLES: dict[By, Callable[[Evidence], Sequence[AnyRow]]] = {
+_TABLES: dict[By, Callable[[Evidence], Sequence[TimeRow]]] = {
     "kernel": lambda evidence: evidence.kernels,
     "op": lambda evidence: op_rows(evidence.trace, evidence.repeats),
     "conv": lambda evidence: evidence.convs,
@@ -37,6 +43,7 @@ _TABLES: dict[By, Callable[[Evidence], Sequence[AnyRow]]] = {
     "module": module_rows,
     "roofline": lambda evidence: evidence.roofline,
     "category": lambda evidence: category_rows(evidence.trace, evidence.repeats),
+    "range": lambda evidence: range_rows(evidence.trace, evidence.repeats),
 }
 
 
@@ -48,6 +55,7 @@ class Query:
     name_filter: str = ""
     depth: int | None = None  # Deeper modules count as the one around them.
     steps: Sequence[range] = ()
+    range_name: str = ""  # The tables have only the work inside the ranges of this name.
     peaks: Peaks = field(default_factory=Peaks)
     max_bytes: int | None = None
     per_step: bool = False  # If the trace marks steps, give a `StepExplanation`.
@@ -83,6 +91,7 @@ class Explanation(msgspec.Struct, kw_only=True):
     mean_step_us: float | None  # This is with no profiler, which only our own recordings know.
     roofline: list[RooflineRow]
     command: str | None  # This measures the costliest convolution alone, if that is costly.
+    memory: Memory | None
 
 
 class StepExplanation(Explanation):
@@ -93,14 +102,15 @@ class Overview(NamedTuple):
     """All that a trace has to show, from one reading."""
 
     trace: Explanation  # Its rows and notes are those of the conv table.
-    tables: dict[By, Sequence[AnyRow]]
+    tables: dict[By, Sequence[TimeRow]]
     timeline: Timeline
 
 
 def overview(evidence: Evidence, shown: str, query: Query) -> Overview:
     """Works out every table and the timeline, for a report."""
     timeline, evidence = step_timeline(evidence.trace), evidence.of_one_step()
-    tables = {by: rows(evidence) for by, rows in _TABLES.items()}
+    narrowed = in_range(evidence, query.range_name)
+    tables = {by: rows(narrowed) for by, rows in _TABLES.items()}
     return Overview(explain(evidence, shown, query), tables, timeline)
 
 
@@ -115,7 +125,10 @@ def explain(evidence: Evidence, shown: str, query: Query) -> Explanation:
     evidence = evidence.of_one_step() if query.per_step else evidence
     trace, total_us = evidence.trace, _total_us(evidence)
     by = query.by or ("kernel" if trace.uses_device else "op")
-    wanted = query.name_filter.casefold()
+    wanted, narrowed = query.name_filter.casefold(), in_range(evidence, query.range_name)
+    memory = memory_of(evidence, narrowed)
+    owners = memory.owners if memory else []
+    rows = owners if by == "memory" else _rows(narrowed, by, query.depth)
     return (StepExplanation if evidence.program else Explanation)(
         path=shown,
         by=by,
@@ -137,16 +150,36 @@ def explain(evidence: Evidence, shown: str, query: Query) -> Explanation:
         ],
         # Without oneDNN's log, a CPU trace that shows no fusion does not prove that there was none.
         fused=fused_groups(evidence) if trace.uses_device else fused_groups(evidence) or None,
-        rows=[
-            row for row in _rows(evidence, by, query.depth) if wanted in _searchable(row).casefold()
-        ],
+        rows=[row for row in rows if wanted in _searchable(row).casefold()],
         findings=find_causes(evidence),
-        notes=[*(_NOTES[by](evidence) if by in _NOTES else []), *_left_out(evidence)],
+        notes=[
+            *([range_note(query.range_name)] if query.range_name else []),
+            *(_NOTES[by](evidence) if by in _NOTES else []),
+            *_left_out(evidence),
+        ],
         breakdown=evidence.breakdown,
         mean_step_us=trace.live.mean_step_us if trace.live else None,
         roofline=evidence.roofline,
         command=costliest_layer_command(evidence.convs, total_us),
+        memory=memory,
     )
+
+
+def in_range(evidence: Evidence, name: str) -> Evidence:
+    """Returns the evidence of the work inside the ranges of this name, or with no name all."""
+    return replace(evidence, trace=select_range(evidence.trace, name)) if name else evidence
+
+
+def range_note(name: str) -> str:
+    """Says what --range has narrowed."""
+    return f"The tables have only the range {name!r}. The other figures are for everything."
+
+
+def memory_of(evidence: Evidence, narrowed: Evidence) -> Memory | None:
+    """Returns the memory, with only those owners that ran in the narrowed evidence."""
+    if not evidence.usage:
+        return None
+    return evidence.usage.memory(only=None if narrowed is evidence else narrowed.trace)
 
 
 def _total_us(evidence: Evidence) -> float:
@@ -181,7 +214,7 @@ def costliest_layer_command(convs: Sequence[ConvRow], total_us: float) -> str | 
     return row.command and f"{row.command}{' --backward' * backward} --tune"
 
 
-def _rows(evidence: Evidence, by: By, depth: int | None) -> Sequence[AnyRow]:
+def _rows(evidence: Evidence, by: By, depth: int | None) -> Sequence[TimeRow]:
     if by not in ("module", "class"):
         return _TABLES[by](evidence)
     rows = cut_at_depth(module_rows(evidence), depth)
@@ -192,6 +225,8 @@ def _searchable(row: AnyRow) -> str:
     if isinstance(row, ConvRow):
         shapes = ("x".join(map(str, shape or ())) for shape in (row.input, row.weight))
         return " ".join(filter(None, [*shapes, row.pass_, row.algorithm, row.main_kernel]))
+    if isinstance(row, MemoryRow):
+        return f"{row.name} {row.part} {row.op or ''}"
     if isinstance(row, MatmulRow):
         shapes = ("x".join(map(str, shape)) for shape in row.operands)
         return " ".join([*shapes, row.kind, row.pass_, row.op])
@@ -261,7 +296,14 @@ def _roofline_notes(evidence: Evidence) -> list[str]:
     return [_NO_PEAKS] if rows and not any(row.least_us for row in rows) else []
 
 
-_NOTES = {
+def _memory_notes(evidence: Evidence) -> list[str]:
+    note = "This trace has no memory events. Record with profile_memory=True."
+    return [] if evidence.usage else [note]
+
+
+_NOTES: dict[By, Callable[[Evidence], list[str]]] = {
+    "memory": _memory_notes,
+    "range": lambda evidence: [] if evidence.trace.annotations else [NO_RANGES],
     "conv": _conv_notes,
     "matmul": _matmul_notes,
     "module": _module_notes,

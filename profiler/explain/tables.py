@@ -1,4 +1,4 @@
-"""The kernel, op and category tables. Each counts every device event exactly once."""
+"""The kernel, op and category tables, which count every device event once, and the range table."""
 
 from collections import defaultdict
 from statistics import median
@@ -10,6 +10,7 @@ from profiler.explain.kernels.counters import Counters
 from profiler.explain.kernels.names import decode_kernel, distinct_labels
 from profiler.trace.activity import own_times
 from profiler.trace.events import Op, Trace
+from profiler.trace.ranges import inside, launched_by, named_ranges
 
 UNATTRIBUTED = "(unattributed)"
 UNKNOWN = "(unknown)"
@@ -90,6 +91,28 @@ def op_rows(trace: Trace, repeats: int = 1) -> list[OpRow]:
     ]
 
 
+def range_rows(trace: Trace, repeats: int = 1) -> list[Row]:
+    """Sums the device time that each named range launched, or in a CPU trace its own length."""
+    if not (ranges := named_ranges(trace)):
+        return []
+    events = launched_by(trace)
+    causes = [*events]
+
+    def time(call: Op) -> int:
+        if not trace.uses_device:
+            return call.end - call.start
+        return sum(event.duration for cause in inside(call, causes) for event in events[cause])
+
+    durations = {name: [*map(time, calls)] for name, calls in ranges.items()}
+    if trace.uses_device:
+        whole = sum(event.duration for event in trace.events)
+    else:
+        on_host = [*trace.ops, *trace.spans, *trace.annotations]
+        whole = sum(step.end - step.start for step in trace.steps)
+        whole = whole or max(it.end for it in on_host) - min(it.start for it in on_host)
+    return [Row(**row) for row in _sums(durations, repeats, whole)]
+
+
 def cpu_op_rows(trace: Trace, repeats: int) -> list[KernelRow]:
     """A CPU has no kernel events. The ops, with their own times, stand in for them."""
     return [
@@ -103,9 +126,9 @@ def cpu_op_rows(trace: Trace, repeats: int) -> list[KernelRow]:
     ]
 
 
-def _sums(durations: dict[str, list[int]], repeats: int) -> list[dict[str, Any]]:
+def _sums(durations: dict[str, list[int]], repeats: int, whole: int = 0) -> list[dict[str, Any]]:
     totals = {name: sum(times) for name, times in durations.items()}
-    whole = sum(totals.values()) or 1
+    whole = whole or sum(totals.values()) or 1
     return [
         {
             "name": name,

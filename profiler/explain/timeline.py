@@ -8,8 +8,11 @@ from typing import Literal, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from profiler.explain.attribution.conv_calls import conv_calls
+from profiler.explain.attribution.owners import op_owners
 from profiler.explain.kernels.names import decode_kernel
 from profiler.explain.kernels.rules import MATHS_ROLES, Role
+from profiler.explain.memory.curve import MAX_POINTS, Curve, memory_curve
+from profiler.explain.memory.ledger import ledger_of
 from profiler.trace.events import DeviceEvent, Op, Step, Trace
 from profiler.trace.spans import SpanKind, span_kind
 from profiler.trace.steps import select_steps
@@ -33,11 +36,21 @@ class Name(NamedTuple):
     kind: Kind
 
 
+class Owner(NamedTuple):
+    """The rows of the conv and module tables that a span belongs to."""
+
+    conv: str | None  # This is the convolution's `key`.
+    module: str | None
+
+
+Span = tuple[int, int, int, int]  # It has a start, a duration, and its name's and owner's indices.
+
+
 class Track(NamedTuple):
     """One row of the timeline."""
 
     title: str
-    spans: list[tuple[int, int, int]]  # Each is a start, a duration and an index into the names.
+    spans: list[Span]
 
 
 class Timeline(NamedTuple):
@@ -45,6 +58,8 @@ class Timeline(NamedTuple):
 
     tracks: list[Track]
     names: list[Name]
+    owners: list[Owner]
+    memory: Curve | None
     step: int | None  # A trace that marks no steps has None, and is shown from its start.
     end: int  # What is shown ends this many nanoseconds after it begins.
     cut_short: bool  # The step goes on after `end`.
@@ -53,17 +68,22 @@ class Timeline(NamedTuple):
 
 def step_timeline(trace: Trace, most: int = MAX_SPANS) -> Timeline:
     """Lays out the step of median length, since the first often holds the profiler's warm-up."""
-    step = _typical_step(trace)
+    step, ledger, modules = _typical_step(trace), ledger_of(trace), op_owners(trace, None, 1)
     if step:
         trace = select_steps(trace, [range(step.number, step.number + 1)])
     trace, cut = _beginning(trace, most)
-    calls, names = conv_calls(trace), dict[Name, int]()
+    calls, names, owners = conv_calls(trace), dict[Name, int](), dict[Owner, int]()
+    keys = {call: call.conv.key for call in {*calls.values()}}
     ranges = _ranges(trace, cut, most // _OPS_FOR_EACH_RANGE)
     firsts = [op.start for op in trace.ops[:1] + ranges[:1]] + [e.start for e in trace.events[:1]]
     origin = min([*firsts, step.start] if step else firsts, default=0)
 
-    def span(name: Name, start: int, end: int) -> tuple[int, int, int]:
-        return start - origin, end - start, names.setdefault(name, len(names))
+    def span(name: Name, start: int, end: int, op: Op | None = None) -> Span:
+        call, module = calls.get(op), modules.get(op)
+        # Without shapes, one key would stand for several rows.
+        conv = keys[call] if call and call.conv.input else None
+        owner = owners.setdefault(Owner(conv, module[0] if module else None), len(owners))
+        return start - origin, end - start, names.setdefault(name, len(names)), owner
 
     def named(op: Op) -> Name:
         return Name(op.name, (calls[op].conv.shapes or "") if op in calls else "", "op")
@@ -76,25 +96,36 @@ def step_timeline(trace: Trace, most: int = MAX_SPANS) -> Timeline:
         levels = defaultdict(list)
         for op in ops:
             if (depth := len([*islice(op.lineage(), _DEEPEST + 1)])) <= _DEEPEST:
-                levels[depth].append(span(named(op), op.start, op.end))
+                levels[depth].append(span(named(op), op.start, op.end, op))
         for index, depth in enumerate(sorted(levels)):
             tracks.append(Track(f"CPU thread {number}" if index == 0 else "", levels[depth]))
             shown += len(levels[depth])
     for events in _busiest((((e.device, e.stream), e) for e in trace.events), _MAX_STREAMS):
         launched = [(op, [*group]) for op, group in groupby(events, lambda event: event.op)]
-        above = [span(named(op), own[0].start, _end(own[-1])) for op, own in launched if op]
-        kernels = [span(_kernel(event.name), event.start, _end(event)) for event in events]
+        above = [span(named(op), own[0].start, _end(own[-1]), op) for op, own in launched if op]
+        kernels = [span(_kernel(it.name), it.start, _end(it), it.op) for it in events]
         if above:
             tracks.append(Track("launched by", above))
         tracks.append(Track(f"GPU {events[0].device}, stream {events[0].stream}", kernels))
         shown += len(kernels)
-    end = max((start + length for track in tracks for start, length, _ in track.spans), default=0)
+    end = max((start + length for track in tracks for start, length, *_ in track.spans), default=0)
     if step:
         end = max(end, step.end - origin)
     if cut is not None:  # An op that was running at the cut must not stretch the axis.
         end = max([cut, *map(_end, trace.events)]) - origin
     left_out = len(trace.ops) + len(trace.events) - shown
-    return Timeline(tracks, [*names], step.number if step else None, end, cut is not None, left_out)
+    points = min(MAX_POINTS, most // _OPS_FOR_EACH_RANGE)
+    memory = memory_curve(ledger, origin, origin + end, points) if ledger else None
+    return Timeline(
+        tracks,
+        [*names],
+        [*owners],
+        memory,
+        step.number if step else None,
+        end,
+        cut is not None,
+        left_out,
+    )
 
 
 def _ranges(trace: Trace, cut: int | None, most: int) -> list[Op]:

@@ -2,10 +2,13 @@
 
 import os
 import re
+import traceback
 
 import torch
 
 from profiler.errors import InputError, summarise
+from profiler.jobs.memory.failure import explain_out_of_memory
+from profiler.jobs.memory.largest_batch import largest_batch
 from profiler.jobs.protocol import CaseResult
 from profiler.measure.case import Stage
 from profiler.measure.case_spec import CaseSpec
@@ -34,12 +37,7 @@ def result_of_error(case: Case, spec: CaseSpec, error: BaseException, stage: Sta
         case.disk_full = True
         return CaseResult(case, needs_restart=True)
     if is_out_of_memory(error):
-        if spec.loaded.is_user_model:
-            remedy = "a smaller input or a 16-bit dtype"
-        else:
-            remedy = "smaller sizes with --set"
-        reason = f"out of memory on {case.device} while {stage}; try {remedy}"
-        return CaseResult(case.without_figures("failed", reason), built)
+        return _out_of_memory(case, spec, error, stage)
 
     unusable_backend = spec.backend.failure_needs_restart and stage == Stage.PREPARING
     device_fault = isinstance(error, torch.AcceleratorError) and not unusable_backend
@@ -55,6 +53,41 @@ def result_of_error(case: Case, spec: CaseSpec, error: BaseException, stage: Sta
     # An error after warm-up may have left the profiler running.
     after_warmup = stage not in (Stage.BUILDING, *_STARTING_STAGES)
     return CaseResult(case, built, needs_restart=device_fault or unusable_backend or after_warmup)
+
+
+def _out_of_memory(case: Case, spec: CaseSpec, error: BaseException, stage: Stage) -> CaseResult:
+    loaded, built = spec.loaded, stage != Stage.BUILDING
+    remedy = (
+        "a smaller input or a 16-bit dtype" if loaded.is_user_model else "smaller sizes with --set"
+    )
+    case = case.without_figures(
+        "failed", f"out of memory on {case.device} while {stage}; try {remedy}"
+    )
+    if not (finding := explain_out_of_memory(error)):
+        return CaseResult(case, built)
+    case.reason = f"{case.reason}. {finding.message}"
+    case.findings = [finding]
+    # After the warm-up, the call itself is known to fit.
+    is_too_large = stage in (Stage.BUILDING, *_STARTING_STAGES) and (
+        case.variant == EAGER or not built
+    )
+    if is_too_large and loaded.batch and (at_batch := loaded.at_batch):
+        traceback.clear_frames(error.__traceback__)  # They keep the call's tensors alive.
+        try:
+            case.largest_batch = largest_batch(
+                lambda batch: build_workload(at_batch(batch), Variant(), spec.params, spec.device),
+                loaded.batch,
+                spec.device,
+            )
+        except torch.AcceleratorError:
+            return CaseResult(case, built, needs_restart=True)
+    if case.largest_batch == 0:
+        case.reason += " Even a batch of 1 does not seem to fit."
+    elif case.largest_batch:
+        case.reason += (
+            f" The largest batch that fits is about {case.largest_batch:,} (an estimate)."
+        )
+    return CaseResult(case, built)
 
 
 def _eager_failure(spec: CaseSpec) -> EagerFailure | None:

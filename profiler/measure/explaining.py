@@ -10,7 +10,7 @@ from profiler.explain.fusion.groups import fused_groups
 from profiler.explain.kernels.counters import Counters
 from profiler.explain.ops.convolution import Convolution
 from profiler.explain.ops.peaks import Peaks, datasheet
-from profiler.explain.tables import cpu_op_rows, kernel_rows
+from profiler.explain.tables import cpu_op_rows, kernel_rows, range_rows
 from profiler.measure.case_spec import CaseSpec
 from profiler.measure.collectors.counters import NoCounters, collect_counters
 from profiler.measure.collectors.peaks import measured_peaks
@@ -35,11 +35,7 @@ def explain_case(
         peaks=_peaks(case, trace, spec.device),
         repeats=steps,
         median_us=case.median_us,
-        flags={
-            "benchmark": env.cudnn_benchmark,
-            "deterministic": env.deterministic,
-            "tf32": env.tf32,
-        },
+        flags=env.flags,
         primitives=case.primitives,
         given=given,
         counters=_counters(case, spec, prepared, trace, steps) if spec.settings.counters else {},
@@ -47,7 +43,7 @@ def explain_case(
     case.kernels = evidence.kernels if on_gpu else cpu_op_rows(trace, steps)
     case.convs, case.findings = evidence.convs, find_causes(evidence)
     case.matmuls, case.roofline = evidence.matmuls, evidence.roofline
-    case.fused = fused_groups(evidence)
+    case.fused, case.ranges = fused_groups(evidence), range_rows(trace, steps)
     if trace.events and not evidence.lost_launches:
         case.device_time_us = evidence.device_time_us
     if on_gpu and any(isinstance(row.calls, float) for row in case.kernels):

@@ -8,10 +8,13 @@ import torch
 
 from profiler.backends.interface import Prepared
 from profiler.errors import summarise
+from profiler.explain.attribution.executed_graph import ExecutedGraph
 from profiler.explain.attribution.graph_replay import with_replayed_ops
 from profiler.explain.attribution.modules import module_rows
 from profiler.explain.evidence import Evidence
 from profiler.explain.fusion.report import fusion_report
+from profiler.explain.memory.records import GRAPHS, UNCLASSED
+from profiler.explain.memory.usage import with_peak
 from profiler.explain.ops.convolution import Convolution
 from profiler.measure.case_spec import CaseSpec
 from profiler.measure.cold_cache import flush_cache
@@ -72,7 +75,9 @@ class Inspector:
         with prepared.mark_modules() if self._classes else nullcontext():
             plain = self._trace_without_cuda_graph(prepared, trace_file)
             trace = self._collect(prepared, trace_file)
-        evidence = self._explain(prepared, with_replayed_ops(trace, plain) if plain else trace)
+        evidence = self._explain(
+            prepared, with_replayed_ops(trace, plain) if plain else trace, graph
+        )
         unmatched = sum(event.duration for event in evidence.trace.events if not event.op)
         if plain and unmatched:
             case.notes.append(
@@ -90,9 +95,19 @@ class Inspector:
                 "`fuseprof layer`."
             )
 
-    def _explain(self, prepared: Prepared, trace: Trace) -> Evidence:
-        steps = self._steps(prepared)
-        return explain_case(self._case, self._spec, prepared, trace, steps, self._given)
+    def _explain(
+        self, prepared: Prepared, trace: Trace, graph: ExecutedGraph | None = None
+    ) -> Evidence:
+        case, steps = self._case, self._steps(prepared)
+        evidence = explain_case(case, self._spec, prepared, trace, steps, self._given)
+        if evidence.usage and case.peak_memory_bytes:
+            # A CUDA graph's replay allocates nothing, so only the peak has its pool.
+            replays = any(launch.replays_graph for launch in trace.launches)
+            memory = evidence.usage.memory(graph, steps)
+            case.memory = with_peak(
+                memory, case.peak_memory_bytes, GRAPHS if replays else UNCLASSED
+            )
+        return evidence
 
     def _steps(self, prepared: Prepared) -> int:
         # Kernels that are lost from a CUDA graph show only as a difference between steps.
@@ -139,12 +154,13 @@ class Inspector:
                 flush_cache(device)
             torch.zeros(1, device=device)  # CUPTI sets itself up on the first launch.
 
+        facts = self._memory.facts()
         if steps == 1:
             trace = collect_trace(
-                call_and_keep_output, device, trace_file, 1, before_single_step, with_modules
+                call_and_keep_output, device, trace_file, 1, before_single_step, with_modules, facts
             )
         else:
-            trace = collect_trace(call, device, trace_file, steps, call, with_modules)
+            trace = collect_trace(call, device, trace_file, steps, call, with_modules, facts)
             reset()
             call_and_keep_output()
         if device.type == "cpu":  # Its memory takes another call, which may overwrite the output.

@@ -13,15 +13,16 @@ import msgspec
 
 from profiler.explain.attribution.modules import ModuleRow
 from profiler.explain.findings import Finding
-from profiler.explain.fusion.groups import Fused
+from profiler.explain.fusion.fused import Fused
 from profiler.explain.fusion.report import FusionReport
 from profiler.explain.kernels.rules import MATHS_ROLES, Role
+from profiler.explain.memory.records import Memory
 from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.ops.matmul_table import MatmulRow
 from profiler.explain.ops.onednn import Primitive
 from profiler.explain.ops.roofline_table import RooflineRow
 from profiler.explain.steps.breakdown import StepBreakdown
-from profiler.explain.tables import KernelRow
+from profiler.explain.tables import KernelRow, Row
 from profiler.runs.tuning import ScriptTuning, Tuning
 from profiler.version import FORMAT_VERSION
 
@@ -122,6 +123,15 @@ class Environment(msgspec.Struct, kw_only=True):
         """Whether convolutions or matrix products may use TF32."""
         return self.tf32 or self.tf32_matmul
 
+    @property
+    def flags(self) -> dict[str, bool]:
+        """cuDNN's flags, by the names that the findings know them by."""
+        return {
+            "benchmark": self.cudnn_benchmark,
+            "deterministic": self.deterministic,
+            "tf32": self.tf32,
+        }
+
     def facts(self) -> dict[str, Value | None]:
         """Returns what must match for figures to compare. The card's number is left out."""
         return msgspec.structs.asdict(self) | {"device": self.device.partition(":")[0]}
@@ -178,6 +188,9 @@ class Case(msgspec.Struct, kw_only=True):
     period: int | None = None  # A costly step comes once in this many.
     matmuls: list[MatmulRow] = []
     roofline: list[RooflineRow] = []
+    ranges: list[Row] = []
+    memory: Memory | None = None
+    largest_batch: int | None = None  # This is an estimate, for a model that ran out of memory.
 
     @property
     def key(self) -> Key:
@@ -193,6 +206,11 @@ class Case(msgspec.Struct, kw_only=True):
     def depends_on_host(self) -> bool:
         """Whether a slower CPU would show in the median. It does unless the GPU is far behind."""
         return self.host_us is None or self.host_us > _HOST_MATTERS * (self.median_us or 0)
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The peak memory. A loop has only `memory`, and an older run has none of that."""
+        return self.memory.peak_bytes if self.memory else self.peak_memory_bytes
 
     @property
     def launches(self) -> float:
@@ -266,6 +284,7 @@ class Run(msgspec.Struct, kw_only=True):
     slowest_rank: int | None = None
     tuned_step_us: float | None = None
     tuning: ScriptTuning | None = None
+    memory: Memory | None = None
 
     @property
     def is_loop(self) -> bool:

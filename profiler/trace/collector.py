@@ -13,9 +13,11 @@ import msgspec
 from profiler.errors import InputError
 from profiler.trace.decoding import RawArgs, RawEvent
 from profiler.trace.events import (
+    ACCUMULATE_GRAD,
     MATMUL_OP,
     SCOPE,
     STACK_SCOPE,
+    Allocation,
     DeviceEvent,
     Inputs,
     Launch,
@@ -31,7 +33,7 @@ _IGNORED, _OP, _OP_WITH_INPUTS, _ANNOTATION, _STEP, _LAUNCH, _DEVICE, _SCOPE = r
 _SPAN, _OP_AND_SPAN, _LINE, _UNREAD = range(8, 12)
 _CATEGORIES = {
     **dict.fromkeys(["cpu_op", "operator"], _OP),
-    "user_annotation": _ANNOTATION,
+    **dict.fromkeys(["user_annotation", "nvtx"], _ANNOTATION),
     **dict.fromkeys(["python_function", LINE_CATEGORY], _LINE),
     **dict.fromkeys(["cuda_runtime", "cuda_driver", "runtime"], _LAUNCH),
     **dict.fromkeys(["kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"], _DEVICE),
@@ -44,6 +46,8 @@ _CATEGORIES = {
 _STARTS_WORK = re.compile("Launch(?!Host)|Memcpy|Memset|(Begin|End)Capture")
 _MAX_STRANGERS = 10_000  # A large file of other JSON is refused after this many items.
 _NO_ARGS = RawArgs()
+_ALLOCATION, _FAILED_ALLOCATION = "[memory]", "[OutOfMemory]"
+_CPU, _GPUS = 0, (1, 6)  # These are torch's numbers for the CPU, and for CUDA and ROCm.
 
 
 class Collector:
@@ -58,6 +62,7 @@ class Collector:
         self.spans: list[Op] = []
         self.lines: list[Op] = []
         self.annotations: list[Op] = []
+        self.allocations: list[Allocation] = []
         self.unread = Counter[str]()
         self.damaged = 0
         self.head = self.tail = b""  # These hold the text before and after the events.
@@ -106,6 +111,7 @@ class Collector:
             (Op, self.spans),
             (Op, self.lines),
             (Op, self.annotations),
+            (Allocation, self.allocations),
         ]
 
     def _add(self, batch: list[RawEvent]) -> None:
@@ -113,7 +119,10 @@ class Collector:
         kinds, add_op = self._kinds, self.ops.append
         pid = tid = None
         thread = _thread(pid, tid)
-        for raw in [raw for raw in batch if raw.ph == "X"]:
+        for raw in [raw for raw in batch if raw.ph == "X" or raw.ph == "i"]:
+            if raw.ph == "i":
+                self._add_instant(raw)
+                continue
             names = kinds[raw.cat or raw.pid]  # Legacy traces put the category in the pid.
             try:
                 kind, name = names[raw.name]
@@ -179,6 +188,26 @@ class Collector:
             else:
                 self.annotations.append(Op(name, thread, start, end, external_id, None))
 
+    def _add_instant(self, raw: RawEvent) -> None:
+        args, ts = raw.args, raw.ts
+        if raw.name not in (_ALLOCATION, _FAILED_ALLOCATION) or not (args and args.allocated):
+            return
+        if ts is None or ts != ts or not -(10**19) < ts < 10**19:
+            self.damaged += 1
+            return
+        self.allocations.append(
+            Allocation(
+                _thread(raw.pid, raw.tid),
+                round(ts * 1000),
+                _device(args.device_type, args.device_id),
+                args.allocated,
+                args.address,
+                args.total_allocated,
+                args.total_reserved,
+                failed=raw.name == _FAILED_ALLOCATION,
+            )
+        )
+
     def _shared_inputs(self, args: RawArgs) -> Inputs:
         dims = args.old_dims if args.dims is _NO_ARGS.dims else args.dims
         inputs = Inputs(bytes(dims), bytes(args.types), bytes(args.strides), bytes(args.values))
@@ -205,12 +234,20 @@ def _kind(raw: RawEvent) -> int:
         return _STEP
     if kind in (_OP, _ANNOTATION) and SCOPE.fullmatch(raw.name):
         return _SCOPE
-    needs_inputs = "conv" in raw.name or MATMUL_OP.fullmatch(raw.name) or memory_op(raw.name)
-    needs_inputs = needs_inputs or NEAREST_UPSAMPLING.fullmatch(raw.name)
-    return _OP_WITH_INPUTS if kind == _OP and needs_inputs else kind
+    return _OP_WITH_INPUTS if kind == _OP and _needs_inputs(raw.name) else kind
+
+
+def _needs_inputs(name: str) -> bool:
+    is_maths = "conv" in name or MATMUL_OP.fullmatch(name) or NEAREST_UPSAMPLING.fullmatch(name)
+    return bool(is_maths or memory_op(name) or name == ACCUMULATE_GRAD)
 
 
 @lru_cache(maxsize=4096)
 def _thread(pid: int | str | None, tid: int | str | None) -> Thread:
     """Returns one key for a thread, which old traces give both as a number and as a string."""
     return f"{pid}/{tid}"
+
+
+@lru_cache(maxsize=256)
+def _device(kind: int | None, index: int | None) -> str:
+    return "cpu" if kind == _CPU else f"cuda:{index}" if kind in _GPUS else f"device {index}"

@@ -13,6 +13,7 @@ Pid = int | str | None
 Thread = str  # This is "pid/tid".
 
 BACKWARD = "autograd::engine::evaluate_function"
+ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"
 SCOPE = re.compile(r"module: (.*) \((.*)\)")
 # Under `with_stack=True`, torch names a module by its class and its number in that class.
 STACK_SCOPE = re.compile(r"nn\.Module: ((.*?)(?:_\d+)?)")
@@ -111,6 +112,49 @@ class DeviceEvent(msgspec.Struct, gc=False):
     op: Op | None = None
 
 
+class Allocation(msgspec.Struct, gc=False, eq=False):
+    """An allocation of tensor memory or, with a negative size, a release."""
+
+    thread: Thread
+    start: int
+    device: str
+    size_bytes: int
+    address: int | None  # Traces from before torch 1.10 have no address, and no totals.
+    total_bytes: int | None  # The allocator has handed out this much, after this event.
+    reserved_bytes: int | None
+    failed: bool = False  # There was no room, so nothing was allocated.
+    op: Op | None = None
+    release: Allocation | None = None
+
+
+class Held(msgspec.Struct, frozen=True, array_like=True):
+    """The storage of a live tensor, and which part of the memory it counts as."""
+
+    address: int
+    size_bytes: int
+    part: str
+
+
+class Holder(msgspec.Struct, frozen=True):
+    """A variable of the user's that keeps tensors, and the line that adds to it."""
+
+    name: str
+    where: str | None
+    keeps_graph: bool
+
+
+class MemoryFacts(msgspec.Struct, frozen=True):
+    """What fuseprof saw of the tensors themselves. It stores these in the traces it records."""
+
+    device: str
+    held: list[Held]  # These were alive when the recording ended.
+    is_whole_process: bool = False  # Otherwise only a workload's own memory counts.
+    inputs: list[tuple[int, int]] = []  # Each is the time of a model's call, and an address.
+    added_bytes: int | None = None  # The live tensors grew by this much during the recording.
+    holder: Holder | None = None  # This grew in each step.
+    process_peak_bytes: int | None = None  # This is `torch.cuda.max_memory_allocated()`.
+
+
 class Card(msgspec.Struct, frozen=True, rename="camel"):
     """A GPU, as the trace describes it."""
 
@@ -164,7 +208,9 @@ class Trace(msgspec.Struct, dict=True):
     live: LiveFacts | None = None
     annotations: list[Op] = []  # These are the program's other named ranges.
     unread: dict[str, int] = {}  # This counts the events of each category that is not known.
-    whole: Trace | None = None  # This trace is some of that one's steps.
+    whole: Trace | None = None  # This trace is some of that one's steps or ranges.
+    allocations: list[Allocation] = []  # These stay whole when a trace is narrowed.
+    memory_facts: MemoryFacts | None = None
 
     @cached_property
     def redispatching_ops(self) -> set[Op]:

@@ -1,11 +1,11 @@
-"""Links ops to their parents, and device events to their launches and ops."""
+"""Links ops to their parents, device events to their launches, and allocations to releases."""
 
 from bisect import bisect_right
 from collections import defaultdict
 from operator import attrgetter
 
-from profiler.trace.events import DeviceEvent, Launch, Op, Thread, Trace
-from profiler.trace.ranks import Process, split_by_process
+from profiler.trace.events import Allocation, DeviceEvent, Launch, Op, Thread, Trace
+from profiler.trace.ranks import Process, pid_of, split_by_process
 
 # Old traces round starts and durations to microseconds, so a child can seem to outlast its parent.
 _ROUNDING_NS = 1000
@@ -13,14 +13,29 @@ _START = attrgetter("start")
 
 
 def link(trace: Trace) -> None:
-    """Fills in each op's parent, each launch's op, and each device event's launch and op."""
+    """Gives ops their parents, device events their launches, and everything else its op."""
     _nest(trace.scopes)
+    threads = _nest(trace.ops)
     for process in split_by_process(trace):
-        _link_process(process)
+        _link_process(process, threads)
+    _link_allocations(trace.allocations, threads)
 
 
-def _link_process(process: Process) -> None:
-    threads = _nest(process.ops)
+def _link_allocations(allocations: list[Allocation], threads: dict[Thread, list[Op]]) -> None:
+    live: dict[tuple[str, str, int | None], Allocation] = {}
+    for event in allocations:
+        event.op = _op_at(event, threads)
+        if event.address is None or event.failed:
+            continue
+        key = pid_of(event.thread), event.device, event.address
+        # A release on a thread that was not recorded shows only when its address is used again.
+        if earlier := live.pop(key, None):
+            earlier.release = event
+        if event.size_bytes > 0:
+            live[key] = event
+
+
+def _link_process(process: Process, threads: dict[Thread, list[Op]]) -> None:
     by_id = {op.external_id: op for op in process.ops if op.external_id}
     launches: dict[int | None, list[Launch]] = defaultdict(list)
     capturing = 0
@@ -65,10 +80,14 @@ def _op_of(launch: Launch, by_id: dict[int, Op], threads: dict[Thread, list[Op]]
     op = by_id.get(launch.external_id) if launch.external_id != launch.correlation else None
     if op and op.start - _ROUNDING_NS <= launch.start <= op.end + _ROUNDING_NS:
         return op
-    ops = threads.get(launch.thread, [])
-    index = bisect_right(ops, launch.start, key=_START)
+    return _op_at(launch, threads)
+
+
+def _op_at(event: Launch | Allocation, threads: dict[Thread, list[Op]]) -> Op | None:
+    ops = threads.get(event.thread, [])
+    index = bisect_right(ops, event.start, key=_START)
     around = ops[index - 1].lineage() if index else ()
-    return next((op for op in around if op.end > launch.start), None)
+    return next((op for op in around if op.end > event.start), None)
 
 
 def _launch_of(event: DeviceEvent, candidates: list[Launch]) -> Launch:

@@ -17,18 +17,18 @@ class Process(NamedTuple):
 
 def split_by_process(trace: Trace) -> list[Process]:
     """Returns one part for each process that launched work. Most traces have only one."""
-    hosts = {_pid(thread) for thread in {launch.thread for launch in trace.launches}}
+    hosts = {pid_of(thread) for thread in {launch.thread for launch in trace.launches}}
     if len(hosts) < 2:
         return [Process(trace.ops, trace.launches, trace.events)]
     processes: dict[str, Process] = defaultdict(lambda: Process([], [], []))
     for launch in trace.launches:
-        processes[_pid(launch.thread)].launches.append(launch)
+        processes[pid_of(launch.thread)].launches.append(launch)
     starts = {
         host: {launch.correlation: launch.start for launch in reversed(process.launches)}
         for host, process in processes.items()
     }
     for op in trace.ops:
-        processes[_pid(op.thread)].ops.append(op)
+        processes[pid_of(op.thread)].ops.append(op)
     by_pid: dict[Pid, list[DeviceEvent]] = defaultdict(list)
     for event in trace.events:
         by_pid[event.pid].append(event)
@@ -67,5 +67,6 @@ def _fit(
     return len(labels) == 1 and any(labels), len(waits), -min(waits, default=0)
 
 
-def _pid(thread: Thread) -> str:
+def pid_of(thread: Thread) -> str:
+    """Returns the process that a thread belongs to."""
     return thread.rpartition("/")[0]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,13 +13,15 @@ from profiler.errors import InputError
 from profiler.trace.card_names import with_model_name
 from profiler.trace.collector import Collector
 from profiler.trace.decoding import mend
-from profiler.trace.events import Card, DeviceEvent, LiveFacts, Trace
+from profiler.trace.events import Card, DeviceEvent, LiveFacts, MemoryFacts, Trace
 from profiler.trace.framing import NOT_A_TRACE
 from profiler.trace.linking import link
 from profiler.trace.ranks import separate_devices
 from profiler.trace.shards import read_shards
 from profiler.trace.source import read_chunks
-from profiler.trace.spans import LIVE_KEY, SpanKind, span_kind
+from profiler.trace.spans import LIVE_KEY, MEMORY_KEY, SpanKind, span_kind
+
+_Facts = TypeVar("_Facts", LiveFacts, MemoryFacts)
 
 
 def read_trace(path: Path, max_bytes: int | None = None, processes: int = 1) -> Trace:
@@ -61,9 +63,11 @@ def _assemble(found: Collector) -> Trace:
         scopes=sorted(found.scopes, key=lambda scope: (scope.start, -scope.end)),
         spans=sorted(found.spans, key=by_start),
         lines=sorted(found.lines, key=by_start),
-        live=_live_facts(_value(metadata, LIVE_KEY)),
+        live=_facts(_value(metadata, LIVE_KEY), LiveFacts),
         annotations=sorted(found.annotations, key=by_start),
         unread=dict(found.unread.most_common()),
+        allocations=sorted(found.allocations, key=by_start),
+        memory_facts=_facts(_value(metadata, MEMORY_KEY), MemoryFacts),
     )
     separate_devices(trace)
     link(trace)
@@ -105,9 +109,9 @@ def _cards(properties: Any, events: list[DeviceEvent]) -> dict[int | str | None,
     return unlisted | {card.id: card for card in listed}
 
 
-def _live_facts(value: Any) -> LiveFacts | None:
+def _facts(value: Any, kind: type[_Facts]) -> _Facts | None:
     try:
-        return msgspec.convert(value, LiveFacts)
+        return msgspec.convert(value, kind)
     except msgspec.ValidationError:
         return None
 

@@ -6,7 +6,7 @@ from enum import Enum
 from functools import lru_cache
 
 LINE_CATEGORY = "python_line"  # `fuseprof run` gives its samples of the user's code this category.
-LIVE_KEY = "fuseprofLiveFacts"
+LIVE_KEY, MEMORY_KEY = "fuseprofLiveFacts", "fuseprofMemoryFacts"
 
 
 class SpanKind(Enum):

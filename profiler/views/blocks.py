@@ -51,6 +51,9 @@ class Table:
     columns: Sequence[Column]
     caption: str = ""
     across: str = ""  # In a browser, this stands above a heat map's columns.
+    # In a browser, each row leads to the timeline's spans of this convolution's key or module.
+    convs: Sequence[str] = ()
+    modules: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from msgspec.structs import replace
 
 from profiler.explain.kernels.names import decode_kernel
-from profiler.runs.compare.records import Comparison, Pair, Unmatched
+from profiler.runs.compare.records import NO_MEMORY, Comparison, Pair, Unmatched
 from profiler.runs.compare.trace_totals import WHOLE
 from profiler.runs.records import Params
 from profiler.runs.selection import varying
@@ -40,7 +40,14 @@ def compare_page(result: Comparison, detail: Detail, with_warnings: bool = True)
     if fixed and not traces:
         blocks.append(Line(units.assignments(fixed)))
     blocks += map(Line, [_environment(result), *result.notes])
-    ranked = sorted(rows, key=lambda r: (not r.fails, _ORDER[shown_verdict(r)], -abs(log(r.ratio))))
+    ranked = sorted(
+        rows,
+        key=lambda r: (
+            not (r.fails or r.fails_memory),
+            _ORDER[shown_verdict(r)],
+            -abs(log(r.ratio)),
+        ),
+    )
     shown = ranked[: detail.top]
     blocks.append(_table(shown, None if traces else varying([*map(_point, rows)]), detail))
     if len(shown) < len(rows):
@@ -85,8 +92,8 @@ def comparison_warnings(result: Comparison) -> list[str]:
         more = f" and {len(rest)} more" if rest else ""
         lines.append(f"In {side}, {names([row], 1)}{more}: {warning}")
     return lines + [
-        f"Cannot tell for {names(rows, _MAX_DOUBTED)}: {doubt}. Measure again on a quieter "
-        "machine, or with more --processes."
+        f"Cannot tell for {names(rows, _MAX_DOUBTED)}: {doubt}."
+        + " Measure again on a quieter machine, or with more --processes." * (doubt != NO_MEMORY)
         for doubt, rows in doubts.items()
     ]
 
@@ -110,17 +117,23 @@ def moved_kernels(result: Comparison, detail: Detail) -> list[Block]:
 
 def gate_message(result: Comparison) -> str:
     """Says in one sentence why the gate passes or fails."""
-    slower = sum(row.fails for row in result.rows)
-    broken = sum(case.fails for case in result.unmatched)
-    limit = f"slower by more than {result.fail_above:g}% and the noise"
-    parts = [
-        f"{slower or 'none'} of {len(result.rows)} cases {'is' if slower < 2 else 'are'} {limit}"
-    ]
+    rows, broken, parts = result.rows, sum(case.fails for case in result.unmatched), []
+
+    def some(count: int, one: str, several: str) -> str:
+        return f"{count or 'none'} of {len(rows)} cases {one if count < 2 else several}"
+
+    if result.fail_above is not None:
+        slower = some(sum(row.fails and row.conclusive for row in rows), "is", "are")
+        parts.append(f"{slower} slower by more than {result.fail_above:g}% and the noise")
+    if result.fail_memory_above is not None:
+        larger = some(sum(row.fails_memory for row in rows), "needs", "need")
+        parts.append(f"{larger} over {result.fail_memory_above:g}% more memory")
     if broken:
         parts.append(f"{broken} that ran in A failed in B")
     if doubted := sum(not row.conclusive for row in result.rows):
         parts.append(f"for {doubted} it cannot tell")
-    return f"The gate {'fails' if result.failed else 'passes'}: {', and '.join(parts)}."
+    why = ", and ".join(parts) or "every case is conclusive"
+    return f"The gate {'fails' if result.failed else 'passes'}: {why}."
 
 
 def _environment(result: Comparison) -> str:
@@ -145,13 +158,22 @@ def _table(rows: list[Pair], axes: list[str] | None, detail: Detail) -> Table:
         Column("noise", [units.percent(row.noise) for row in rows], spare=2),
         Column(
             "verdict",
-            [f"{row.verdict}!" if row.fails else shown_verdict(row) for row in rows],
+            [shown_verdict(row) + "!" * row.fails for row in rows],
             "word",
         ),
     ]
-    if any(causes := [row.cause or "" for row in rows]):
+    if any(row.memory_ratio for row in rows):
+        columns.append(Column("peak memory", [*map(_memory, rows)], "word"))
+    if any(causes := ["; ".join(filter(None, [row.more_work, row.cause])) for row in rows]):
         columns.append(Column("what changed", causes, "note"))
     return Table(columns)
+
+
+def _memory(row: Pair) -> str:
+    if not row.memory_ratio:
+        return units.UNKNOWN
+    change = "" if row.a_peak_bytes == row.b_peak_bytes else f" ({row.memory_ratio - 1:+.1%})"
+    return units.size(row.b_peak_bytes) + change + "!" * row.fails_memory
 
 
 def _work(row: Pair | Unmatched, detail: Detail) -> str:

@@ -29,9 +29,9 @@ def loop_summary(run: Run, detail: Detail) -> list[Block]:
             blocks += module_list(each.modules, "module", brief, "The costliest modules")
         blocks += layer_blocks(each)
     if case.kernels:
-        modules = ", `--by module`" if case.modules else ""
+        others = ", `--by module`" * bool(case.modules) + ", `--by memory`" * bool(case.memory)
         blocks.append(
-            Line(f"`fuseprof show --by kernel`{modules} and `--by conv` have the whole tables.")
+            Line(f"`fuseprof show --by kernel`{others} and `--by conv` have the whole tables.")
         )
     return blocks
 
@@ -120,6 +120,7 @@ def layer_blocks(case: Case) -> list[Block]:
             Column("a step", [units.duration(row.total_us) for row in rows]),
         ],
         "The costliest layers",
+        convs=[row.key for row in rows],
     )
     commands = "\n".join(f"{n:<2} {row.command}" for n, row in enumerate(rows, 1))
     return [table, Code(commands, "To measure each alone", True)]

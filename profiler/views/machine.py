@@ -14,6 +14,7 @@ from profiler.explain.explanation import Explanation
 from profiler.explain.files import Unreadable
 from profiler.explain.fusion.report import FusionReport
 from profiler.explain.kernels.counters import Counters
+from profiler.explain.memory.records import MemoryRow
 from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.ops.matmul_table import MatmulRow
 from profiler.explain.ops.roofline_table import RooflineRow
@@ -33,6 +34,8 @@ _ROW_TYPES: dict[str, type[msgspec.Struct]] = {
     "class": ModuleRow,
     "roofline": RooflineRow,
     "category": Row,
+    "range": Row,
+    "memory": MemoryRow,
 }
 _NESTED = (
     "params",
@@ -46,6 +49,8 @@ _NESTED = (
     "breakdown",
     "matmuls",
     "roofline",
+    "ranges",
+    "memory",
 )
 _CASE_KEYS = [key for key in Case.__struct_fields__ if key not in (*_NESTED, "variant", "device")]
 
@@ -159,6 +164,11 @@ _RUN_TABLES = {
     "matmul": _records("matmul", "matmuls"),
     "roofline": _records("roofline", "roofline"),
     "module": _records("module", "modules"),
+    "range": _records("range", "ranges"),
+    "memory": (
+        MemoryRow.__struct_fields__,
+        lambda case: map(msgspec.structs.astuple, case.memory.owners if case.memory else []),
+    ),
     "class": (
         ModuleRow.__struct_encode_fields__,
         lambda case: map(msgspec.structs.astuple, by_class(case.modules)),

@@ -27,7 +27,8 @@ def module_tree(rows: Sequence[ModuleRow], detail: Detail, caption: str = "") ->
     own = Column("own", [units.duration(own_us.get(node.name)) for node in nodes])
     listed = {row.name: row for row in shown}
     causes = _causes([listed.get(node.name) for node in nodes], detail)
-    table = Table([Column("module", names, "text"), total, own, *others, *causes], caption)
+    columns = [Column("module", names, "text"), total, own, *others, *causes]
+    table = Table(columns, caption, modules=[node.name for node in nodes])
     return [table, *left_out(rows[len(shown) :])]
 
 
@@ -39,7 +40,8 @@ def module_list(
     names = Column(title, [_with_class(row.name, row.type) for row in shown], "text")
     if detail.brief:
         return [Table([names, *_figures(shown)], caption)]
-    table = Table([names, *_figures(shown), *_causes(shown, detail)], caption)
+    paths = [row.name for row in shown] if title == "module" else []
+    table = Table([names, *_figures(shown), *_causes(shown, detail)], caption, modules=paths)
     return [table, *left_out(rows[len(shown) :])]
 
 

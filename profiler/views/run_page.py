@@ -14,6 +14,7 @@ from profiler.views.blocks import Block, Code, Line
 from profiler.views.case_table import costs_table, summary_table
 from profiler.views.fusion_page import fusion_blocks
 from profiler.views.loop_page import loop_summary
+from profiler.views.memory_page import owner_blocks, parts_blocks
 from profiler.views.module_table import module_list, module_tree
 from profiler.views.run_remarks import (
     Namer,
@@ -31,7 +32,17 @@ from profiler.views.tuning_page import gains_table, measured_gain, tuning_blocks
 from profiler.views.verdict import ACTIONS_SHOWN
 
 RunBy = Literal[
-    "case", "kernel", "conv", "matmul", "roofline", "module", "class", "fusion", "tuning"
+    "case",
+    "kernel",
+    "conv",
+    "matmul",
+    "roofline",
+    "module",
+    "class",
+    "fusion",
+    "tuning",
+    "range",
+    "memory",
 ]
 
 _BRIEF_ROWS = 3
@@ -39,6 +50,7 @@ _OP_TABLES = {
     "conv": ("convs", "No convolution op shows in the trace of"),
     "matmul": ("matmuls", "No product or attention is stored for"),
     "roofline": ("roofline", "No GPU time is stored by op for"),
+    "range": ("ranges", "No record_function or NVTX range is stored for"),
 }
 
 
@@ -97,6 +109,8 @@ def run_page(run: Run, by: RunBy, detail: Detail) -> list[Block]:
             blocks += _modules(measured, name, detail, by)
         if by in _OP_TABLES:
             blocks += _op_tables(measured, name, detail, by)
+        if by == "memory":
+            blocks += _memory(measured, name, detail)
         for on_gpu in (True, False) if by in ("case", "kernel") else ():
             group = [case for case in measured if (run.device_of(case) != "cpu") == on_gpu]
             blocks += _details(group, on_gpu, by, detail, name)
@@ -120,7 +134,7 @@ def _brief(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
     rest = f"{units.plural(more, 'more finding')}, " if more > 0 else ""
     hint = (
         f"With `fuseprof show`, --top 6 adds {rest}kernels, fusion, memory and warm-up costs. "
-        "--by module, class, roofline, conv, matmul or kernel shows one table."
+        "--by module, class, roofline, conv, matmul, kernel or memory shows one table."
     )
     return [*blocks, *found[:ACTIONS_SHOWN], Line(hint)]
 
@@ -130,9 +144,20 @@ def _op_tables(cases: list[Case], name: Namer, detail: Detail, by: RunBy) -> lis
     blocks: list[Block] = []
     for case in cases:
         rows = getattr(case, field)
-        blocks += rows_table(rows, "", detail, name(case)) if rows else []
+        blocks += rows_table(rows, by, detail, name(case)) if rows else []
     if without := ", ".join(name(case) for case in cases if not getattr(case, field)):
         blocks.append(Line(f"{missing}: {without}."))
+    return blocks
+
+
+def _memory(cases: list[Case], name: Namer, detail: Detail) -> list[Block]:
+    blocks: list[Block] = []
+    for case in cases:
+        if case.memory:
+            blocks += parts_blocks(case.memory, name(case))
+            blocks += owner_blocks(case.memory.owners, detail)
+    if without := ", ".join(name(case) for case in cases if not case.memory):
+        blocks.append(Line(f"No memory is stored for: {without}."))
     return blocks
 
 

@@ -187,7 +187,7 @@ def causes_by_cost(cases: list[Case]) -> list[list[tuple[Case, Finding]]]:
     """Groups the findings by cause. The costliest comes first, within a group and among them."""
     found: dict[str, list[tuple[Case, Finding]]] = defaultdict(list)
     every = [(case, finding) for case in cases for finding in case.findings]
-    for case, finding in sorted(every, key=lambda pair: -(pair[1].cost_us or inf)):
+    for case, finding in sorted(every, key=lambda pair: -pair[1].rank_us):
         found[finding.code].append((case, finding))
     return [*found.values()]
 
@@ -201,7 +201,7 @@ def findings_by_cause(cases: list[Case], name: Namer, in_full: int = 0) -> list[
     groups = causes_by_cost(cases)
     if not varying([case.params for case in cases]):
         groups = [sorted(group, key=lambda pair: cases.index(pair[0])) for group in groups]
-        groups.sort(key=lambda group: (cases.index(group[0][0]), -(group[0][1].cost_us or inf)))
+        groups.sort(key=lambda group: (cases.index(group[0][0]), -group[0][1].rank_us))
     blocks: list[Block] = []
     for (case, finding), *rest in groups:
         others = ", ".join(name(other) for other, _ in rest)

@@ -18,6 +18,7 @@ from profiler.views import units
 from profiler.views.blocks import Verdict
 from profiler.views.case_table import leads, noise_us, rivals
 from profiler.views.loop_page import costly_case, slowest_case, step_time_text
+from profiler.views.memory_page import memory_lines
 from profiler.views.run_remarks import causes_by_cost
 from profiler.views.script_tuning import loader_share, outcome_text, plan_path, run_command
 from profiler.views.tables import Detail, op_label
@@ -58,7 +59,7 @@ def run_verdict(run: Run, detail: Detail) -> list[Verdict]:
     elif base.device_time_us:
         time += f"; its kernels take {units.duration(base.device_time_us)}"
     actions = [*_faster_variant(base, cases), *map(finding_action, base.findings)]
-    actions.sort(key=lambda action: -(action.worth_us or inf))
+    actions.sort(key=lambda action: -action.rank_us)
     lines = [("Time", time), *_where(base), *action_lines(actions)]
     return [Verdict(lines, _next_command(run, base, show))]
 
@@ -83,15 +84,13 @@ def _loop_verdict(run: Run, detail: Detail, show: str | None) -> Verdict:
         convs = [*_weighted(convs, 1 - share), *_weighted(costly.convs, share)]
         roofline = []
     lines = [("Time", step_time_text(run)), *share_lines("Where", parts)]
-    lines += gpu_lines("GPU", roofline)
+    lines += [*gpu_lines("GPU", roofline), *memory_lines(case.memory)]
     may_tune = loader_share(case) < _MAX_LOADER_SHARE and not run.tuning
     tuning = _tuning_action(convs, step_us) if may_tune else []
     tune_script = run_command(run, detail, "--tune")
     if may_tune and tune_script and convs and not tuning:
         tuning = _model_action(parts)
-    actions = sorted(
-        [*tuning, *map(finding_action, case.findings)], key=lambda it: -(it.worth_us or inf)
-    )
+    actions = sorted([*map(finding_action, case.findings), *tuning], key=lambda it: -it.rank_us)
     lines += action_lines(actions) if case.breakdown and (actions or not run.tuning) else []
     command = f"{show} --by kernel" if show and case.kernels else ""
     if run.tuning:
@@ -115,7 +114,7 @@ def _model_action(parts: dict[str, float]) -> list[Action]:
     )
     if (share := in_model / (sum(parts.values()) or 1)) < _MIN_MODEL_SHARE:
         return []
-    return [Action(f"Tune the model, which holds {units.percent(share)} of the step", None)]
+    return [Action(f"Tune the model, which holds {units.percent(share)} of the step", inf)]
 
 
 def _weighted(convs: list[ConvRow], share: float) -> list[ConvRow]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from profiler.explain.explanation import AnyRow
+from profiler.explain.explanation import TimeRow
 from profiler.explain.findings import Finding
 from profiler.explain.fusion.groups import generated_group
 from profiler.explain.ops.conv_table import ConvRow
@@ -31,7 +31,7 @@ class Detail:
 
 
 def rows_table(
-    rows: Sequence[AnyRow], title: str, detail: Detail, caption: str = ""
+    rows: Sequence[TimeRow], title: str, detail: Detail, caption: str = ""
 ) -> list[Block]:
     """Returns a kernel, op, category, conv, matmul or roofline table, and what it leaves out."""
     shown, rest = rows[: detail.top], rows[detail.top or len(rows) :]
@@ -46,14 +46,14 @@ def rows_table(
     commands = [f"{n:<2} {row.command}" for n, row in enumerate(convs, 1) if row.command]
     if commands:
         columns.insert(0, Column("#", [str(n + 1) for n in range(len(convs))]))
-    blocks: list[Block] = [Table(columns, caption)]
+    blocks: list[Block] = [Table(columns, caption, convs=[row.key for row in convs])]
     blocks += left_out(rest)
     if commands:
         blocks.append(Code("\n".join(commands), "To measure a row alone", commands=True))
     return blocks
 
 
-def left_out(rows: Sequence[AnyRow]) -> list[Block]:
+def left_out(rows: Sequence[TimeRow]) -> list[Block]:
     """Returns a line that sums the rows which a table has no room for, if there are any."""
     total = units.duration(sum(row.total_us for row in rows))
     return [Line(f"{len(rows):,} more, {total} in all. --top 0 shows every row.")] if rows else []
@@ -156,6 +156,7 @@ def _conv_columns(rows: list[ConvRow]) -> list[Column]:
         *known_column("helpers", [units.duration(row.helper_us) for row in rows]),
         *known_column("GFLOP", [units.number(row.flops and row.flops / 1e9) for row in rows], 4),
         *known_column("moved", [units.size(row.least_bytes) for row in rows], 5),
+        *known_column("workspace", [units.size(row.workspace_bytes) for row in rows], 3),
         *known_column("TFLOP/s", [units.number(row.tflops) for row in rows], 1),
         *known_column("GB/s", [units.number(row.gbps) for row in rows], 3),
         *known_column("roofline", [*map(roofline_cell, rows)]),

@@ -5,9 +5,11 @@ from msgspec.structs import replace
 from profiler.explain.attribution.modules import ModuleRow
 from profiler.explain.explanation import DeviceUse, Explanation, StepExplanation
 from profiler.explain.findings import Finding
+from profiler.explain.memory.records import MemoryRow
 from profiler.explain.steps.breakdown import idle_us, mean_parts, steady_steps
 from profiler.views import units
 from profiler.views.blocks import Block, Heading, Line, Verdict
+from profiler.views.memory_page import memory_lines, owner_blocks, parts_blocks
 from profiler.views.module_table import module_list, module_tree
 from profiler.views.steps_page import breakdown_blocks
 from profiler.views.tables import Detail, alert, rows_table
@@ -44,7 +46,7 @@ def page_findings(explained: Explanation) -> list[Finding]:
     steps = len(steady_steps(explained.breakdown))
     return [
         replace(it, cost_us=it.cost_us and it.cost_us * steps, per_step=False)
-        if it.per_step
+        if it.per_step and it.size_bytes is None
         else it
         for it in explained.findings
     ]
@@ -57,7 +59,7 @@ def _verdict(explained: Explanation) -> Verdict:
     if _has_steps(explained) and not per_step:
         time += f"; the mean step is {units.duration(sum(parts.values()))} of it"
     lines = [("Time", time), *share_lines("Where", parts)] if parts else []
-    lines += gpu_lines("GPU", explained.roofline)
+    lines += [*gpu_lines("GPU", explained.roofline), *memory_lines(explained.memory)]
     lines += action_lines(finding_action(it, " in all") for it in page_findings(explained))
     table = "roofline" if explained.clock == "gpu" and explained.by != "roofline" else "module"
     if not explained.command and table != explained.by:
@@ -79,9 +81,12 @@ def trace_page(explained: Explanation, detail: Detail) -> list[Block]:
         blocks += (
             module_list(modules, "class", detail) if by_class else module_tree(modules, detail)
         )
-    elif explained.rows:
-        own = " (own CPU time)" if explained.clock == "cpu" else ""
-        blocks += rows_table(explained.rows, explained.by + own, detail)
+    elif explained.by == "memory":
+        blocks += parts_blocks(explained.memory) if explained.memory else []
+        blocks += owner_blocks([it for it in explained.rows if isinstance(it, MemoryRow)], detail)
+    elif rows := [it for it in explained.rows if not isinstance(it, MemoryRow)]:
+        own = " (own CPU time)" if explained.clock == "cpu" and explained.by != "range" else ""
+        blocks += rows_table(rows, explained.by + own, detail)
     else:
         hint = " Try --by op." if explained.clock == "cpu" and explained.by != "op" else ""
         blocks.append(Line(f"No {explained.by} rows to show.{hint}", "plain"))

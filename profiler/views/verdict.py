@@ -41,23 +41,29 @@ _ACTIONS = {
     "gpu_shared": "Get the card to yourself",
     "slow_python": "Speed up your own function",
     "costly_step": "Lighten the step that comes round",
+    "memory_growth": "Let go of earlier steps' tensors",
+    "workspace_peak": "Shrink a convolution's workspace",
+    "reserved_memory": "Reserve less memory",
+    "out_of_memory": "Make room",
 }
 
 
 class Action(NamedTuple):
-    """Something to do, and the time that it is worth, if that is known."""
+    """Something to do, and the time that it is worth."""
 
     text: str
-    worth_us: float | None
+    rank_us: float  # This is infinite for what must be done first.
 
 
 def finding_action(finding: Finding, unit: str = "") -> Action:
     """Sums a finding up in one line. `unit` is what a cost covers if it is not one step."""
     worth = f"up to {units.duration(finding.cost_us)}{' a step' if finding.per_step else unit}"
-    if finding.cost_us is None:
+    if finding.size_bytes is not None:
+        worth = units.size(finding.size_bytes) + " a step" * finding.per_step
+    elif finding.cost_us is None:
         worth = "worth unknown"
     what = f"{_ACTIONS.get(finding.code, 'See below')} ({finding.code})"
-    return Action(f"{what}: {worth}", finding.cost_us)
+    return Action(f"{what}: {worth}", finding.rank_us)
 
 
 def action_lines(actions: Iterable[Action]) -> Lines:
@@ -66,7 +72,7 @@ def action_lines(actions: Iterable[Action]) -> Lines:
     return lines or [("Do", "None of the known causes of lost time shows here.")]
 
 
-def share_lines(label: str, times_us: Mapping[str, float]) -> Lines:
+def share_lines(label: str, times_us: Mapping[str, float], start: str = "") -> Lines:
     """Lists the largest parts of a total, as far as one line holds them."""
     total_us = sum(times_us.values())
     parts = [
@@ -74,7 +80,7 @@ def share_lines(label: str, times_us: Mapping[str, float]) -> Lines:
         for name, time_us in Counter(times_us).most_common()
         if time_us > _MIN_SHARE * total_us
     ]
-    return [(label, _listed("", parts))] if parts else []
+    return [(label, _listed(start, parts))] if parts else []
 
 
 def gpu_lines(label: str, rows: Sequence[RooflineRow]) -> Lines:

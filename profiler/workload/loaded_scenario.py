@@ -1,5 +1,6 @@
 """A scenario that is ready to be planned and built, whatever its source."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,3 +20,6 @@ class LoadedScenario:
     # failure is more likely to come from an input that does not fit.
     is_user_model: bool = False
     notes: list[str] = field(default_factory=list)
+    # A user's model has a batch size, and a function that gives its scenario at another.
+    batch: int | None = None
+    at_batch: Callable[[int], Scenario] | None = None

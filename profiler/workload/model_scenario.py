@@ -2,12 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
 
 from profiler.errors import InputError
-from profiler.torch_compat import autocast_traced_convolutions, jit_constants, retype_jit_constants
+from profiler.torch_compat import (
+    autocast_traced_convolutions,
+    jit_constants,
+    map_tensors,
+    retype_jit_constants,
+)
 from profiler.workload.building import is_channels_last, module_tensors, name_of_dtype, tensors_in
 from profiler.workload.copying import copy_inputs
 from profiler.workload.keywords import join_inputs
@@ -38,12 +44,25 @@ def model_scenario(model: UserModel, inputs: Sequence[Input]) -> LoadedScenario:
     own_dtype = _default_dtype(existing, inputs)
     own_layout = "channels_last" if any(map(is_channels_last, existing)) else "contiguous"
 
-    def build(params: Any, device: torch.device) -> Workload:
+    shapes = [it.shape for it in inputs] or [it.shape for it in examples]
+    own_batch = next((shape[0] for shape in shapes if shape), None)
+
+    def build(params: Any, device: torch.device, batch: int | None = None) -> Workload:
+        def is_batch(shape: Sequence[int]) -> bool:
+            return bool(batch and shape and shape[0] == own_batch)
+
         fn, dtype = model.copy_to(device), getattr(torch, params.dtype)
-        drawn = [random_input(each, dtype, device) for each in inputs]
+        resized = (
+            dataclasses.replace(it, shape=(batch or 0, *it.shape[1:])) if is_batch(it.shape) else it
+            for it in inputs
+        )
+        drawn = [random_input(each, dtype, device) for each in resized]
+        given = model.example_inputs
+        if batch:
+            given = map_tensors(lambda it: it[:batch] if is_batch(it.shape) else it, given)
         # Examples from a file move to the device. A caller's own inputs stay where they are.
         arguments = as_arguments(fn, inputs, drawn) or copy_inputs(
-            model.example_inputs, device if model.file else None
+            given, device if model.file else None
         )
         tensors = tensors_in(arguments)
         if params.layout != own_layout and not any(t.dim() in _CHANNELS_LAST for t in tensors):
@@ -81,7 +100,13 @@ def model_scenario(model: UserModel, inputs: Sequence[Input]) -> LoadedScenario:
     ]
     scenario = Scenario(params=dataclasses.make_dataclass("Params", fields), build=build)
     return LoadedScenario(
-        scenario, parameters(scenario), model.file, is_user_model=True, notes=model.notes
+        scenario,
+        parameters(scenario),
+        model.file,
+        is_user_model=True,
+        notes=model.notes,
+        batch=own_batch,
+        at_batch=lambda batch: dataclasses.replace(scenario, build=partial(build, batch=batch)),
     )
 
 

@@ -101,16 +101,41 @@ def test_the_tab_shows_a_runs_kernels_and_anyones_trace(board, page):
     page.goto(board)
     tab = page.frame_locator("iframe[src*=fuseprof]")
     report = tab.frame_locator("iframe")
-    tab.locator("select").select_option(label="sample")
+    tab.get_by_label("Run or trace").select_option(label="sample")
     report.locator("option", has_text="cudnn_fused").wait_for(state="attached")
     report.locator("body[aria-busy=false]").wait_for()
     names = report.locator("[data-panel='0'] .table").first.locator("small").all_text_contents()
     assert names == [row["name"] for row in RUN["cases"][0]["kernels"]]
 
-    tab.locator("select").select_option(label=ODD)
+    tab.get_by_label("Run or trace").select_option(label=ODD)
     report.get_by_role("cell", name=HOSTILE[0]).wait_for()
     report.locator("body[aria-busy=false]").wait_for()
     assert tab.locator("img").count() == report.locator("img").count() == 0
+
+
+def test_two_traces_are_compared_at_an_address_of_their_own(board, page):
+    from playwright.sync_api import expect
+
+    tab = page.frame_locator("iframe[src*=fuseprof]")
+    heading, trace = tab.frame_locator("iframe").locator("h1"), "theirs/worker0.json.gz"
+    page.goto(f"{board}&run=theirs%2Fworker0.json.gz")
+    expect(heading).to_contain_text("worker0", timeout=60_000)
+    tab.get_by_label("Compare with").select_option(trace)
+    expect(heading).to_contain_text("B ÷ A = 1.0000", timeout=60_000)
+    assert page.url.endswith("&against=theirs%2Fworker0.json.gz")
+    page.reload()
+    expect(tab.get_by_label("Compare with")).to_have_value(trace, timeout=60_000)
+    expect(heading).to_contain_text("B ÷ A = 1.0000", timeout=60_000)
+    page.go_back()
+    expect(heading).to_contain_text("worker0", timeout=60_000)
+
+
+def test_a_comparison_reads_only_what_is_listed(board):
+    status, text = get(board, REPORT, path="sample/run.json", against="leaky/run.json")
+    assert status == 200 and "B ÷ A = 1.0000" in text
+    assert get(board, REPORT, path="sample/run.json", against="link.json")[0] == 404
+    status, text = get(board, REPORT, path="sample/beside.json", against="leaky/run.json")
+    assert (status, "has no kernels" in text) == (422, True)
 
 
 def test_the_address_holds_the_run_through_reload_back_and_a_bookmark(board, page):
@@ -120,13 +145,13 @@ def test_the_address_holds_the_run_through_reload_back_and_a_bookmark(board, pag
     report = tab.frame_locator("iframe")
 
     def shows(path, title):
-        expect(tab.locator("select")).to_have_value(path, timeout=60_000)
+        expect(tab.get_by_label("Run or trace")).to_have_value(path, timeout=60_000)
         expect(report.locator("h1")).to_contain_text(title, timeout=60_000)
 
     page.goto(f"{board}&run=sample%2Frun.json")
     shows("sample/run.json", "conv_add_relu")
     report.get_by_role("link", name="Roofline").click()
-    tab.locator("select").select_option(label=ODD)
+    tab.get_by_label("Run or trace").select_option(label=ODD)
     shows(ODD, ODD)
     page.go_back()
     shows("sample/run.json", "conv_add_relu")
@@ -145,7 +170,7 @@ def test_the_address_holds_the_run_through_reload_back_and_a_bookmark(board, pag
 
 def test_the_bare_address_opens_our_tab(board, page):
     page.goto(board.partition("#")[0])
-    page.frame_locator("iframe[src*=fuseprof]").locator("select").wait_for()
+    page.frame_locator("iframe[src*=fuseprof]").get_by_label("Run or trace").wait_for()
 
 
 def test_refresh_shows_what_has_arrived_and_keeps_the_case(board, logs, page):

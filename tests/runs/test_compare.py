@@ -220,3 +220,89 @@ def test_a_table_may_come_through_a_pipe():
     with os.fdopen(reading):
         assert "Save it to a file" in refused("report", f"/dev/fd/{reading}", "-o", "a.html")
         assert len(cli_json("compare", f"/dev/fd/{reading}", recorded_run("grid"))["rows"]) == 90
+
+
+def repeating(times, *medians):
+    """A case that calls each of its layers this many times as often."""
+
+    def change(case):
+        in_processes(*medians, host_us=None)(case)
+        for row in (*case["kernels"], *case["convs"]):
+            row.update({key: row[key] * times for key in ("calls", "total_us")})
+        for row in case["convs"]:
+            row["flops"] *= times
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("times", "medians", "fails", "conclusive"),
+    [
+        (3, (4000, 7200, 15000), True, True),
+        (1, (4000, 7200, 15000), False, False),
+        (3, (2000, 2000, 2001), False, False),
+    ],
+)
+def test_more_work_makes_a_slowdown_conclusive_on_a_noisy_machine(
+    times, medians, fails, conclusive
+):
+    files = (
+        altered("a.json", repeating(1, 900, 2000, 4000)),
+        altered("b.json", repeating(times, *medians)),
+    )
+    row = cli_json("compare", *files, "--fail-above=10", status=int(fails))["rows"][1]
+    assert (row["fails"], row["conclusive"]) == (fails, conclusive)
+    assert (row["more_work"] or "").startswith("3× the") == fails
+    strict = cli("compare", *files, "--fail-above=10", "--strict", status=1)
+    assert ("for 1 it cannot tell" in strict.stderr) != conclusive
+
+
+def test_a_few_more_cheap_kernels_explain_no_slowdown():
+    def with_a_cheap_kernel(calls, *medians):
+        def change(case):
+            in_processes(*medians, host_us=None)(case)
+            cheap = {"name": "cheap", "calls": calls, "total_us": calls / 10}
+            case["kernels"].append(case["kernels"][0] | cheap)
+
+        return change
+
+    a = altered("a.json", with_a_cheap_kernel(1, 900, 2000, 4000))
+    b = altered("b.json", with_a_cheap_kernel(100, 1200, 2600, 5000))
+    assert not cli_json("compare", a, b, "--fail-above=10")["rows"][1]["conclusive"]
+
+
+def test_the_gate_on_memory():
+    def peak(size):
+        return lambda case: case.update(peak_memory_bytes=size)
+
+    a, b = altered("a.json", peak(100_000_000)), altered("b.json", peak(112_000_000))
+    assert "112 MB (+12.0%)" in cli("compare", a, b, "--fail-memory-above=15").stdout
+    assert (
+        "1 of 2 cases needs over 10%"
+        in cli("compare", a, b, "--fail-memory-above=10", status=1).stderr
+    )
+    cli("compare", b, a, "--fail-memory-above=0", "--strict")
+    unknown = altered("unknown.json", peak(None))
+    assert "memory is unknown" in cli("compare", a, unknown, "--fail-memory-above=10").stderr
+    cli("compare", a, unknown, "--fail-memory-above=10", "--strict", status=1)
+
+    steady, without = DATA / "memory/steady.pt.trace.json.gz", recorded("conv_transpose1d")
+    *_, whole = cli_json("compare", steady, steady, "--fail-memory-above=0", "--strict")["rows"]
+    assert whole["a_peak_bytes"] == whole["b_peak_bytes"] == 985_680_384
+    assert "profile_memory=True" in refused("compare", without, without, "--fail-memory-above=5")
+    assert "0 or more" in refused("compare", a, b, "--fail-memory-above=-1")
+
+
+def test_a_model_whose_file_was_renamed():
+    def named(model, **params):
+        cases = [
+            case | {"params": {"model": model, "input": "8x3"} | params} for case in RUN["cases"]
+        ]
+        return save(RUN | {"cases": cases}, f"{model}.json")
+
+    result = cli_json("compare", named("old.py"), named("new.py"))
+    assert len(result["rows"]) == len(RUN["cases"])
+    assert result["notes"] == ["The model is old.py in A, and new.py in B."]
+    assert "input is 8x3 against 9x3" in refused(
+        "compare", named("old.py"), named("new.py", input="9x3")
+    )

@@ -381,3 +381,64 @@ def test_bad_input_costs_no_file(args, message):
         file.write_text("mine")
     assert message in refused("report", *args)
     assert [file.read_text() for file in sorted(Path().iterdir())] == ["mine", "mine"]
+
+
+def test_the_memory_is_stacked_under_the_timeline_and_a_click_shows_its_owners(page):
+    visit(page, "report", DATA / "memory/steady.pt.trace.json.gz")
+    memory = page.locator("[data-kind=timeline] + [data-kind=memory] .chart")
+    *areas, peak = memory.evaluate("it => it.data.map(({ name, y }) => ({ name, y }))")
+    assert {"parameters", "gradients", "activations"} <= {area["name"] for area in areas}
+    highest = max(map(sum, zip(*(area["y"] for area in areas), strict=True)))
+    assert highest == pytest.approx(985.680384) == peak["y"][0]
+    timeline = zoom(page, 0.2, 0.6)
+    assert span(memory) == pytest.approx(span(timeline))
+    plots = [it.locator(".nsewdrag").bounding_box() for it in (timeline, memory)]
+    assert [plots[0][key] for key in ("x", "width")] == [plots[1][key] for key in ("x", "width")]
+
+    owners = page.get_by_role("columnheader", name="allocations")
+    assert not owners.is_visible()
+    memory.locator(".nsewdrag").click(force=True)
+    assert column(table(page, "allocations"), "size")[0] == "305 MB"
+
+
+def test_a_convolutions_row_leads_to_its_kernels_and_its_spans(page):
+    visit(page, "report", RESNET)
+    convs, chart = table(page, "input ∗ weight"), page.locator("[data-kind=timeline] .chart")
+    row, whole = convs.locator("tr", has_text="3×224×224").filter(has_text="forward"), span(chart)
+    row.click()
+    picked = page.get_by_role("region", name="The picked row")
+    until(chart, "it.layout.shapes?.length > 0")
+    [stem] = [
+        it
+        for it in explained(RESNET, "--by=conv")["rows"]
+        if it["input"][1] == 3 and it["pass"] == "forward"
+    ]
+    assert stem["main_kernel"][:100] in picked.locator("tbody").text_content()
+    kernels_us = sum(map(micros, column(picked, "total")))
+    assert kernels_us == pytest.approx(stem["total_us"], rel=0.005)
+    assert span(chart) < whole / 2
+    page.wait_for_function(
+        "it => it.getBoundingClientRect().top < 200", arg=picked.element_handle()
+    )
+
+    picked.get_by_role("button", name="Show everything").click()
+    until(chart, "!it.layout.shapes?.length")
+    assert span(chart) == whole and not picked.is_visible()
+
+
+def test_a_modules_row_leads_to_the_kernels_of_all_inside_it(page):
+    events = []
+    for number, path in enumerate(["a.x", f"a.{NAMES[0]}", "ab"], 1):
+        events += [
+            event("user_annotation", f"module: {path} (Net)", 100 * number, 50),
+            event("cpu_op", "aten::mul", 100 * number + 1, 20),
+            event("cuda_runtime", "cudaLaunchKernel", 100 * number + 2, 5, correlation=number),
+            event("kernel", NAMES[number - 1], 100 * number + 9, 30, 0, 7, correlation=number),
+        ]
+    visit(page, "report", save(events))
+    table(page, "module").locator("tr[data-module=a]").press("Enter")
+    picked = page.get_by_role("region", name="The picked row")
+    picked.wait_for()
+    first, second = column(picked, "kernel")
+    assert NAMES[0] in first and NAMES[1] in second
+    assert page.locator("img").count() == 0

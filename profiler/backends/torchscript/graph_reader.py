@@ -11,7 +11,7 @@ from profiler.backends.torchscript.graph_path import FUSERS, GraphPath, group_no
 from profiler.backends.torchscript.unfused_chains import CONVOLUTIONS, find_unfused_chains
 from profiler.explain.attribution.executed_graph import ExecutedGraph, Node
 from profiler.explain.attribution.owners import hierarchy_module
-from profiler.explain.fusion.groups import Fused
+from profiler.explain.fusion.fused import Fused
 from profiler.torch_compat import last_jit_graph
 from profiler.workload.building import autocast_context
 from profiler.workload.keywords import with_inputs

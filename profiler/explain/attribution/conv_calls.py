@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from profiler.explain.kernels.names import decode_kernel
 from profiler.explain.kernels.rules import Role
 from profiler.explain.ops.conv_arguments import read_convolution, signatures
 from profiler.explain.ops.convolution import Convolution, Shape
-from profiler.trace.events import DeviceEvent, Op, Trace
+from profiler.trace.events import Allocation, DeviceEvent, Op, Trace
 
 # These ops are given the input after any change of its layout.
 _LIBRARY_OPS = {
@@ -29,6 +30,20 @@ class ConvCall:
     inner_ops: set[str] = field(default_factory=set)
     events: list[DeviceEvent] = field(default_factory=list)
     lost_kernels: bool = False
+    allocations: list[Allocation] = field(default_factory=list)
+
+    @property
+    def workspace(self) -> list[Allocation]:
+        """What it allocated and released again: the library's scratch, and copies in its layout."""
+        return [it for it in self.allocations if it.release and it.release.start <= self.op.end]
+
+    @property
+    def workspace_bytes(self) -> int | None:
+        """The most workspace that it held at once, if the trace has its allocations."""
+        changes = [(it.start, it.size_bytes) for it in self.workspace]
+        changes += [(it.release.start, -it.size_bytes) for it in self.workspace if it.release]
+        held = accumulate((size for _, size in sorted(changes)), initial=0)
+        return max(held) if self.allocations else None
 
 
 def conv_calls(trace: Trace) -> dict[Op | None, ConvCall]:
@@ -51,6 +66,10 @@ def conv_calls(trace: Trace) -> dict[Op | None, ConvCall]:
     for launch in trace.launches:
         if launch.lost and (call := owners.get(launch.op)):
             call.lost_kernels = True
+    for each in trace.allocations:
+        is_made = each.size_bytes > 0 and each.address is not None and not each.failed
+        if is_made and (each.device != "cpu") == trace.uses_device and each.op in owners:
+            owners[each.op].allocations.append(each)
     _infer_unrecorded(calls)
     return owners
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from profiler.explain.fusion.groups import Fused
+from profiler.explain.fusion.fused import Fused
 from profiler.trace.events import Op, Trace, in_backward
 
 REASONS = {

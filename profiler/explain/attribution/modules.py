@@ -55,8 +55,11 @@ def module_rows(
     `classes` has those of modules that the trace may not name, by their paths.
     """
     trace = evidence.trace
-    owners, known = op_owners(trace, graph, evidence.repeats), {**classes, **module_classes(trace)}
-    parts: dict[Module, Trace] = defaultdict(lambda: replace(trace, events=[], ops=[], launches=[]))
+    # A backward op's module is that of its forward op, which a narrowed trace may lack.
+    owners = op_owners(trace.whole or trace, graph, evidence.repeats)
+    known = {**classes, **module_classes(trace)}
+    bare = replace(trace, whole=None, allocations=[], memory_facts=None)
+    parts: dict[Module, Trace] = defaultdict(lambda: replace(bare, events=[], ops=[], launches=[]))
     nobody = (UNATTRIBUTED, None)
     for op in trace.ops:
         parts[owners.get(op) or nobody].ops.append(op)

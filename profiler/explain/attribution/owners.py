@@ -12,6 +12,7 @@ from profiler.explain.attribution.executed_graph import (
     called_ops,
 )
 from profiler.trace.events import BACKWARD, SCOPE, STACK_SCOPE, Op, Thread, Trace
+from profiler.trace.ranks import pid_of
 
 ROOT = "(top level)"
 
@@ -52,7 +53,7 @@ def op_owners(
     for op in trace.ops:
         outer = nodes.get(op.parent)
         # A checkpoint runs its forward pass again, and its own backward pass, inside a node.
-        maker = op.thread if outer else op.thread.partition("/")[0], op.sequence
+        maker = op.thread if outer else pid_of(op.thread), op.sequence
         if op.name.startswith(BACKWARD):
             nodes[op], found = op, {*makers[maker].values()}
             owners[op] = None

@@ -1,13 +1,12 @@
 """Findings: plain functions from the evidence to a cause, its cost and what to try."""
 
-from math import inf
-
 from msgspec.structs import replace
 
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings import blocks, completeness, helpers, host, maths
 from profiler.explain.findings.finding import Finding, true_cost_us
 from profiler.explain.findings.loops import find_loop_causes
+from profiler.explain.findings.memory import find_memory_causes
 
 __all__ = ["Finding", "costliest_first", "find_causes"]
 
@@ -40,18 +39,9 @@ def find_causes(evidence: Evidence) -> list[Finding]:
         found.append(bound)
     if evidence.program:
         found = [replace(finding, per_step=True) for finding in found]
-    return costliest_first(found, steps)
+    return costliest_first([*find_memory_causes(evidence), *found], steps)
 
 
 def costliest_first(found: list[Finding], steps: float = 1) -> list[Finding]:
-    """Sorts findings. Those with no cost lead, as they qualify the rest.
-
-    A cost that is not for one step covers this many `steps`.
-    """
-
-    def cost_us(finding: Finding) -> float:
-        if finding.cost_us is None:
-            return inf
-        return finding.cost_us if finding.per_step else finding.cost_us / steps
-
-    return sorted(found, key=lambda finding: -cost_us(finding))
+    """Sorts findings. A cost that is not for one step covers this many `steps`."""
+    return sorted(found, key=lambda it: -it.rank_us / (1 if it.per_step else steps or 1))

@@ -1,14 +1,17 @@
 """The record of a finding, and what the checks share."""
 
+from math import inf
+
 import msgspec
 
 from profiler.explain.evidence import Evidence
 
 _WORTH_TELLING = 0.05
+_NOT_URGENT = ("workspace_peak", "reserved_memory")
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """A cause of lost time, with its evidence, its cost and what to try."""
+    """A cause of lost time or memory, with its evidence, its cost and what to try."""
 
     code: str
     message: str
@@ -16,6 +19,14 @@ class Finding(msgspec.Struct, frozen=True):
     advice: str
     per_step: bool = False  # The cost is that of one step, and not of a whole trace or call.
     where: str | None = None  # This is the place in the user's code.
+    size_bytes: int | None = None  # A finding about memory has this in place of a time.
+
+    @property
+    def rank_us(self) -> float:
+        """What findings are ranked by. Those with no time lead, unless they only save memory."""
+        if self.cost_us is not None:
+            return self.cost_us
+        return 0 if self.code in _NOT_URGENT else inf
 
 
 def matters(evidence: Evidence, cost_us: float, least: float = _WORTH_TELLING) -> bool:

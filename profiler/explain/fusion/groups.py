@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import msgspec
-
 from profiler.explain.attribution.conv_calls import ConvCall
 from profiler.explain.evidence import Evidence
+from profiler.explain.fusion.fused import Fused
 from profiler.explain.kernels.names import decode_kernel
 from profiler.explain.kernels.rules import CONV_ROLES, Role
 from profiler.trace.events import DeviceEvent, Op
@@ -23,16 +22,6 @@ _LONG_OP_NAMES = re.compile(
 
 
 _NO_WORK = re.compile(r"view|permute|as_strided|transpose|t|(un)?squeeze|expand|reshape")
-
-
-class Fused(msgspec.Struct, frozen=True):
-    """Ops that ran as one, and the library or compiler that fused them."""
-
-    ops: str  # An example is "add+relu".
-    by: str
-
-    def __str__(self) -> str:
-        return f"{self.ops} ({self.by})"
 
 
 def fused_groups(evidence: Evidence) -> list[Fused] | None:

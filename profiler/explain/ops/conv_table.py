@@ -36,6 +36,7 @@ class ConvRow(Convolution, frozen=True, kw_only=True):
     bound: str | None = None  # The limit that sets the roofline is "memory" or "compute".
     command: str | None = None  # This `layer` command reproduces the row.
     cached: bool = False  # It passes the roofline because the cache served part of its bytes.
+    workspace_bytes: int | None = None  # This is the most that any one call needed.
 
 
 def conv_rows(
@@ -103,6 +104,7 @@ def _row(
     def micros(nanoseconds: int) -> float | None:
         return nanoseconds / 1e3 / repeats if on_device else None
 
+    workspaces = [call.workspace_bytes or 0 for call in calls if call.allocations]
     return ConvRow(
         **asdict(conv),
         calls=per_call(len(calls), repeats),
@@ -123,6 +125,7 @@ def _row(
         bound=floor.bound if floor else None,
         cached=bool(floor and floor.cached),
         command=layer_command(conv, flags, on_device),
+        workspace_bytes=max(workspaces, default=None),
     )
 
 

@@ -42,6 +42,11 @@ class Convolution(msgspec.Struct, frozen=True, kw_only=True):
         weight = "×".join(map(str, self.weight)) if self.weight else "packed weight"
         return f"{'×'.join(map(str, self.input))} ∗ {weight}"
 
+    @property
+    def key(self) -> str:
+        """Text that a row of the conv table shares with its calls."""
+        return repr([getattr(self, name) for name in Convolution.__struct_fields__])
+
     def completed(self) -> "Convolution":
         """Returns a copy with the groups and the output shape filled in, where possible."""
         if not (self.input and self.weight):

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 from profiler.explain.steps.intervals import Intervals, Timed, covered_by, layered, union
 from profiler.explain.steps.pacing import paced_steps
 from profiler.trace.events import DeviceEvent, Launch, Op, Trace
+from profiler.trace.ranks import pid_of
 from profiler.trace.spans import SpanKind, span_kind
 
 FORWARD, BACKWARD, OPTIMISER, OTHER = "forward", "backward", "optimiser", "other"
@@ -42,8 +43,8 @@ class Loop:
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        hosts = {_pid(step.thread) for step in trace.steps} or {
-            _pid(thread) for thread in {launch.thread for launch in trace.launches}
+        hosts = {pid_of(step.thread) for step in trace.steps} or {
+            pid_of(thread) for thread in {launch.thread for launch in trace.launches}
         }
         self._pid = min(hosts) if len(hosts) > 1 else None
         self.ops, self.launches = self._own(trace.ops), self._own(trace.launches)
@@ -54,19 +55,19 @@ class Loop:
         self.events = trace.events
         if self._pid:
             self.events = [
-                e for e in trace.events if e.launch and _pid(e.launch.thread) == self._pid
+                e for e in trace.events if e.launch and pid_of(e.launch.thread) == self._pid
             ]
         if len(devices := Counter(map(attrgetter("device"), self.events))) > 1:
             [(busiest, _)] = devices.most_common(1)
             self.events = [event for event in self.events if event.device == busiest]
 
     def _own(self, events: list[_T]) -> list[_T]:
-        return [it for it in events if _pid(it.thread) == self._pid] if self._pid else events
+        return [it for it in events if pid_of(it.thread) == self._pid] if self._pid else events
 
     @cached_property
     def windows(self) -> list[Window]:
         """On the host: the profiler's steps, or those between updates, or else the whole trace."""
-        steps = [it for it in self.trace.steps if not self._pid or _pid(it.thread) == self._pid]
+        steps = [it for it in self.trace.steps if not self._pid or pid_of(it.thread) == self._pid]
         if steps:
             windows = [Window(step.number, step.start, step.end) for step in steps]
             return windows[:-1] if self._is_left_over(windows) else windows
@@ -294,7 +295,3 @@ def starting_in(events: Sequence[_T], stretch: Timed) -> Sequence[_T]:
 def on_device(events: Sequence[DeviceEvent]) -> Intervals:
     """Returns when any of these device events was running."""
     return union((event.start, event.start + event.duration) for event in events)
-
-
-def _pid(thread: str) -> str:
-    return thread.rpartition("/")[0]

@@ -13,15 +13,15 @@ from msgspec.structs import replace
 from profiler.errors import InputError
 from profiler.explain.attribution.modules import any_attributed, module_rows
 from profiler.explain.evidence import Evidence
-from profiler.explain.findings import costliest_first, find_causes
+from profiler.explain.findings import Finding, costliest_first, find_causes
 from profiler.explain.findings.loops.costly_step import costly_step
 from profiler.explain.fusion.groups import fused_groups
 from profiler.explain.steps.loop import COMMUNICATION
-from profiler.explain.tables import cpu_op_rows
+from profiler.explain.tables import cpu_op_rows, range_rows
 from profiler.jobs.loops.raw import RawRecording, Steps, Timing, load_raws
 from profiler.jobs.loops.trace_text import marked_trace
 from profiler.runs.folder import save_file, save_run, trace_name
-from profiler.runs.records import COSTLY_STEP, STEP, Case, Run
+from profiler.runs.records import COSTLY_STEP, ONE_TOKEN, STEP, Case, Run
 from profiler.trace.events import Launch, Op, Trace
 from profiler.trace.reader import parse_trace
 from profiler.trace.spans import SpanKind, span_kind
@@ -80,9 +80,18 @@ def assemble_run(
         step_us=raw.usual.live.step_us,
         breakdown=slowest.breakdown,
         findings=slowest.findings,
+        memory=slowest.memory,
         slowest_rank=raw.rank,
     )
     return Assembled(run, [text for _, text in usual + costly], raws[0].key)
+
+
+def add_finding(run: Run, finding: Finding) -> Run:
+    """Puts a finding about how the loop ended first, in the place of any with its code."""
+    usual: list[Run | Case] = [run, *(it for it in run.cases if it.variant != COSTLY_STEP)]
+    for each in usual:
+        each.findings = [finding, *(it for it in each.findings if it.code != finding.code)]
+    return run
 
 
 def _reported(raws: list[RawRecording]) -> list[RawRecording]:
@@ -151,11 +160,17 @@ def _explain(case: Case, raw: RawRecording, recorded: Steps, text: bytes) -> Non
     trace = select_steps(trace, [range(it.number, it.number + 1) for it in recorded.recorded])
     if raw.per_call:
         trace = _without_other_threads(trace, case)
-    flags = {"benchmark": env.cudnn_benchmark, "deterministic": env.deterministic, "tf32": env.tf32}
-    evidence = Evidence(trace, repeats=steps, flags=flags, is_loop=True)
+    evidence = Evidence(trace, repeats=steps, flags=env.flags, is_loop=True)
     case.kernels = evidence.kernels if trace.uses_device else cpu_op_rows(trace, steps)
     case.convs, case.matmuls, case.roofline = evidence.convs, evidence.matmuls, evidence.roofline
-    case.findings = [replace(finding, per_step=True) for finding in find_causes(evidence)]
+    case.findings = [
+        replace(it, per_step=it.per_step or it.size_bytes is None)
+        for it in find_causes(evidence)
+        # The cache of keys and values is meant to grow with each token.
+        if not (it.code == "memory_growth" and ONE_TOKEN in raw.step_is)
+    ]
+    case.memory = evidence.usage.memory() if evidence.usage else None
+    case.ranges = range_rows(trace, steps)
     case.breakdown, case.fused = evidence.breakdown, fused_groups(evidence) or None
     case.modules = rows if any_attributed(rows := module_rows(evidence)) else []
     if trace.events and not evidence.lost_launches:

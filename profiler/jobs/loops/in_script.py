@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
+import msgspec
 import torch
 
 from profiler.errors import summarise
@@ -26,6 +27,7 @@ from profiler.jobs.loops.recorder import Recorder, new_raw
 from profiler.jobs.loops.step_clock import StepClock, device_in_use, is_capturing
 from profiler.jobs.loops.step_sources import ScriptStepSources, Source
 from profiler.jobs.loops.tracing import Tracer
+from profiler.jobs.memory.failure import explain_out_of_memory
 from profiler.runs.tuning import ScriptTuning, TunedModule
 from profiler.torch_compat import checkpoint_writer, in_backward_pass
 
@@ -265,6 +267,10 @@ class ScriptWatcher:
     def _at_exit(self) -> None:
         # A daemon thread may be in the middle of a recording, a step or a halt.
         self._tracer.make_way()
+        # Python keeps the error that ended the script, and with it the tensors of that moment.
+        with suppress(Exception):
+            if finding := explain_out_of_memory(getattr(sys, "last_value", None)):
+                self._marker(markers.OUT_OF_MEMORY).write_bytes(msgspec.json.encode(finding))
         if self._lock.acquire(timeout=1):
             self._lock.release()
             with self._guarded():

@@ -1,24 +1,14 @@
 """Samples where the user's code is. Unlike `with_stack`, that gives the line, and costs little."""
 
-import os
 import sys
-import sysconfig
 import threading
 import time
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from types import FrameType
 
-import torch
-
-IN_USERS_CODE, IN_A_PACKAGE, IN_FRAMEWORK = range(3)
+from profiler.jobs.users_code import IN_A_PACKAGE, IN_USERS_CODE, distance_from_user, place
 
 _INTERVAL_S = 0.001
-_FRAMEWORK = tuple(
-    f"{it}{os.sep}" for it in (Path(torch.__file__).parent, Path(__file__).parents[2])
-)
-_INSTALLED = tuple(sysconfig.get_path(it) + os.sep for it in ("stdlib", "purelib", "platlib"))
 
 
 class LineSampler(threading.Thread):
@@ -45,15 +35,4 @@ def _users_line(frame: FrameType | None) -> str | None:
         frame = frame.f_back
     if not (best := found.get(IN_USERS_CODE) or found.get(IN_A_PACKAGE)):
         return None
-    name = Path(best.f_code.co_filename).name.encode(errors="replace").decode()
-    return f"{name}({best.f_lineno}): {best.f_code.co_name}"
-
-
-@cache
-def distance_from_user(file: str) -> int:
-    """Says whose code a file holds. The framework is Python, torch and fuseprof."""
-    if file.startswith(_FRAMEWORK) or file.startswith("<frozen") or "torchinductor" in file:
-        return IN_FRAMEWORK
-    if "site-packages" in file or "dist-packages" in file:
-        return IN_A_PACKAGE
-    return IN_FRAMEWORK if file.startswith(_INSTALLED) else IN_USERS_CODE
+    return place(best.f_code.co_filename, best.f_lineno, best.f_code.co_name)

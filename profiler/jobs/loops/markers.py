@@ -21,6 +21,7 @@ DONE = ".done"
 FAULT = ".fault"
 TRAINS = ".trains"
 HALTED = ".halted"
+OUT_OF_MEMORY = ".memory"  # This holds the finding about the error that ended it.
 TUNED = ".tuned"  # It has done its part in --tune.
 
 

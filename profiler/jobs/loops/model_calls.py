@@ -1,14 +1,13 @@
 """Sees the calls of modules without hooks, which would make compiled code compile again."""
 
-import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from types import FrameType
 from typing import Any
 
 import torch
 
+from profiler.jobs.users_code import callers
 from profiler.torch_compat import is_module_call, map_tensors
 
 Listener = Callable[[torch.nn.Module, object], None]  # It gets the module and its inputs.
@@ -113,11 +112,3 @@ def makes_a_token(inputs: object) -> bool:
     map_tensors(tensors.append, inputs)
     has_ids = any(it.dtype in (torch.int32, torch.int64) and it.dim() == 2 for it in tensors)
     return has_ids and any(frame.f_code.co_name == "generate" for frame in callers())
-
-
-def callers() -> Iterator[FrameType]:
-    """Yields the frames of this thread's stack, the innermost first."""
-    frame = sys._getframe().f_back
-    while frame:
-        yield frame
-        frame = frame.f_back

@@ -24,8 +24,9 @@ class ModuleMarks(ExitStack):
     A program that has compiled anything gets no marks, since they could make it compile again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_inputs: Callable[[object], None]) -> None:
         super().__init__()
+        self._on_inputs = on_inputs  # This gets the arguments of each outermost module.
         self._names, self._thread_id = ModuleNames(), threading.get_ident()
         self._open: list[Any] = []
         self._depth, self.is_recording = 0, False
@@ -42,6 +43,8 @@ class ModuleMarks(ExitStack):
         # Naming takes time, so it is done in the profiler's warm-up too.
         name = self._names.get(module) if self._depth else self._names.of_called(module)
         mark = None
+        if self.is_recording and not self._depth:
+            self._on_inputs((args, keywords))
         if name and self.is_recording:
             path = name.path.removeprefix("self.")
             self._open.append(mark := fast_record_function(scope_name(path, type(module).__name__)))

@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 from torch.nn import Module
 
-from profiler.jobs.loops.line_sampler import IN_FRAMEWORK, IN_USERS_CODE, distance_from_user
-from profiler.jobs.loops.model_calls import callers
+from profiler.jobs.users_code import IN_FRAMEWORK, IN_USERS_CODE, callers, distance_from_user
 
 
 class Name(NamedTuple):

@@ -10,7 +10,7 @@ from profiler.jobs.loops import markers
 from profiler.runs.folder import write_whole
 from profiler.runs.records import Environment
 from profiler.runs.tuning import ScriptTuning
-from profiler.trace.events import LiveFacts
+from profiler.trace.events import LiveFacts, MemoryFacts
 
 _MIN_FOR_QUARTILES = 5
 
@@ -45,8 +45,16 @@ class Steps(msgspec.Struct):
 
     timing: Timing | None = None  # This is with no profiler.
     live: LiveFacts = LiveFacts()
-    traces: list[str] = []  # These name files in the scratch folder. See `lines_file` too.
+    traces: list[str] = []  # These name files in the scratch folder. See `beside_file` too.
     recorded: list[RecordedStep] = []
+
+
+class Beside(msgspec.Struct):
+    """What is noted beside one trace."""
+
+    thread_id: int
+    lines: list[tuple[int, str]]  # Each is a time, and a place in the user's code.
+    memory: MemoryFacts | None
 
 
 class RawRecording(msgspec.Struct, kw_only=True):
@@ -72,9 +80,9 @@ class RawRecording(msgspec.Struct, kw_only=True):
     warnings: list[str] = []
 
 
-def lines_file(trace: Path) -> Path:
-    """Returns the file beside a trace with its thread, and the samples of the user's code."""
-    return trace.with_suffix(".lines")
+def beside_file(trace: Path) -> Path:
+    """Returns the file that holds a trace's `Beside`."""
+    return trace.with_suffix(".beside")
 
 
 def save_raw(scratch: Path, raw: RawRecording) -> None:

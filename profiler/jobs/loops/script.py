@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from profiler.explain.findings import Finding
 from profiler.jobs.loops import markers
 from profiler.jobs.loops.processes import is_alive
 from profiler.jobs.loops.raw import RawRecording, load_raws, load_tuning
@@ -156,6 +157,14 @@ class Script(ExitStack):
         return sorted(
             {file.read_text(errors="replace") or "no room for its files" for file in files}
         )
+
+    def out_of_memory(self) -> Finding | None:
+        """Waits for the script to end. If memory ran out, it returns the explanation."""
+        self._child.wait()
+        for file in self._scratch.glob(f"*{markers.OUT_OF_MEMORY}") if self.status else ():
+            with suppress(OSError, msgspec.DecodeError):
+                return msgspec.json.decode(file.read_bytes(), type=Finding)
+        return None
 
     def stop(self) -> str | None:
         """Kills the script when that is safe. Otherwise it says why not, and the script runs on."""

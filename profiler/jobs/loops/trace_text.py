@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from profiler.jobs.loops.raw import Steps, lines_file
+from profiler.jobs.loops.raw import Beside, Steps, beside_file
 from profiler.trace.categories import for_tensorboard
-from profiler.trace.spans import LINE_CATEGORY, LIVE_KEY
+from profiler.trace.spans import LINE_CATEGORY, LIVE_KEY, MEMORY_KEY
 
 _BASE_TIME = re.compile(rb'"baseTimeNanoseconds":\s*(\d+)')
 _EVENTS = re.compile(rb'"traceEvents":\s*\[')
@@ -24,29 +24,32 @@ def marked_trace(scratch: Path, steps: Steps, pid: int) -> bytes:
         return first
     base = _BASE_TIME.search(first)
     base_ns = int(base[1]) if base else 0
+    files = (beside_file(scratch / name) for name in steps.traces)
+    notes = [msgspec.json.decode(file.read_bytes(), type=Beside) for file in files]
     added = [
         msgspec.json.encode(
             {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": thread}
             | {"ts": (start - base_ns) / 1e3, "dur": (end - start) / 1e3, "args": {}}
         )
-        for category, name, thread, start, end in _marks(scratch, steps)
+        for category, name, thread, start, end in _marks(steps, notes)
     ]
     added += filter(None, map(_events_of, further))
-    live = b'"%b": %b,\n' % (LIVE_KEY.encode(), msgspec.json.encode(steps.live))
+    if memory := notes[0].memory:
+        inputs = [(time - base_ns, address) for time, address in memory.inputs]
+        memory = msgspec.structs.replace(memory, inputs=inputs)
+    live = msgspec.json.encode({LIVE_KEY: steps.live, MEMORY_KEY: memory})[1:-1] + b",\n"
     # The trace's own path would name the scratch folder.
     head, rest = first[: found.start()], _TRACE_NAME.sub(rb"\1", first[found.end() :])
     return for_tensorboard(b"".join([head, live, found[0], b"\n", b",\n".join(added), b",", rest]))
 
 
-def _marks(scratch: Path, steps: Steps) -> Iterator[tuple[str, str, int, int, int]]:
+def _marks(steps: Steps, notes: list[Beside]) -> Iterator[tuple[str, str, int, int, int]]:
     for step in steps.recorded:
         name = f"ProfilerStep#{step.number}"
         yield "user_annotation", name, step.thread_id, step.start_ns, step.end_ns
-    for name in steps.traces:
-        text = lines_file(scratch / name).read_bytes()
-        thread, lines = msgspec.json.decode(text, type=tuple[int, list[tuple[int, str]]])
-        for time, line in lines:
-            yield LINE_CATEGORY, line, thread, time, time
+    for each in notes:
+        for time, line in each.lines:
+            yield LINE_CATEGORY, line, each.thread_id, time, time
 
 
 def _events_of(text: bytes) -> bytes:

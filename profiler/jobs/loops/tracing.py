@@ -25,7 +25,10 @@ from profiler.jobs.loops.line_sampler import LineSampler
 from profiler.jobs.loops.listeners import listeners
 from profiler.jobs.loops.module_marks import ModuleMarks
 from profiler.jobs.loops.patching import wrapped
-from profiler.jobs.loops.raw import RecordedStep, Steps, lines_file
+from profiler.jobs.loops.raw import Beside, RecordedStep, Steps, beside_file
+from profiler.jobs.loops.step_clock import device_in_use
+from profiler.jobs.memory.watch import MemoryWatch
+from profiler.measure.collectors.nvtx import nvtx_ranges
 from profiler.measure.collectors.trace import (
     export_whole,
     new_profiler,
@@ -42,6 +45,8 @@ from profiler.torch_compat import (
     stop_recording_ops,
     without_lazy_inductor_import,
 )
+from profiler.torch_compat.memory import quiet_allocator
+from profiler.trace.events import MemoryFacts
 
 _HANDOVER_S = 2  # The program's profiler waits this long for ours to stop on another thread.
 
@@ -113,12 +118,14 @@ class Tracer(ExitStack):
             self._recording.marks.close()
             stop_recording_ops()
 
-    def prepared_profiler(self, device: torch.device) -> torch.profiler.profile:
+    def prepared_profiler(
+        self, device: torch.device, memory: bool = False
+    ) -> torch.profiler.profile:
         """Returns a profiler that is warming up, and that does not count as the program's."""
         self._thread.is_preparing = True
         try:
             with warnings.catch_warnings(action="ignore"), without_lazy_inductor_import():
-                profiler = new_profiler(device)
+                profiler = new_profiler(device, profile_memory=memory)
                 profiler.prepare_trace()
         finally:
             self._thread.is_preparing = False
@@ -169,8 +176,11 @@ class Recording:
         self._environment = ExitStack()
         self._environment.enter_context(quiet_profiler())
         end_open_ranges()
-        self._profiler = tracer.prepared_profiler(device)
-        self.marks = ModuleMarks()
+        # What happens to memory between two recordings is unknown, so only the first has it.
+        self._has_memory = not into.traces
+        self._memory: MemoryWatch | None = None
+        self._profiler = tracer.prepared_profiler(device, self._has_memory)
+        self.marks = ModuleMarks(self._note_inputs)
         self.end_warm_up_step()
         self._sampler.start()
 
@@ -181,10 +191,26 @@ class Recording:
 
     def start(self) -> None:
         """Begins the first recorded step. Earlier work is waited for, since it has no ops."""
+        if self._has_memory:
+            with suppress(Exception):  # The program's objects can be anything, and may change.
+                self._memory = MemoryWatch(self._device)
+        self._environment.enter_context(quiet_allocator())
+        self.marks.enter_context(nvtx_ranges())
         synchronise(self._device)
         start_recording(self._profiler)
         self.marks.is_recording = True
         self._step_start_ns = self._last_step_ns = time.time_ns()
+
+    def _note_inputs(self, inputs: object) -> None:
+        if self._memory:
+            with suppress(Exception):
+                self._memory.note_inputs(inputs)
+
+    def _memory_facts(self) -> MemoryFacts | None:
+        """Without them, memory is read as that of anyone's trace."""
+        with suppress(Exception):
+            return self._memory.facts(device_in_use(), len(self.steps)) if self._memory else None
+        return None
 
     def end_warm_up_step(self) -> None:
         """Notes that the loop is still going."""
@@ -250,10 +276,10 @@ class Recording:
         try:
             with warnings.catch_warnings(action="ignore"):
                 export_whole(self._profiler, self._file)
-            lines = msgspec.json.encode([self._thread_id, self._sampler.lines])
-            lines_file(self._file).write_bytes(lines)
+            beside = Beside(self._thread_id, self._sampler.lines, self._memory_facts())
+            beside_file(self._file).write_bytes(msgspec.json.encode(beside))
         except OSError as error:
-            for file in (self._file, lines_file(self._file)):
+            for file in (self._file, beside_file(self._file)):
                 file.unlink(missing_ok=True)
             self.failure = (
                 f"There was no room for the trace among the temporary files ({error.strerror}), "

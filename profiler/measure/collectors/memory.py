@@ -6,8 +6,11 @@ from itertools import accumulate
 
 import torch
 
+from profiler.explain.memory.records import BUFFERS, INPUTS, PARAMETERS
 from profiler.torch_compat import cpu_allocations
-from profiler.workload.building import resident_tensors
+from profiler.torch_compat.memory import quiet_allocator
+from profiler.trace.events import Held, MemoryFacts
+from profiler.workload.building import module_tensors, tensors_in
 from profiler.workload.passes import Call
 from profiler.workload.scenario import Workload
 
@@ -38,13 +41,24 @@ class PeakMemory:
         """
         if self._workload.pass_ == "backward":
             return None  # Its autograd graph is kept between calls, and not freed as in training.
-        tensors = [t for t in resident_tensors(self._workload) if t.device == self._device]
-        storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
         if self._device.type == "cuda":
             allocated = self._gpu_peak() - self._allocated_at_start
         else:
-            allocated = max(accumulate(cpu_allocations(call), initial=0))
-        return sum(storages.values()) + allocated
+            with quiet_allocator():
+                allocated = max(accumulate(cpu_allocations(call), initial=0))
+        return sum(it.size_bytes for it in self.facts().held) + allocated
+
+    def facts(self) -> MemoryFacts:
+        """Returns the tensors that the workload holds between calls."""
+        fn, held = self._workload.fn, {}
+        buffers = {*map(id, fn.buffers())} if isinstance(fn, torch.nn.Module) else set()
+        parts = [(it, INPUTS) for it in tensors_in(self._workload.inputs)]
+        parts += [(it, BUFFERS if id(it) in buffers else PARAMETERS) for it in module_tensors(fn)]
+        for tensor, part in parts:
+            if tensor.device == self._device and tensor.layout == torch.strided:
+                storage = tensor.untyped_storage()
+                held[storage.data_ptr()] = Held(storage.data_ptr(), storage.nbytes(), part)
+        return MemoryFacts(str(self._device), [*held.values()])
 
     def _gpu_peak(self) -> int:
         peak, pools = torch.cuda.max_memory_allocated(self._device), _graph_pools(self._device)

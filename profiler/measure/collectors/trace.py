@@ -11,18 +11,22 @@ from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch.profiler import ProfilerActivity, profile, schedule
 
+from profiler.measure.collectors.nvtx import nvtx_ranges
 from profiler.measure.environment import synchronise
 from profiler.torch_compat import (
     all_threads_config,
     can_tear_down_cupti,
     without_lazy_inductor_import,
 )
+from profiler.torch_compat.memory import quiet_allocator
 from profiler.trace.categories import for_tensorboard
-from profiler.trace.events import Trace
+from profiler.trace.events import MemoryFacts, Trace
 from profiler.trace.reader import read_trace
+from profiler.trace.spans import MEMORY_KEY
 from profiler.workload.passes import Call
 
 TRACED_STEPS = 3
@@ -41,13 +45,14 @@ def collect_trace(
     steps: int,
     warmup: Call,
     with_modules: bool = False,
+    memory: MemoryFacts | None = None,
 ) -> Trace:
     """Records a trace, and records it again while kernels seem to be missing from it.
 
     The last attempt is returned even if it is incomplete.
     """
     for _ in range(_MAX_ATTEMPTS):
-        record_trace(call, device, file, steps, warmup, with_modules)
+        record_trace(call, device, file, steps, warmup, with_modules, memory)
         trace = read_trace(file)
         trace.uses_device = device.type == "cuda"
         if not trace.uses_device or _seems_complete(trace, steps):
@@ -70,8 +75,12 @@ def record_trace(
     steps: int,
     warmup: Call,
     with_modules: bool = False,
+    memory: MemoryFacts | None = None,
 ) -> profile:
-    """Writes a gzipped trace of `steps` calls. `warmup` runs first, in a step that is not kept."""
+    """Writes a gzipped trace of `steps` calls. `warmup` runs first, in a step that is not kept.
+
+    With `memory`, the trace has those facts and the allocations.
+    """
     # From torch 2.15, passing `with_modules` warns even when it is False.
     options: dict[str, Any] = {"with_modules": True} if with_modules else {}
     if device.type == "cuda" and _has_other_threads():
@@ -79,12 +88,15 @@ def record_trace(
     profiler = new_profiler(
         device,
         schedule=schedule(wait=0, warmup=1, active=steps, repeat=1),
-        on_trace_ready=lambda finished: _export(finished, file),
+        on_trace_ready=lambda finished: _export(finished, file, memory),
+        profile_memory=memory is not None,
         **options,
     )
     with ExitStack() as stack:
+        stack.enter_context(quiet_allocator())
         with without_lazy_inductor_import():
             stack.enter_context(profiler)
+        stack.enter_context(nvtx_ranges())
         tear_down_at_stop(device)
         for step in [warmup, *[call] * steps]:
             step()
@@ -141,11 +153,15 @@ def export_whole(profiler: profile, file: Path) -> None:
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def _export(profiler: profile, file: Path) -> None:
+def _export(profiler: profile, file: Path, memory: MemoryFacts | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         with chdir(scratch):  # A trace records its own path, which should not name this machine's.
             export_whole(profiler, Path(file.stem))
         with Path(scratch, file.stem).open("rb") as plain, gzip.open(file, "wb", 6) as packed:
+            if memory:  # The facts become the first key, after the document's opening brace.
+                while (character := plain.read(1)).isspace():
+                    pass
+                packed.write(character + msgspec.json.encode({MEMORY_KEY: memory})[1:-1] + b",")
             while lines := plain.readlines(1 << 20):
                 packed.write(for_tensorboard(b"".join(lines)))
 

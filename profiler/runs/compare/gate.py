@@ -2,7 +2,8 @@
 
 from profiler.runs.compare.causes import cause_of, kernel_deltas
 from profiler.runs.compare.noise import neighbour_factor, noise_between, repeated
-from profiler.runs.compare.records import Pair
+from profiler.runs.compare.records import Gate, Pair
+from profiler.runs.compare.work import more_work
 from profiler.runs.records import Case
 from profiler.runs.relations import unequal
 
@@ -13,16 +14,20 @@ _DEFAULT_LIMIT = 0.05  # With no gate, "same" should rule out a slowdown of this
 _SHARE_TO_RULE_OUT = 1 / 3
 
 
-def judge(a: Case, b: Case, limit: float | None) -> Pair:
-    """Compares B with A. `limit` is the slowdown that fails the gate, as a share of A."""
+def judge(a: Case, b: Case, gate: Gate) -> Pair:
+    """Compares B with A."""
     assert a.median_us and b.median_us
+    limit = None if gate.fail_above is None else gate.fail_above / 100
     ratio, noise = b.median_us / a.median_us, noise_between(a, b)
     least = _MIN_CHANGE_WITHOUT_SPREAD if a.iqr_us is b.iqr_us is None else _MIN_CHANGE
     band = max(noise or 0, least if limit is None else min(least, limit))
-    moved = max(ratio, 1 / ratio) - 1 > band
-    doubt = _doubt(a, b, ratio, band, _DEFAULT_LIMIT if limit is None else limit, noise or 0)
-    kernels = kernel_deltas(a, b, band)
-    return Pair(
+    matters, work = _DEFAULT_LIMIT if limit is None else limit, more_work(a, b)
+    is_explained = min(ratio, work.factor) - 1 > max(matters, _MIN_CHANGE)
+    moved = is_explained or max(ratio, 1 / ratio) - 1 > band
+    doubt = None if is_explained else _doubt(a, b, ratio, band, matters, noise or 0)
+    is_too_slow = limit is not None and (is_explained or ratio - 1 > max(limit, noise or 0))
+    kernels = kernel_deltas(a, b, min(band, matters) if is_explained else band)
+    pair = Pair(
         params=a.params,
         variant=a.variant,
         a_us=a.median_us,
@@ -30,7 +35,7 @@ def judge(a: Case, b: Case, limit: float | None) -> Pair:
         ratio=ratio,
         noise=noise,
         verdict="same" if not moved else "slower" if ratio > 1 else "faster",
-        fails=limit is not None and ratio - 1 > max(limit, noise or 0) and not doubt,
+        fails=gate.strict if doubt else is_too_slow,
         cause=cause_of(a, b, kernels) if moved and not doubt else None,
         kernels=kernels,
         unequal_work=unequal(a.flops, b.flops),
@@ -38,7 +43,13 @@ def judge(a: Case, b: Case, limit: float | None) -> Pair:
         doubt=doubt,
         a_warnings=a.warnings,
         b_warnings=b.warnings,
+        more_work=work.text if is_explained else None,
+        a_peak_bytes=a.peak_bytes,
+        b_peak_bytes=b.peak_bytes,
     )
+    if gate.fail_memory_above is not None and pair.memory_ratio:
+        pair.fails_memory = 100 * (pair.memory_ratio - 1) > gate.fail_memory_above
+    return pair
 
 
 def _doubt(a: Case, b: Case, ratio: float, band: float, limit: float, noise: float) -> str | None:

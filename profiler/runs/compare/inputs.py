@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from profiler.errors import InputError
+from profiler.explain.evidence import Evidence
 from profiler.files import (
     FileKind,
     decode_text,
@@ -44,6 +45,7 @@ class Results:
     missing: int = 0  # An interrupted run never reached this many cases.
     steps: int = 0  # Only a trace has profiler steps, and a total time.
     total_us: float = 0
+    peak_bytes: int | None = None
 
 
 def identify(path: Path) -> tuple[Kind, Path]:
@@ -89,8 +91,15 @@ def trace_results(path: Path) -> Results:
         "device": "cuda" if trace.uses_device else "cpu",
         "device_name": ", ".join(sorted(filter(None, cards))) or None,
     }
+    usage = Evidence(trace).usage
     return Results(
-        shown_path(path), "trace", facts, cases, steps=len(trace.steps), total_us=total_us(trace)
+        shown_path(path),
+        "trace",
+        facts,
+        cases,
+        steps=len(trace.steps),
+        total_us=total_us(trace),
+        peak_bytes=usage.peak_bytes if usage else None,
     )
 
 

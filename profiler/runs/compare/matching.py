@@ -1,36 +1,52 @@
 """Matches the cases of two results, and has each pair judged."""
 
+from dataclasses import replace
 from statistics import geometric_mean
 from typing import Literal
+
+import msgspec
 
 from profiler.errors import InputError
 from profiler.runs.compare.gate import judge
 from profiler.runs.compare.inputs import Results, as_trace
 from profiler.runs.compare.noise import repeated
-from profiler.runs.compare.records import Comparison, Difference, Side, Unmatched
+from profiler.runs.compare.records import (
+    NO_MEMORY,
+    Comparison,
+    Difference,
+    Gate,
+    Pair,
+    Side,
+    Unmatched,
+)
 from profiler.runs.compare.trace_totals import WHOLE, with_whole_rows
 
 
-def compare_results(a: Results, b: Results, fail_above: float | None = None) -> Comparison:
-    """Compares B with A, as ratios of B ÷ A. `fail_above` is a percentage."""
+def compare_results(a: Results, b: Results, gate: Gate) -> Comparison:
+    """Compares B with A, as ratios of B ÷ A."""
     if "trace" in (a.kind, b.kind):
         a, b = as_trace(a), as_trace(b)
     assumptions: list[str] = []
     if a.kind == "trace":
         a, b, assumptions = with_whole_rows(a, b)
-    limit = None if fail_above is None else fail_above / 100
+    b, renamed = _under_the_same_name(a, b)
     theirs = {case.key: case for case in b.cases if case.median_us}
-    rows = [judge(c, theirs[c.key], limit) for c in a.cases if c.median_us and c.key in theirs]
+    rows = [judge(c, theirs[c.key], gate) for c in a.cases if c.median_us and c.key in theirs]
     ratios = [row.ratio for row in rows if a.kind != "trace" or WHOLE not in row.params]
     if not ratios:
         raise InputError(f"{a.path} and {b.path} have no measured case in common. {_why(a, b)}")
-    unmatched = _unmatched(a, b, "a", gated=limit is not None) + _unmatched(b, a, "b", gated=False)
+    if gate.fail_memory_above is not None:
+        _doubt_unknown_memory([it for it in rows if a.kind != "trace" or WHOLE in it.params], gate)
+    unmatched = _unmatched(a, b, "a", gated=gate.is_on) + _unmatched(b, a, "b", gated=False)
     return Comparison(
         a=Side(a.path, a.kind),
         b=Side(b.path, b.kind),
         geomean_ratio=geometric_mean(ratios),
-        fail_above=fail_above,
-        failed=any(row.fails for row in rows) or any(case.fails for case in unmatched),
+        fail_above=gate.fail_above,
+        fail_memory_above=gate.fail_memory_above,
+        strict=gate.strict,
+        failed=any(row.fails or row.fails_memory for row in rows)
+        or any(case.fails for case in unmatched),
         rows=rows,
         unmatched=unmatched,
         environment_differences=[
@@ -38,9 +54,30 @@ def compare_results(a: Results, b: Results, fail_above: float | None = None) -> 
             for key, ours in a.facts.items()
             if ours is not None and (other := b.facts.get(key)) is not None and other != ours
         ],
-        notes=[*_notes(a, "A"), *_notes(b, "B")],
+        notes=[*renamed, *_notes(a, "A"), *_notes(b, "B")],
         warnings=assumptions + _one_process_warnings(a, b),
     )
+
+
+def _doubt_unknown_memory(rows: list[Pair], gate: Gate) -> None:
+    if not any(row.memory_ratio for row in rows):
+        raise InputError(
+            "--fail-memory-above needs both sides' peak memory. Measure them again, or record "
+            "traces with profile_memory=True."
+        )
+    for row in rows:
+        if not (row.memory_ratio or row.fails or row.doubt):
+            row.conclusive, row.doubt, row.fails = False, NO_MEMORY, gate.strict
+
+
+def _under_the_same_name(a: Results, b: Results) -> tuple[Results, list[str]]:
+    """If each side measures one model, B's takes the name of A's, so that their cases match."""
+    ours, theirs = ({case.params.get("model") for case in side.cases} for side in (a, b))
+    if len(ours) != 1 or len(theirs) != 1 or ours == theirs or None in ours | theirs:
+        return b, []
+    name, other = str(ours.pop()), theirs.pop()
+    cases = [msgspec.structs.replace(it, params=it.params | {"model": name}) for it in b.cases]
+    return replace(b, cases=cases), [f"The model is {name} in A, and {other} in B."]
 
 
 def _unmatched(

@@ -7,6 +7,8 @@ import msgspec
 from profiler.runs.records import Params, Value
 from profiler.version import FORMAT_VERSION
 
+NO_MEMORY = "its peak memory is unknown"
+
 
 class KernelDelta(msgspec.Struct):
     """One kernel's time on each side."""
@@ -31,10 +33,20 @@ class Pair(msgspec.Struct, kw_only=True):
     cause: str | None
     kernels: list[KernelDelta]  # These ran on one side only, or moved by more than the noise.
     unequal_work: bool
-    conclusive: bool = True  # A row that is not conclusive never fails the gate.
+    conclusive: bool = True  # A row that is not conclusive fails only a strict gate.
     doubt: str | None = None  # This says why a row is not conclusive.
     a_warnings: list[str] = []
     b_warnings: list[str] = []
+    more_work: str | None = None  # This much more work explains the slowdown on any machine.
+    a_peak_bytes: int | None = None
+    b_peak_bytes: int | None = None
+    fails_memory: bool = False
+
+    @property
+    def memory_ratio(self) -> float | None:
+        """B's peak memory divided by A's, if both are known."""
+        known = self.a_peak_bytes and self.b_peak_bytes
+        return (self.b_peak_bytes or 0) / (self.a_peak_bytes or 1) if known else None
 
 
 class Unmatched(msgspec.Struct, kw_only=True):
@@ -62,6 +74,19 @@ class Side(msgspec.Struct):
     kind: str
 
 
+class Gate(msgspec.Struct, frozen=True):
+    """What fails a comparison. The limits are percentages of A."""
+
+    fail_above: float | None = None
+    fail_memory_above: float | None = None
+    strict: bool = False  # A row that is not conclusive fails too.
+
+    @property
+    def is_on(self) -> bool:
+        """Whether anything can fail."""
+        return self != Gate()
+
+
 class Comparison(msgspec.Struct, kw_only=True):
     """The JSON document of `fuseprof compare`."""
 
@@ -76,3 +101,10 @@ class Comparison(msgspec.Struct, kw_only=True):
     environment_differences: list[Difference]
     notes: list[str]
     warnings: list[str] = []  # These say what the verdicts assume or lack.
+    fail_memory_above: float | None = None
+    strict: bool = False
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether a gate was asked for."""
+        return Gate(self.fail_above, self.fail_memory_above, self.strict).is_on

@@ -19,8 +19,8 @@ def with_whole_rows(a: Results, b: Results) -> tuple[Results, Results, list[str]
     if (factor := _calls_factor(a, b)) != 1:
         assumption += f", though B makes {float(factor):.3g}× the calls of A"
     remedy = "If they do not, record both with a schedule, and call step() after each iteration."
-    # If both make the same calls, the other rows already cover all of their time.
-    if _calls(a) != _calls(b):
+    # If both make the same calls, the other rows already cover all of their time, but no memory.
+    if _calls(a) != _calls(b) or (a.peak_bytes and b.peak_bytes):
         a, b = _with_whole(a, "trace", 1), _with_whole(b, "trace", 1)
     return a, b, [f"{assumption}. {remedy}"]
 
@@ -31,6 +31,7 @@ def _calls(side: Results) -> dict[Key, int]:
 
 def _with_whole(side: Results, unit: str, count: int) -> Results:
     whole = Case(params={WHOLE: unit}, variant="", status="ok", median_us=side.total_us / count)
+    whole.peak_memory_bytes = side.peak_bytes
     return replace(side, cases=[*side.cases, whole])
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from math import ceil, floor, log10
 from typing import Any
 
+from profiler.explain.memory import records as memory
 from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.steps import loop
 from profiler.explain.steps.breakdown import IDLE, StepBreakdown
@@ -29,6 +30,17 @@ _PART_COLOURS = {
     loop.COMPILING: "#b8a800",
     loop.OTHER: "#8c6d4f",
     loop.PYTHON: "#8a8f98",
+}
+_MEMORY_COLOURS = {
+    memory.PARAMETERS: "#8e6bd1",
+    memory.BUFFERS: "#cc79a7",
+    memory.STATE: "#009e73",
+    memory.GRAPHS: "#8c6d4f",
+    memory.UNCLASSED: "#8a8f98",
+    memory.INPUTS: "#e69f00",
+    memory.GRADIENTS: "#0072b2",
+    memory.ACTIVATIONS: "#56b4e9",
+    memory.TEMPORARIES: "#d55e00",
 }
 _MAX_LABEL, _MAX_DETAIL = 56, 110
 _MANY_DECADES = 5
@@ -224,6 +236,7 @@ def timeline_chart(timeline: Timeline, caption: str = "") -> list[Chart]:
             (_plain(name.label, _MAX_DETAIL), _plain(name.detail, _MAX_DETAIL), name.kind)
             for name in timeline.names
         ],
+        "owners": [(conv, path and units.printable(path)) for conv, path in timeline.owners],
     }
     notes = [
         "This trace marks no steps." if timeline.step is None else f"Step {timeline.step}.",
@@ -235,6 +248,40 @@ def timeline_chart(timeline: Timeline, caption: str = "") -> list[Chart]:
     if count := timeline.left_out:
         notes.append(f"{count:,} events of further levels, threads or streams are left out.")
     return [Chart("timeline", data, caption, " ".join(notes))]
+
+
+def memory_chart(timeline: Timeline) -> list[Chart]:
+    """Draws the parts of the memory on top of each other, along the timeline's axis."""
+    if not (timeline.tracks and (curve := timeline.memory)):
+        return []
+    scale, unit = (1e6, "ms") if timeline.end >= 1e6 else (1e3, "µs")  # The timeline has the same.
+    times = [time / scale for time in curve.times]
+    totals = [*map(sum, zip(*curve.parts.values(), strict=True))]
+    areas: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "x": times,
+            "y": [size / 1e6 for size in sizes],
+            "stackgroup": "memory",
+            "line": {"shape": "hv", "width": 0},
+            "fillcolor": _MEMORY_COLOURS[name],
+            "hovertemplate": "%{y:,.3~r} MB",
+        }
+        for name, sizes in curve.parts.items()
+    ]
+    peak = max(totals, default=0)
+    mark = {"name": f"peak: {units.size(peak)}", "mode": "markers", "hoverinfo": "skip"}
+    place = {"x": [times[totals.index(peak)]], "y": [peak / 1e6]} if totals else {}
+    layout = {
+        "height": 300,
+        "hovermode": "x unified",
+        "legend": {"traceorder": "normal"},
+        "xaxis": _axis(unit, range=[0, max(timeline.end, 1) / scale]),
+        "yaxis": _axis(_plain(f"MB on {curve.device}", _MAX_LABEL), fixedrange=True),
+    }
+    marker = {"marker": {"symbol": "triangle-down", "size": 11, "color": "#b3261e"}}
+    note = "Memory changes when the host allocates, which can be well before a kernel runs."
+    return [Chart("memory", {"data": [*areas, mark | place | marker], "layout": layout}, "", note)]
 
 
 def _are_rates(*values: float | None) -> bool:

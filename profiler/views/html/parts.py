@@ -11,8 +11,8 @@ from profiler.views.blocks import Block, Table
 class Chart:
     """A chart, as the data that the page's script draws it from."""
 
-    # A figure is Plotly's own. A timeline is redrawn at each zoom.
-    kind: Literal["figure", "timeline"]
+    # A figure is Plotly's own. A timeline is redrawn at each zoom, and the memory follows it.
+    kind: Literal["figure", "timeline", "memory"]
     data: dict[str, Any]
     caption: str
     note: str = ""
@@ -26,6 +26,14 @@ class CaseList:
 
 
 @dataclass(frozen=True)
+class Fold:
+    """Blocks that show once their title, or the chart before them, is clicked."""
+
+    title: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
 class Panels:
     """The details of each case. The page shows one at a time."""
 
@@ -34,7 +42,7 @@ class Panels:
     first: int
 
 
-Part = Block | Chart | CaseList | Panels
+Part = Block | Chart | CaseList | Fold | Panels
 
 
 @dataclass(frozen=True)

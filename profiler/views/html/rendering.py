@@ -17,7 +17,7 @@ from profiler.views.html.parts import Part, Report
 from profiler.views.units import printable
 
 _ASSETS = files(__package__) / "assets"
-_SCRIPTS = ("tables.js", "charts.js", "timeline.js", "page.js")
+_SCRIPTS = ("tables.js", "charts.js", "timeline.js", "places.js", "page.js")
 
 
 class Page(NamedTuple):

@@ -6,7 +6,8 @@ from itertools import chain
 from typing import Literal
 
 from profiler.explain.attribution.modules import ModuleRow, any_attributed
-from profiler.explain.explanation import AnyRow, Overview
+from profiler.explain.explanation import Overview, TimeRow
+from profiler.explain.memory.records import Memory
 from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.steps.breakdown import StepBreakdown
 from profiler.explain.timeline import Timeline
@@ -19,8 +20,9 @@ from profiler.views.case_table import costs_table, fastest_variants, leads, riva
 from profiler.views.compare_page import compare_page, gate_message, moved_kernels, without_folders
 from profiler.views.fusion_page import fusion_blocks
 from profiler.views.html import charts
-from profiler.views.html.parts import CaseList, Panels, Part, Report
+from profiler.views.html.parts import CaseList, Fold, Panels, Part, Report
 from profiler.views.loop_page import kinds_of_step, layer_blocks, rank_blocks
+from profiler.views.memory_page import owner_blocks, parts_blocks
 from profiler.views.module_table import module_tree
 from profiler.views.pivot import BROWSER, pivot
 from profiler.views.run_remarks import (
@@ -39,7 +41,7 @@ from profiler.views.sweep_page import finding_counts, is_grid, neighbour_tables
 from profiler.views.tables import Detail, alert, counters_table, primitives_table, rows_table
 from profiler.views.trace_page import page_findings, trace_heading
 from profiler.views.tuning_page import gains_table, measured_gain, tuning_blocks
-from profiler.views.units import duration, plural
+from profiler.views.units import duration, plural, size
 
 _MAX_BARS = 32
 _MAX_NEIGHBOURS = 12
@@ -82,11 +84,8 @@ def run_report(
             *_table(case.matmuls, "", detail, "Products"),
             *([] if grid else _table(case.roofline, "", detail, "Against the card's limits")),
             *(module_tree(case.modules, detail, "Modules") if any_attributed(case.modules) else []),
-            *(
-                [Line(f"No timeline: {timeline}")]
-                if isinstance(timeline, str)
-                else charts.timeline_chart(timeline, "Timeline")
-            ),
+            *_table(case.ranges, "range", detail, "Named ranges"),
+            *_timeline(timeline, case.memory, detail, "Timeline"),
             *(tuning(case) if axes else []),
         ]
 
@@ -145,7 +144,8 @@ def trace_report(overview: Overview, top: int | None) -> Report:
             *_table(tables["roofline"], "", detail),
         ],
         "Products": _table(tables["matmul"], "", detail),
-        "Timeline": charts.timeline_chart(overview.timeline),
+        "Timeline": _timeline(overview.timeline, trace.memory, detail),
+        "Ranges": _table(tables["range"], "range", detail),
         "Ops": _table(tables["op"], f"op{own}", detail),
         "Modules": module_tree(modules, detail) if any_attributed(modules) else [],
         "Categories": _table(tables["category"], "category", detail),
@@ -158,7 +158,7 @@ def compare_report(result: Comparison, top: int | None) -> Report:
     result = without_folders(result)
     blocks = compare_page(result, Detail(top))
     table = next(index for index, block in enumerate(blocks) if isinstance(block, Table))
-    gate = [] if result.fail_above is None else [gate_message(result)]
+    gate = [gate_message(result)] if result.is_gated else []
     header = [*blocks[:table], *(Line(text, "bad" if result.failed else "plain") for text in gate)]
     sections: dict[str, Sequence[Part]] = {
         "Cases": [charts.ratio_chart(result.rows), *blocks[table:]],
@@ -167,8 +167,22 @@ def compare_report(result: Comparison, top: int | None) -> Report:
     return Report(f"{result.b.path} against {result.a.path}", header, sections)
 
 
-def _table(rows: Sequence[AnyRow], title: str, detail: Detail, caption: str = "") -> list[Block]:
+def _table(rows: Sequence[TimeRow], title: str, detail: Detail, caption: str = "") -> list[Block]:
     return rows_table(rows, title, detail, caption) if rows else []
+
+
+def _timeline(
+    timeline: Timeline | str, memory: Memory | None, detail: Detail, caption: str = ""
+) -> list[Part]:
+    """Returns the timeline, and under it the memory."""
+    if isinstance(timeline, str):
+        parts: list[Part] = [Line(f"No timeline: {timeline}")]
+    else:
+        parts = [*charts.timeline_chart(timeline, caption), *charts.memory_chart(timeline)]
+    if memory:
+        blocks = [*parts_blocks(memory), *owner_blocks(memory.owners, detail)]
+        parts.append(Fold(f"What is alive at the peak of {size(memory.peak_bytes)}", blocks))
+    return parts
 
 
 def _steps(steps: Sequence[StepBreakdown], mean_us: float | None) -> list[Part]:

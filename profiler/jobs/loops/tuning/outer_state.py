@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 import torch
 
-from profiler.jobs.loops.line_sampler import IN_USERS_CODE, distance_from_user
+from profiler.jobs.users_code import IN_USERS_CODE, distance_from_user
 
 
 @contextmanager

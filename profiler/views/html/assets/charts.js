@@ -2,7 +2,7 @@
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 
-function plot(element, data, layout) {
+function plot(element, data, layout, config) {
   const axis = { gridcolor: colour("rule"), zeroline: false };
   const template = {
     data: {
@@ -29,5 +29,6 @@ function plot(element, data, layout) {
     showTips: false,
     doubleClick: "autosize",
     modeBarButtons: [["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "autoScale2d"]],
+    ...config,
   });
 }

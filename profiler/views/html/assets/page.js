@@ -13,7 +13,8 @@ async function drawCharts() {
     const element = figure.querySelector(".chart");
     const data = JSON.parse(figure.querySelector("script").textContent);
     Plotly.purge(element);
-    await (figure.dataset.kind === "timeline" ? drawTimeline(element, data) : plot(element, data.data, data.layout));
+    const draw = { timeline: drawTimeline, memory: drawMemory }[figure.dataset.kind];
+    await (draw ? draw(element, data) : plot(element, data.data, data.layout));
     element.on("plotly_click", ({ points: [{ customdata }] }) => customdata === undefined || goToCase(customdata));
   }
   document.body.ariaBusy = String(--drawing > 0);

@@ -4,6 +4,7 @@ const GRAIN = 3; // pixels; spans that share one are drawn as one
 const LEAST_LABELLED = 36;
 const ROW = 26;
 const TITLES = 130;
+const MOST_OUTLINES = 400;
 
 function duration(ns) {
   const [scale, unit] = ns >= 1e9 ? [1e9, "s"] : ns >= 1e6 ? [1e6, "ms"] : [1e3, "µs"];
@@ -75,6 +76,25 @@ function showTooltip(tooltip, point, rows) {
   tooltip.style.top = `${area.top - figure.top + (area.height * (point.y + 1)) / rows}px`;
 }
 
+// The picked row's spans get an outline. `picked` has a list of spans for each track.
+function outlines(picked, from, to, pixel, scale) {
+  const line = { color: colour("bad"), width: 2 };
+  return picked
+    .flatMap((spans, row) => groupsInView(spans, from, to, 4 * GRAIN * pixel).map((group) => ({ ...group, row })))
+    .slice(0, MOST_OUTLINES)
+    .map(({ start, end, row }) => ({ type: "rect", x0: start / scale, x1: end / scale, y0: row - 0.45, y1: row + 0.45, line }));
+}
+
+function followTimeline(element, range) {
+  const memory = element.parentElement.nextElementSibling?.closest("[data-kind=memory]")?.querySelector(".chart");
+  if (memory?.layout) Plotly.relayout(memory, { "xaxis.range": range });
+}
+
+async function drawMemory(element, { data, layout }) {
+  // Its axis is the timeline's, so that is where one zooms.
+  await plot(element, data, { ...layout, margin: { l: TITLES }, dragmode: false }, { displayModeBar: false, doubleClick: false });
+}
+
 async function drawTimeline(element, timeline) {
   const whole = timeline.end;
   const [scale, unit] = whole >= 1e6 ? [1e6, "ms"] : [1e3, "µs"];
@@ -82,7 +102,9 @@ async function drawTimeline(element, timeline) {
 
   function draw(from, to, dragmode) {
     const pixel = (to - from) / Math.max(element.clientWidth - TITLES, 200);
+    followTimeline(element, [from / scale, to / scale]);
     return plot(element, barsInView(timeline, from, to, pixel, scale), {
+      shapes: outlines(element.picked ?? [], from, to, pixel, scale),
       height: 90 + ROW * titles.length,
       margin: { l: TITLES },
       hoverdistance: ROW / 2,
@@ -99,6 +121,8 @@ async function drawTimeline(element, timeline) {
     });
   }
 
+  element.timeline = timeline;
+  element.show = (from, to) => draw(Math.max(from, 0), Math.min(to, whole), element.layout.dragmode);
   await draw(0, whole, "zoom");
   const tooltip = element.parentElement.querySelector(".tooltip");
   element.on("plotly_hover", ({ points: [point] }) => showTooltip(tooltip, point, titles.length));

@@ -1,0 +1,1 @@
+"""Where a trace's memory goes: what each allocation is, the peak, and growth."""

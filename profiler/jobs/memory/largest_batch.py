@@ -1,0 +1,86 @@
+"""Estimates the largest batch of a model that fits in memory."""
+
+import gc
+import resource
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from profiler.measure.collectors.memory import PeakMemory
+from profiler.measure.environment import synchronise
+from profiler.workload.building import is_out_of_memory
+from profiler.workload.passes import call_of
+from profiler.workload.scenario import Workload
+
+Build = Callable[[int], Workload]
+
+_CLOSE_ENOUGH = 1.04
+_MARGIN = 0.95  # What fits once may not fit beside an earlier result, or in another process.
+
+
+def largest_batch(build: Build, too_large: int, device: torch.device) -> int | None:
+    """Returns the estimate, which is 0 if one sample is too much, or None if there is none.
+
+    A GPU is tried by bisection. A host is not, since the system kills what fills its memory.
+    """
+    try:
+        fits = partial(_runs, build, device) if device.type == "cuda" else _predictor(build, device)
+        if not fits(1):
+            return 0
+        low, high = 1, too_large
+        while high > max(low + 1, _CLOSE_ENOUGH * low):
+            middle = max(round((low * high) ** 0.5), low + 1)
+            low, high = (middle, high) if fits(middle) else (low, middle)
+    except Exception as error:  # Other batches need not suit the model at all.
+        if isinstance(error, torch.AcceleratorError):
+            raise
+        return None
+    return max(round(_MARGIN * low), 1)
+
+
+def _runs(build: Build, device: torch.device, batch: int) -> bool:
+    gc.collect()
+    torch.cuda.empty_cache()
+    try:
+        workload = build(batch)
+        with torch.set_grad_enabled(workload.pass_ is not None):
+            call = call_of(workload.fn, workload)
+            call()
+            call()
+        synchronise(device)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return False
+    return True
+
+
+def _predictor(build: Build, device: torch.device) -> Callable[[int], bool]:
+    """Continues the line through the peaks of two small batches."""
+
+    def peak_bytes(batch: int) -> int:
+        workload = build(batch)
+        with torch.set_grad_enabled(workload.pass_ is not None):
+            return PeakMemory(workload, device).read_bytes(call_of(workload.fn, workload)) or 0
+
+    gc.collect()
+    room, two = _free_bytes(), peak_bytes(2)
+    each = peak_bytes(3) - two
+    return lambda batch: two + (batch - 2) * each <= room
+
+
+def _free_bytes() -> int:
+    """Returns what Linux could give this process, within the limits on it and on its container."""
+
+    def field(file: str, name: str) -> int:
+        return 1024 * int(Path(file).read_text().partition(f"{name}:")[2].split()[0])
+
+    limits = [field("/proc/meminfo", "MemAvailable")]
+    if (space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(space - field("/proc/self/status", "VmSize"))
+    group = Path("/sys/fs/cgroup/memory.max")
+    if group.exists() and (most := group.read_text().strip()).isdecimal():
+        limits.append(int(most) - field("/proc/self/status", "VmRSS"))
+    return min(limits)
