@@ -35,15 +35,16 @@ def _activity(events: list[DeviceEvent], breaks: list[int]) -> Activity:
     busy_until = events[0].start
     stretch: object = None
     for event in events:
-        launch, gap = event.launch, event.start - busy_until
-        previous, stretch = stretch, breaks and bisect_right(breaks, (launch or event).start)
+        launch, gap, previous = event.launch, event.start - busy_until, stretch
+        if breaks:
+            stretch = bisect_right(breaks, (launch or event).start)
         if gap > 0 and stretch == previous:
             activity.idle += gap
             if launch and launch.end > busy_until and not launch.replays_graph:
                 activity.waits.append(gap)
         end = event.start + event.duration
         if end > busy_until:
-            activity.busy += min(event.duration, end - busy_until)
+            activity.busy += event.duration if gap > 0 else end - busy_until
             busy_until = end
     return activity
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -211,6 +212,11 @@ class Trace(msgspec.Struct, dict=True):
     whole: Trace | None = None  # This trace is some of that one's steps or ranges.
     allocations: list[Allocation] = []  # These stay whole when a trace is narrowed.
     memory_facts: MemoryFacts | None = None
+
+    @cached_property
+    def op_names(self) -> set[str]:
+        """The distinct names of the ops. A look at these can save a pass over a large trace."""
+        return {*map(attrgetter("name"), self.ops)}
 
     @cached_property
     def redispatching_ops(self) -> set[Op]:

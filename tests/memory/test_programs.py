@@ -12,7 +12,7 @@ from torch import nn
 
 import profiler
 from tests.jobs.support import run, script
-from tests.support import cli, cli_json, codes, explained
+from tests.support import cli, cli_json, codes, explained, load
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # `record` looks at the GPU in any process that has used one.
@@ -161,6 +161,15 @@ def test_what_keeps_the_tensors_is_named(method, name, statement, outputs):
     assert f"`trainer.{name}`" in growth["message"]
     assert growth["where"] == f"test_programs.py({line_of(statement, __file__)}): {method}"
     assert ("autograd graphs" in growth["message"]) == (method == "with_graphs")
+
+
+def test_a_data_set_of_many_tensors_is_counted_but_not_listed():
+    samples = [torch.ones(256, device=OWN_DEVICE) for _ in range(25_000)]
+    with profiler.record("run") as recording:
+        samples[0].sin()
+    assert recording.result.memory.parts["unclassed"] >= size_of(samples)
+    trace = load(Path("run", recording.result.cases[0].trace))
+    assert len(trace["fuseprofMemoryFacts"]["held"]) < 20_000
 
 
 def test_looking_at_tensors_keeps_none_alive_and_runs_none_of_the_programs_code():

@@ -21,6 +21,8 @@ _LEAST_SHARE_OF_NORMS = 0.1
 
 def upsampled_input(evidence: Evidence) -> Finding | None:
     """A convolution multiplies each repeated pixel of its input again and again."""
+    if not any(map(NEAREST_UPSAMPLING.fullmatch, evidence.trace.op_names)):
+        return None
     blocks = [*_upsampled_convolutions(evidence)]
     times = _times_of(
         evidence, {op for upsampling, call, _ in blocks for op in (upsampling, call.op)}
@@ -42,7 +44,8 @@ def slow_norms(evidence: Evidence) -> Finding | None:
     """Group and instance norms convert channels last, or read it out of order."""
     if not evidence.trace.uses_device:
         return None
-    norms = {op for op in evidence.trace.ops if op.name in _NORMS}
+    has_norms = not evidence.trace.op_names.isdisjoint(_NORMS)
+    norms = {op for op in evidence.trace.ops if op.name in _NORMS} if has_norms else set()
     outermost = {op for op in norms if op.parent not in norms}
     cost = evidence.micros(_times_of(evidence, outermost).total())
     cost += sum(row.total_us for row in evidence.kernels if _COMPILED_STATISTICS.match(row.name))

@@ -75,13 +75,13 @@ class Loop:
             return [Window(number, *step) for number, step in enumerate(pairwise(ends), 1)]
         return self.extent
 
-    @property
+    @cached_property
     def extent(self) -> list[Window]:
         """One window from the first event to the last, if there are any."""
         on_host: list[Timed] = [*self._outer_ops, *self.launches, *self.trace.spans]
-        times = [(it.start, it.end) for it in on_host]
-        times += [(event.start, event.start + event.duration) for event in self.events]
-        return [Window(None, min(times)[0], max(end for _, end in times))] if times else []
+        starts = [*map(_START, on_host), *map(_START, self.events[:1])]
+        ends = [it.end for it in on_host] + [it.start + it.duration for it in self.events]
+        return [Window(None, min(starts), max(ends))] if starts else []
 
     def _is_left_over(self, windows: list[Window]) -> bool:
         """Stopping the profiler just after its `step()` leaves a last step with no work in it."""
@@ -144,7 +144,7 @@ class Loop:
 
     @cached_property
     def _outer_ops(self) -> list[Op]:
-        if not any(op.name.startswith("Optimizer.") for op in self.trace.ops if not op.parent):
+        if not any(name.startswith("Optimizer.") for name in self.trace.op_names):
             return [op for op in self.ops if op.parent is None]
         # In an old trace an update is an op, and its closure's ops lie inside it.
         ops = [op for op in self.ops if not op.name.startswith("Optimizer.")]

@@ -177,9 +177,10 @@ class Recording:
         self._environment.enter_context(quiet_profiler())
         end_open_ranges()
         # What happens to memory between two recordings is unknown, so only the first has it.
-        self._has_memory = not into.traces
         self._memory: MemoryWatch | None = None
-        self._profiler = tracer.prepared_profiler(device, self._has_memory)
+        with suppress(Exception):  # The program's objects can be anything, and may change.
+            self._memory = None if into.traces else MemoryWatch(device)
+        self._profiler = tracer.prepared_profiler(device, memory=not into.traces)
         self.marks = ModuleMarks(self._note_inputs)
         self.end_warm_up_step()
         self._sampler.start()
@@ -191,9 +192,6 @@ class Recording:
 
     def start(self) -> None:
         """Begins the first recorded step. Earlier work is waited for, since it has no ops."""
-        if self._has_memory:
-            with suppress(Exception):  # The program's objects can be anything, and may change.
-                self._memory = MemoryWatch(self._device)
         self._environment.enter_context(quiet_allocator())
         self.marks.enter_context(nvtx_ranges())
         synchronise(self._device)

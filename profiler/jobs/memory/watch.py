@@ -5,21 +5,27 @@ from typing import Any
 
 import torch
 
+from profiler.explain.memory.records import UNCLASSED
 from profiler.jobs.memory.census import census, storage_of
 from profiler.jobs.memory.holders import Holders
 from profiler.jobs.users_code import callers
 from profiler.torch_compat import tree_leaves
 from profiler.torch_compat.memory import plain_tensors
-from profiler.trace.events import MemoryFacts
+from profiler.trace.events import Held, MemoryFacts
+
+_MAX_LISTED = 20_000
 
 
 class MemoryWatch:
-    """Create it just before a recording starts, and ask for its facts just after that stops."""
+    """Create it before a recording warms up, since it takes time.
+
+    Ask for its facts just after the recording stops.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._inputs = device, list[tuple[int, int]]()
         self._holders = Holders(callers())
-        self._before_bytes = sum(it.size_bytes for it in census(device))
+        self._before = {it.address: it.size_bytes for it in census(device)}
 
     def note_inputs(self, inputs: Any) -> None:
         """Notes what a model is called with, except for the results of another."""
@@ -32,13 +38,25 @@ class MemoryWatch:
     def facts(self, device: torch.device, steps: int) -> MemoryFacts:
         """Returns the facts for the device that turned out to be in use."""
         held, is_same = census(device), device == self._device
+        added_bytes = sum(it.size_bytes for it in held) - sum(self._before.values())
         on_gpu = device.type == "cuda"
         return MemoryFacts(
             str(device),
-            held,
+            held if len(held) < _MAX_LISTED else self._shortened(held),
             is_whole_process=True,
             inputs=self._inputs,
-            added_bytes=sum(it.size_bytes for it in held) - self._before_bytes if is_same else None,
+            added_bytes=added_bytes if is_same else None,
             holder=self._holders.grown(callers(), device, steps),
             process_peak_bytes=torch.cuda.max_memory_allocated(device) if on_gpu else None,
         )
+
+    def _shortened(self, held: list[Held]) -> list[Held]:
+        """Lists the old tensors of no known part as one, since a data set can have millions."""
+        given = {address for _, address in self._inputs}
+
+        def is_old(it: Held) -> bool:
+            is_same = self._before.get(it.address) == it.size_bytes
+            return is_same and it.part == UNCLASSED and it.address not in given
+
+        old = Held(0, sum(it.size_bytes for it in held if is_old(it)), UNCLASSED)
+        return [old, *(it for it in held if not is_old(it))]

@@ -270,7 +270,7 @@ def memory_chart(timeline: Timeline) -> list[Chart]:
         for name, sizes in curve.parts.items()
     ]
     peak = max(totals, default=0)
-    mark = {"name": f"peak: {units.size(peak)}", "mode": "markers", "hoverinfo": "skip"}
+    mark = {"name": f"the most here: {units.size(peak)}", "mode": "markers", "hoverinfo": "skip"}
     place = {"x": [times[totals.index(peak)]], "y": [peak / 1e6]} if totals else {}
     layout = {
         "height": 300,
