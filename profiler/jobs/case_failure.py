@@ -77,6 +77,7 @@ def _out_of_memory(case: Case, spec: CaseSpec, error: BaseException, stage: Stag
             case.largest_batch = largest_batch(
                 lambda batch: build_workload(at_batch(batch), Variant(), spec.params, spec.device),
                 loaded.batch,
+                finding.size_bytes or 0,
                 spec.device,
             )
         except torch.AcceleratorError:

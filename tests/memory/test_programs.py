@@ -1,5 +1,6 @@
 """Memory and named ranges under `run`, `record`, `layer` and `model`."""
 
+import gc
 import json
 import re
 import weakref
@@ -75,12 +76,30 @@ def test_a_script_that_keeps_a_tensor_from_each_step(device):
     assert re.search(r"net\.1 +relu", cli("show", "run", "--by=memory", "--top=0").stdout)
 
 
+def test_a_loop_that_ends_while_it_is_recorded_still_has_its_weights():
+    name = script("""
+        def main():
+            model = nn.Linear(500, 500)
+            optimiser, recorded = torch.optim.Adam(model.parameters()), 0
+            while recorded < 2:
+                recorded += torch.autograd._profiler_enabled()
+                model(torch.ones(500)).sum().backward()
+                optimiser.step()
+        main()
+        """)
+    parts = run(name)[0]["memory"]["parts"]
+    assert parts["parameters"] == pytest.approx(4 * 501 * 500, rel=0.01)
+    assert parts["optimiser state"] == pytest.approx(2 * 4 * 501 * 500, rel=0.01)
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_a_steady_script_has_torchs_own_peak_and_its_nvtx_ranges():
     ending = """with torch.cuda.nvtx.range("extra"):
             y.sum()
     print("peak", torch.cuda.max_memory_allocated(), file=sys.stderr)"""
-    result, errors = run(script(LOOP.format(ending)), "cuda")
+    # Beside this tensor, the allocator's rounding is as small as beside a real model.
+    start = '\n    data = torch.ones(10**8, device="cuda")'
+    result, errors = run(script(start + LOOP.format(ending)), "cuda")
     assert result["memory"]["peak_bytes"] == int(re.search(r"peak (\d+)", errors)[1])
     assert result["memory"]["growth_bytes_per_step"] == 0
     [extra] = [row for row in result["cases"][0]["ranges"] if row["name"] == "extra"]
@@ -95,6 +114,7 @@ def test_the_parts_of_a_training_step(device):
     optimiser = torch.optim.AdamW(net.parameters())
 
     def parts():
+        gc.collect()
         with profiler.record() as recording:
             for _ in range(4):
                 optimiser.zero_grad()

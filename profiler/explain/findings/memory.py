@@ -65,10 +65,8 @@ def workspace_peak(usage: Usage) -> Finding | None:
         f"{f' for {conv.shapes}' if conv.shapes else ''}{f', at {where}' if where else ''}. With "
         f"no workspaces the peak would be {decimal(usage.without_workspace_bytes)}."
     )
-    remedies = [] if conv.layout == "channels_last" else ["channels last, which needs no copies"]
-    if ledger.device != "cpu":
-        remedies.append("a limit in MiB with the variable CUDNN_CONV_WSCAP_DBG")
-    advice = f"Try {', or '.join([*remedies, 'that layer on parts of the batch'])}."
+    layout = "" if conv.layout == "channels_last" else "channels last, which needs no copies, or "
+    advice = f"Try {layout}calling that layer on parts of the batch."
     return Finding("workspace_peak", message, None, advice, False, where, saved)
 
 

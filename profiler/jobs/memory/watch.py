@@ -1,11 +1,13 @@
 """Notes what the trace of a program cannot say about its tensors."""
 
 import time
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from profiler.explain.memory.records import UNCLASSED
+from profiler.explain.memory.records import BUFFERS, PARAMETERS, STATE, UNCLASSED
 from profiler.jobs.memory.census import census, storage_of
 from profiler.jobs.memory.holders import Holders
 from profiler.jobs.users_code import callers
@@ -25,7 +27,7 @@ class MemoryWatch:
     def __init__(self, device: torch.device) -> None:
         self._device, self._inputs = device, list[tuple[int, int]]()
         self._holders = Holders(callers())
-        self._before = {it.address: it.size_bytes for it in census(device)}
+        self._before = {*census(device)}
 
     def note_inputs(self, inputs: Any) -> None:
         """Notes what a model is called with, except for the results of another."""
@@ -38,14 +40,17 @@ class MemoryWatch:
     def facts(self, device: torch.device, steps: int) -> MemoryFacts:
         """Returns the facts for the device that turned out to be in use."""
         held, is_same = census(device), device == self._device
-        added_bytes = sum(it.size_bytes for it in held) - sum(self._before.values())
+        before, after = _bytes_by_part(self._before), _bytes_by_part(held)
+        # A loop may end while it is recorded, and its model is then gone by now.
+        gone = [part for part in (PARAMETERS, BUFFERS, STATE) if after[part] < before[part]]
+        held += [it for it in self._before - {*held} if it.part in gone and is_same]
         on_gpu = device.type == "cuda"
         return MemoryFacts(
             str(device),
             held if len(held) < _MAX_LISTED else self._shortened(held),
             is_whole_process=True,
             inputs=self._inputs,
-            added_bytes=added_bytes if is_same else None,
+            added_bytes=after.total() - before.total() if is_same else None,
             holder=self._holders.grown(callers(), device, steps),
             process_peak_bytes=torch.cuda.max_memory_allocated(device) if on_gpu else None,
         )
@@ -55,8 +60,14 @@ class MemoryWatch:
         given = {address for _, address in self._inputs}
 
         def is_old(it: Held) -> bool:
-            is_same = self._before.get(it.address) == it.size_bytes
-            return is_same and it.part == UNCLASSED and it.address not in given
+            return it in self._before and it.part == UNCLASSED and it.address not in given
 
         old = Held(0, sum(it.size_bytes for it in held if is_old(it)), UNCLASSED)
         return [old, *(it for it in held if not is_old(it))]
+
+
+def _bytes_by_part(held: Iterable[Held]) -> Counter[str]:
+    sizes = Counter[str]()
+    for it in held:
+        sizes[it.part] += it.size_bytes
+    return sizes
