@@ -12,12 +12,28 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 
 from tests.support import ROOT, TINY
+from tests.tuning.support import plan_for
 
 pytestmark = pytest.mark.install
 DECLARED = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+SERVER = """
+import json, pathlib, torch
+net, file = torch.nn.Conv2d(8, 8, 3).eval(), pathlib.Path("run/run.json")
+while not file.exists() or json.loads(file.read_text())["tuning"]["outcome"] == "pending":
+    with torch.no_grad():
+        net(torch.ones(8, 8, 64, 64))
+"""
+BACKEND = """
+import torch
+net, x = torch.nn.Conv2d(2, 2, 3), torch.randn(1, 2, 8, 8)
+compiled = torch.compile(net, backend="fuseprof", options={"plan": "plan.json"})
+with torch.no_grad():
+    torch.testing.assert_close(compiled(x), net(x))
+"""
 
 
 def run(*args, cwd=None):
@@ -32,25 +48,22 @@ def bin(tmp_path_factory):
     """An environment with the user's own torch, and the oldest dependencies that are declared."""
     folder, lent = tmp_path_factory.mktemp("env"), tmp_path_factory.mktemp("lent")
     venv.create(folder, symlinks=True)
-    torch = distribution("torch")
+    own = distribution("torch")
     others = [each.replace(">=", "==") for each in DECLARED if not each.startswith("torch>")]
     others.append("setuptools<81")  # Until 2.21, TensorBoard imports pkg_resources.
     uv = [sys.executable, "-m", "uv", "pip", "install", "--python", folder / "bin/python"]
-    run(*uv, *others, *torch.requires)
+    run(*uv, *others, *own.requires)
     # Linking torch is quicker than unpacking it. Outside the environment, pip cannot remove it.
-    for top in {file.parts[0] for file in torch.files} - {".."}:
-        (lent / top).symlink_to(torch.locate_file(top))
+    for top in {file.parts[0] for file in own.files} - {".."}:
+        (lent / top).symlink_to(own.locate_file(top))
     [packages] = folder.glob("lib/*/site-packages")
     (packages / "lent.pth").write_text(str(lent))
     return folder / "bin"
 
 
 def test_the_torch_of_nvidias_containers_is_accepted():
-    [torch] = [it for it in map(Requirement, DECLARED) if it.name == "torch"]
-    assert ("2.11.0a0+eb65b36914.nv26.2" in torch.specifier, "2.10.0" in torch.specifier) == (
-        True,
-        False,
-    )
+    [versions] = [it.specifier for it in map(Requirement, DECLARED) if it.name == "torch"]
+    assert "2.11.0a0+eb65b36914.nv26.2" in versions and "2.10.0" not in versions
 
 
 def wheel(source):
@@ -95,11 +108,14 @@ def test_it_runs_from_a_folder_with_scenarios_of_its_own(package, program, bin, 
     if package is wheel:
         assert_pages_work(fuseprof, bin, elsewhere)
         assert_page_draws(request.getfixturevalue("page"), elsewhere / "page.html")
-    (elsewhere / "serve.py").write_text(
-        "import torch\nnet = torch.nn.Conv2d(2, 2, 3).eval()\n"
-        "for _ in range(30):\n    net(torch.ones(1, 2, 8, 8))\n"
-    )
-    assert json.loads(fuseprof("run", "--steps=2", "--format=json", "serve.py"))["breakdown"]
+    (elsewhere / "serve.py").write_text(SERVER)
+    options = "--tune", "--budget=1", "--steps=2", "--out=run", "--format=json"
+    served = json.loads(fuseprof("run", *options, "serve.py"))
+    assert served["breakdown"] and [it["name"] for it in served["tuning"]["modules"]] == ["net"]
+    assert any(it["time_us"] for it in served["tuning"]["modules"][0]["tuning"]["tries"])
+    plan = plan_for(torch.nn.Conv2d(2, 2, 3), torch.ones(1, 2, 8, 8))
+    (elsewhere / "plan.json").write_text(json.dumps(plan))
+    run(bin / "python", "-c", BACKEND, cwd=elsewhere)
 
 
 def assert_page_draws(page, file):

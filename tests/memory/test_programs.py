@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 
 import profiler
 from tests.jobs.support import run, script
@@ -31,6 +32,13 @@ LOOP = """
         optimiser.step()
         {}
 """
+
+
+@pytest.fixture(autouse=True)
+def as_if_nothing_was_compiled():
+    """A process that has compiled gets no module marks, and other tests share this one."""
+    torch.compiler.reset()
+    counters.clear()
 
 
 def finding(findings, code):
@@ -156,7 +164,7 @@ class Trainer:
 @pytest.mark.parametrize(
     ("method", "name", "statement", "outputs"),
     [
-        ("in_a_dict", "history['outputs']", '["outputs"].' + "append", 1),
+        ("in_a_dict", "history[…]", '["outputs"].' + "append", 1),
         ("with_graphs", "total", "self.total " + "+=", 2),
         ("in_a_queue", None, None, 0),
     ],

@@ -416,7 +416,8 @@ def test_a_convolutions_row_leads_to_its_kernels_and_its_spans(page):
     assert stem["main_kernel"][:100] in picked.locator("tbody").text_content()
     kernels_us = sum(map(micros, column(picked, "total")))
     assert kernels_us == pytest.approx(stem["total_us"], rel=0.005)
-    assert span(chart) < whole / 2
+    # The view runs from the layer's span in the first of the two steps to that in the second.
+    assert 0.4 * whole < span(chart) < 0.7 * whole
     page.wait_for_function(
         "it => it.getBoundingClientRect().top < 200", arg=picked.element_handle()
     )

@@ -26,6 +26,7 @@ _MAX_DEPTH, _MAX_ENTRIES, _MAX_ITEMS = 3, 200, 100_000
 
 class _Variable(NamedTuple):
     name: str
+    path: tuple[str, ...]  # These names and keys lead to it.
     value: Any
     file: str  # The code in this file is the likeliest to add to it.
 
@@ -80,8 +81,8 @@ def _is_weight(tensor: torch.Tensor) -> bool:
 
 
 def _key(variable: _Variable) -> object:
-    """A running sum is a new tensor after each step, so it is known by its name."""
-    return id(variable.value) if _is(variable.value, _CONTAINERS) else variable.name
+    """A running sum is a new tensor after each step, so it is known by the way to it."""
+    return id(variable.value) if _is(variable.value, _CONTAINERS) else variable.path
 
 
 def _extent(value: Any) -> int:
@@ -123,9 +124,9 @@ def _variables(frames: Iterable[FrameType]) -> Iterator[_Variable]:
     seen: set[int] = set()
     for file, frame in spaces:
         if distance_from_user(file) == IN_USERS_CODE:
-            yield from _inside("", _locals(frame), file, seen, _MAX_DEPTH)
+            yield from _inside(_Variable("", (), None, file), _locals(frame), seen)
     for file, module in _users_modules():
-        yield from _inside("", dict(vars(module)), file, seen, _MAX_DEPTH)
+        yield from _inside(_Variable("", (), None, file), dict(vars(module)), seen)
 
 
 def _users_modules() -> Iterator[tuple[str, ModuleType]]:
@@ -146,24 +147,27 @@ def _locals(frame: FrameType) -> dict[str, Any]:
 
 
 def _inside(
-    prefix: str, values: dict[Any, Any], file: str, seen: set[int], depth: int
+    owner: _Variable, values: dict[Any, Any], seen: set[int], *, are_items: bool = False
 ) -> Iterator[_Variable]:
     for key, value in values.items():
         if id(value) in seen or type(key) is not str or key.startswith("__"):
             continue
-        name = prefix.format(key) if prefix else key
+        # A dict's key is the user's data and could be a secret, so the name leaves it out.
+        name = f"{owner.name}[…]" if are_items else f"{owner.name}.{key}".removeprefix(".")
+        variable = _Variable(name, (*owner.path, key), value, owner.file)
         if _is(value, torch.Tensor):
             if value.grad_fn:
-                yield _Variable(name, value, file)
+                yield variable
             continue
         seen.add(id(value))
         if _is(value, _CONTAINERS):
-            yield _Variable(name, value, file)
-        literal = name.replace("{", "{{").replace("}", "}}")
-        if depth and _is(value, dict) and len(value) <= _MAX_ENTRIES:
-            yield from _inside(literal + "[{!r}]", dict(dict.items(value)), file, seen, depth - 1)
-        elif depth and not _is(value, (type, ModuleType, torch.optim.Optimizer)):
-            yield from _inside(literal + ".{}", _attributes(value), file, seen, depth - 1)
+            yield variable
+        if len(variable.path) > _MAX_DEPTH:
+            continue
+        if _is(value, dict) and len(value) <= _MAX_ENTRIES:
+            yield from _inside(variable, dict(dict.items(value)), seen, are_items=True)
+        elif not _is(value, (type, ModuleType, torch.optim.Optimizer)):
+            yield from _inside(variable, _attributes(value), seen)
 
 
 def _attributes(value: Any) -> dict[str, Any]:
