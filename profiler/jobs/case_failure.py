@@ -2,7 +2,6 @@
 
 import os
 import re
-import traceback
 
 import torch
 
@@ -65,14 +64,14 @@ def _out_of_memory(case: Case, spec: CaseSpec, error: BaseException, stage: Stag
     )
     if not (finding := explain_out_of_memory(error)):
         return CaseResult(case, built)
-    case.reason = f"{case.reason}. {finding.message}"
+    case.reason = f"{case.reason}. {finding.message.removesuffix('.')}"
     case.findings = [finding]
     # After the warm-up, the call itself is known to fit.
     is_too_large = stage in (Stage.BUILDING, *_STARTING_STAGES) and (
         case.variant == EAGER or not built
     )
     if is_too_large and loaded.batch and (at_batch := loaded.at_batch):
-        traceback.clear_frames(error.__traceback__)  # They keep the call's tensors alive.
+        _drop_frames(error)
         try:
             case.largest_batch = largest_batch(
                 lambda batch: build_workload(at_batch(batch), Variant(), spec.params, spec.device),
@@ -83,12 +82,19 @@ def _out_of_memory(case: Case, spec: CaseSpec, error: BaseException, stage: Stag
         except torch.AcceleratorError:
             return CaseResult(case, built, needs_restart=True)
     if case.largest_batch == 0:
-        case.reason += " Even a batch of 1 does not seem to fit."
+        case.reason += ". Even a batch of 1 does not seem to fit"
     elif case.largest_batch:
         case.reason += (
-            f" The largest batch that fits is about {case.largest_batch:,} (an estimate)."
+            f". The largest batch that fits is about {case.largest_batch:,} (an estimate)"
         )
     return CaseResult(case, built)
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """Frees the failed call's tensors. A frame that is only cleared still keeps its closure."""
+    while error and error.__traceback__:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__
 
 
 def _eager_failure(spec: CaseSpec) -> EagerFailure | None:

@@ -272,11 +272,12 @@ def test_a_model_that_runs_out_of_memory_gets_a_batch_that_fits(device):
     }
     Path("big.py").write_text(
         f"import resource, torch\n{limit[device]}\n"
-        "model = torch.nn.Sequential(torch.nn.Upsample(scale_factor=500), torch.nn.MaxPool1d(500))"
+        "stretches = [torch.nn.Upsample(scale_factor=it) for it in (5, 100)]\n"
+        "model = torch.nn.Sequential(*stretches, torch.nn.MaxPool1d(500))"
     )
     args = ["model", "big.py:model", "--variants=eager", f"--device={device}", "--threads=1"]
-    [case] = cli_json(*args, "--input=1000x1x5000", status=1)["cases"]
-    assert "in 0 (Upsample) asked for 10.0 GB" in case["reason"]
+    [case] = cli_json(*args, "--input=4000x1x5000", status=1)["cases"]
+    assert "in 1 (Upsample) asked for 40.0 GB" in case["reason"]
     assert f"about {case['largest_batch']} (an estimate)" in case["reason"]
-    # A sample takes 10 MB of the 1 GB that there is.
+    # A sample takes 10.1 MB of the 1 GB that there is, once the failed call's 480 MB are free.
     assert 80 <= case["largest_batch"] < 100
