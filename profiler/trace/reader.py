@@ -111,7 +111,7 @@ def _cards(properties: Any, events: list[DeviceEvent]) -> dict[int | str | None,
 
 def _facts(value: Any, kind: type[_Facts]) -> _Facts | None:
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError:
         return None
 

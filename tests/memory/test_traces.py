@@ -234,3 +234,14 @@ def test_a_cpus_trace_from_torch_itself():
     assert (result.memory.device, result.memory.reserved_bytes) == ("cpu", None)
     assert (result.memory.peak_bytes, result.memory.growth_bytes_per_step) == (20 * MB, 4 * MB)
     assert "aten::cos" in result.findings[0].message
+
+
+@pytest.mark.parametrize("spelt", [int, float, str])
+def test_a_recorded_leak_has_its_line_however_the_numbers_are_spelt(spelt):
+    trace = load(DATA / "memory/leak.pt.trace.json.gz")
+    facts = trace["fuseprofMemoryFacts"]
+    facts["inputs"] = [[*map(spelt, it)] for it in facts["inputs"]]
+    report = explained(save(trace))
+    assert report["memory"]["growth_bytes_per_step"] == 2_097_152
+    assert report["memory"]["parts"]["parameters"] == 4 * (32 * 27 + 32 + 32 * 32 + 32)
+    assert finding(report, "memory_growth")["where"] == "train.py(23): <module>"
