@@ -17,8 +17,8 @@ from profiler.api.reporting import Wanted, comparison_of, report_of
 from profiler.board.listing import entry_name, find_entries
 from profiler.errors import InputError
 from profiler.runs.folder import is_being_measured
+from profiler.units import printable
 from profiler.views.html.rendering import Page, render
-from profiler.views.units import printable
 
 NAME, TORCH_PLUGIN = "fuseprof", "pytorch_profiler"
 

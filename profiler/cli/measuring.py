@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict, replace
 
+from profiler import units
 from profiler.cli.options import (
     Backward,
     Measuring,
@@ -26,7 +27,6 @@ from profiler.runs.classic import layout_for
 from profiler.runs.folder import RUN_FILE, find_run, is_abandoned, load_run, replace_file
 from profiler.runs.records import Job, Params, Run, Settings, stored_source
 from profiler.runs.tuning import Allowed
-from profiler.views import units
 from profiler.views.progress import progress
 from profiler.workload.sources.hub_files import PREFIX, absolute_hub_source, model_folder
 from profiler.workload.sources.input_text import parse_inputs

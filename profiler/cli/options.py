@@ -16,8 +16,8 @@ from profiler.errors import InputError, check_seconds, unknown
 from profiler.jobs.placement import Placement
 from profiler.runs.records import Settings
 from profiler.runs.tuning import Allowed
+from profiler.units import printable
 from profiler.views.run_page import RunBy
-from profiler.views.units import printable
 from profiler.workload.sources.input_text import dtype_name, parse_inputs
 
 ROWS = 6

@@ -8,11 +8,11 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from profiler.units import printable
 from profiler.views.blocks import Block
 from profiler.views.markdown import to_markdown
 from profiler.views.tables import Detail
 from profiler.views.terminal import draw
-from profiler.views.units import printable
 
 FormatName = Literal["table", "json", "csv", "markdown"]
 Format = Annotated[FormatName, typer.Option("--format", help="How to print the results.")]

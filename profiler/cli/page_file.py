@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from profiler import units
 from profiler.cli.output import remark
 from profiler.errors import InputError
 from profiler.runs.folder import replace_file
-from profiler.views import units
 from profiler.views.html.parts import Report
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from profiler import units
 from profiler.cli.options import Showing
 from profiler.cli.output import FormatName, complain, print_blocks, remark, stderr
 from profiler.cli.runs import print_run
@@ -15,7 +16,6 @@ from profiler.jobs.loops.markers import TuneRequest
 from profiler.jobs.loops.script import Script
 from profiler.runs.folder import save_file, save_run
 from profiler.runs.tuning import ScriptTuning
-from profiler.views import units
 from profiler.views.loop_page import slowest_case
 from profiler.views.progress import status_line
 from profiler.views.run_verdict import tuned_verdict

@@ -26,7 +26,7 @@ from profiler.runs.folder import (
     save_run,
     tidy_folder,
 )
-from profiler.views.units import printable
+from profiler.units import printable
 
 # Whatever follows the script's name is the script's.
 RUN_SETTINGS = {"allow_interspersed_args": False}

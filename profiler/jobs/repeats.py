@@ -4,10 +4,10 @@ from statistics import median
 
 from msgspec.structs import replace
 
+from profiler import units
 from profiler.explain.findings import costliest_first
 from profiler.explain.findings.host import host_bound_at
 from profiler.runs.records import Case, Run
-from profiler.views import units
 from profiler.views.run_remarks import warning_kind
 
 # By default a CPU case gets the first number of processes, and the second while they disagree.

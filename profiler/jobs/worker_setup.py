@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 import resource
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 
 from profiler.jobs.case_runner import CaseRunner
+from profiler.jobs.memory.room import host_bytes
 from profiler.measure import environment
 from profiler.measure.collectors.gpu_health import GpuHealth
 from profiler.runs.records import Job
@@ -64,9 +64,8 @@ def _limit_host_memory(device: torch.device) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     if device.type == "cuda":  # CUDA maps far more address space than it uses.
         return
-    with suppress(OSError, ValueError):
-        status = Path("/proc/meminfo").read_text() + Path("/proc/self/status").read_text()
-        kilobytes = re.findall(r"(?:MemAvailable|VmData):\s+(\d+)", status)
-        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        if len(kilobytes) == 2 and soft == resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_DATA, (1024 * sum(map(int, kilobytes)), hard))
+    with suppress(OSError, KeyError, ValueError):
+        sizes, (soft, hard) = host_bytes(), resource.getrlimit(resource.RLIMIT_DATA)
+        if soft == resource.RLIM_INFINITY:
+            most = sizes["MemAvailable"] + sizes["VmData"]
+            resource.setrlimit(resource.RLIMIT_DATA, (most, hard))

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable
 
+from profiler import units
 from profiler.runs.records import Case, Run, case_key
 from profiler.runs.relations import unequal
-from profiler.views import units
 from profiler.views.blocks import Column, Table
 
 

@@ -7,12 +7,12 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
+from profiler import units
 from profiler.explain.kernels.names import decode_kernel
 from profiler.runs.compare.records import NO_MEMORY, Comparison, Pair, Unmatched
 from profiler.runs.compare.trace_totals import WHOLE
 from profiler.runs.records import Params
 from profiler.runs.selection import varying
-from profiler.views import units
 from profiler.views.blocks import Alert, Block, Column, Heading, Line, Table
 from profiler.views.run_remarks import warning_kind
 from profiler.views.tables import Detail, more_rows

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from profiler import units
 from profiler.explain.fusion.report import FusionReport, Group, Unfused
 from profiler.runs.records import Case
-from profiler.views import units
 from profiler.views.blocks import Block, Column, Line, Table
 from profiler.views.tables import Detail
 

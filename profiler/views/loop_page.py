@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from profiler import units
 from profiler.runs.records import COSTLY_STEP, ONE_TOKEN, Case, Run
-from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
 from profiler.views.module_table import module_list
 from profiler.views.steps_page import breakdown_blocks

@@ -22,8 +22,8 @@ from profiler.explain.tables import KernelRow, OpRow, Row
 from profiler.runs.compare.records import Comparison, Pair, Unmatched
 from profiler.runs.records import Case, Run
 from profiler.runs.tuning import Try, Tuning
+from profiler.units import printable
 from profiler.version import FORMAT_VERSION
-from profiler.views.units import printable
 
 _ROW_TYPES: dict[str, type[msgspec.Struct]] = {
     "kernel": KernelRow,

@@ -4,8 +4,8 @@ import html
 import re
 from collections.abc import Iterable
 
+from profiler.units import printable
 from profiler.views.blocks import Alert, Block, Code, Heading, Line, Table, Verdict
-from profiler.views.units import printable
 
 # An underscore between two letters or digits is plain text already.
 _SPECIAL = re.compile(r"[\\`*\[\]|~$@#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|:(?=//)")

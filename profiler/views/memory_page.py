@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from profiler import units
 from profiler.explain.memory.records import Memory, MemoryRow
-from profiler.views import units
 from profiler.views.blocks import Block, Column, Line, Table
 from profiler.views.tables import Detail, known_column, op_label
 from profiler.views.verdict import Lines, share_lines

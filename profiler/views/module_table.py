@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from profiler import units
 from profiler.explain.attribution.module_tree import tree
 from profiler.explain.attribution.modules import ModuleRow
 from profiler.explain.attribution.owners import ROOT
 from profiler.explain.kernels.names import decode_kernel
-from profiler.views import units
 from profiler.views.blocks import Block, Column, Table
 from profiler.views.tables import Detail, known_column, left_out, roofline_cell
 

@@ -8,10 +8,10 @@ from math import log
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from profiler import units
 from profiler.runs.neighbours import ordered
 from profiler.runs.records import Case, Key, Value
 from profiler.runs.selection import varying
-from profiler.views import units
 from profiler.views.blocks import Block, Column, Line, Table
 
 

@@ -7,7 +7,7 @@ from time import monotonic
 from rich.console import Console
 from rich.text import Text
 
-from profiler.views.units import printable, rough_time
+from profiler.units import printable, rough_time
 
 _CASES_FOR_AN_ESTIMATE = 2
 _LOG_INTERVAL_S = 15  # While one long job goes on, a log gets a line this often.

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Literal
 
+from profiler import units
 from profiler.explain.attribution.module_tree import by_class
 from profiler.explain.attribution.modules import any_attributed
 from profiler.runs.records import TUNED, Case, Run
 from profiler.runs.selection import varying
-from profiler.views import units
 from profiler.views.blocks import Block, Code, Line
 from profiler.views.case_table import costs_table, summary_table
 from profiler.views.fusion_page import fusion_blocks

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from math import inf
 
+from profiler import units
 from profiler.explain.findings import Finding
 from profiler.runs.records import EAGER, Case, Environment, Run, case_key
 from profiler.runs.selection import varying
-from profiler.views import units
 from profiler.views.blocks import Block, Heading, Line
 from profiler.views.tables import Detail, alert
 

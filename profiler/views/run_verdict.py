@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from profiler import units
 from profiler.explain.explanation import costliest_layer_command
 from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.steps.breakdown import IDLE, mean_parts
@@ -14,7 +15,6 @@ from profiler.runs.records import TUNED, Case, Job, Run
 from profiler.runs.relations import unequal
 from profiler.runs.selection import varying
 from profiler.runs.tuning import ScriptTuning
-from profiler.views import units
 from profiler.views.blocks import Verdict
 from profiler.views.case_table import leads, noise_us, rivals
 from profiler.views.loop_page import costly_case, slowest_case, step_time_text

@@ -5,9 +5,9 @@ import re
 import shlex
 from pathlib import PurePath
 
+from profiler import units
 from profiler.runs.records import Case, Run
 from profiler.runs.tuning import ANY_SIZE, ScriptTuning, TunedModule
-from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Line, Table
 from profiler.views.tables import Detail
 from profiler.views.tuning_page import tuning_blocks

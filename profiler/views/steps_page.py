@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from profiler import units
 from profiler.explain.steps.breakdown import IDLE, StepBreakdown, idle_us, mean_parts
 from profiler.explain.steps.loop import is_warm_up
-from profiler.views import units
 from profiler.views.blocks import Block, Column, Line, Table
 
 _MUCH_SLOWER = 1.25  # The page says so if the timed steps exceed the recorded ones by this factor.

@@ -7,9 +7,9 @@ from math import prod
 from profiler.runs.neighbours import KernelChange, Step, kernel_changes, worst_cases
 from profiler.runs.records import Case, Run
 from profiler.runs.selection import varying
+from profiler.units import duration
 from profiler.views.blocks import Block, Column, Line, Table
 from profiler.views.pivot import TERMINAL, pivot
-from profiler.views.units import duration
 
 _ROWS = 3
 _MAX_LISTED = 24  # Any run with more cases is summarised.

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from profiler import units
 from profiler.explain.explanation import TimeRow
 from profiler.explain.findings import Finding
 from profiler.explain.fusion.groups import generated_group
@@ -12,7 +13,6 @@ from profiler.explain.ops.matmul_table import MatmulRow
 from profiler.explain.ops.onednn import Primitive
 from profiler.explain.ops.roofline_table import Rated, RooflineRow
 from profiler.explain.tables import KernelRow, OpRow, Row
-from profiler.views import units
 from profiler.views.blocks import Alert, Block, Code, Column, Line, Table
 
 PAGE_ROWS = 500  # A table in a report has at most this many rows by default.

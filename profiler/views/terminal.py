@@ -10,8 +10,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from profiler.units import printable
 from profiler.views.blocks import Alert, Block, Code, Column, Heading, Line, Table, Verdict
-from profiler.views.units import printable
 
 _TONES = {"plain": "", "quiet": "dim", "bad": "red"}
 _HEAT = (231, 230, 229, 222, 215, 209, 203)  # These terminal colours go from white to red.

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
+from profiler import units
 from profiler.explain.attribution.modules import ModuleRow
 from profiler.explain.explanation import DeviceUse, Explanation, StepExplanation
 from profiler.explain.findings import Finding
 from profiler.explain.memory.records import MemoryRow
 from profiler.explain.steps.breakdown import idle_us, mean_parts, steady_steps
-from profiler.views import units
 from profiler.views.blocks import Block, Heading, Line, Verdict
 from profiler.views.memory_page import memory_lines, owner_blocks, parts_blocks
 from profiler.views.module_table import module_list, module_tree

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from math import inf
 
+from profiler import units
 from profiler.runs.records import EAGER, Case, case_key
 from profiler.runs.tuning import ANY_SIZE, Allowed, Try, TunedLayer, Tuning
-from profiler.views import units
 from profiler.views.blocks import Block, Code, Column, Heading, Line, Table
 from profiler.views.tables import Detail
 

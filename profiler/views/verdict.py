@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from profiler import units
 from profiler.explain.findings import Finding
 from profiler.explain.ops.roofline_table import RooflineRow
 from profiler.explain.tables import UNATTRIBUTED
-from profiler.views import units
 from profiler.views.tables import op_label
 
 Lines = list[tuple[str, str]]

@@ -249,7 +249,7 @@ def test_a_script_that_runs_out_of_memory(device, steps):
     assert f"at train.py({line_of('Upsample')}): <module>. Tensors held" in said
     assert "No steps were seen" not in errors
     if steps:
-        assert "`kept` keeps 1.3 GB" in said and f"train.py({line_of('kept.append')})" in said
+        assert "`kept` keeps 1.26 GB" in said and f"train.py({line_of('kept.append')})" in said
         assert (
             json.loads(Path("run/run.json").read_text())["findings"][0]["code"] == "out_of_memory"
         )
@@ -258,7 +258,7 @@ def test_a_script_that_runs_out_of_memory(device, steps):
 def test_a_block_that_runs_out_of_memory():
     with pytest.raises(RuntimeError) as raised, profiler.record() as recording:
         torch.ones(10**7, 10**7)
-    assert "`torch.ones` asked for 400.0 TB" in raised.value.__notes__[0]
+    assert "`torch.ones` asked for 400 TB" in raised.value.__notes__[0]
     assert recording.result.findings[0].size_bytes == 4 * 10**14
 
 

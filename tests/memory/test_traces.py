@@ -201,8 +201,8 @@ def test_an_allocation_that_failed(recovers):
         assert "out_of_memory" not in codes(report)
     else:
         assert finding(report, "out_of_memory")["message"] == (
-            "aten::convolution asked for 9.0 GB. Tensors held 800.0 MB: activations 700.0 MB, "
-            "unclassed 100.0 MB."
+            "aten::convolution asked for 9.00 GB. Tensors held 800 MB: activations 700 MB, "
+            "unclassed 100 MB."
         )
 
 

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from rich.filesize import decimal
-
+from profiler import units
 from profiler.explain.attribution.owners import op_owners
 from profiler.explain.evidence import Evidence
 from profiler.explain.findings.finding import Finding
@@ -40,7 +39,7 @@ def memory_growth(usage: Usage) -> Finding | None:
     ledger = usage.ledger
     holder = ledger.facts.holder if ledger.facts else None
     where = (holder and holder.where) or _line(ledger, usage.kept)
-    message = f"Each step leaves {decimal(rate)} more allocated on {ledger.device}."
+    message = f"Each step leaves {units.size(rate)} more allocated on {ledger.device}."
     if holder:
         message += f" {_holding(holder, 'more from each step')}"
     if usage.kept:
@@ -60,10 +59,10 @@ def workspace_peak(usage: Usage) -> Finding | None:
         return None
     conv, where = ledger.workspaces[alive[0]].conv, _line(ledger, alive)
     message = (
-        f"At the peak of {decimal(usage.peak_bytes)}, {_maker(ledger, alive)} holds "
-        f"{decimal(sum(it.size_bytes for it in alive))} of workspace and layout copies"
+        f"At the peak of {units.size(usage.peak_bytes)}, {_maker(ledger, alive)} holds "
+        f"{units.size(sum(it.size_bytes for it in alive))} of workspace and layout copies"
         f"{f' for {conv.shapes}' if conv.shapes else ''}{f', at {where}' if where else ''}. With "
-        f"no workspaces the peak would be {decimal(usage.without_workspace_bytes)}."
+        f"no workspaces the peak would be {units.size(usage.without_workspace_bytes)}."
     )
     layout = "" if conv.layout == "channels_last" else "channels last, which needs no copies, or "
     advice = f"Try {layout}calling that layer on parts of the batch."
@@ -81,7 +80,9 @@ def reserved_memory(usage: Usage) -> Finding | None:
     first = next(it for it in ledger.events if it.reserved_bytes == reserved)
     grew = [] if first is ledger.events[0] else [first]
     where = _line(ledger, grew)
-    message = f"Torch has reserved {decimal(reserved)}, and allocates at most {decimal(peak)}."
+    message = (
+        f"Torch has reserved {units.size(reserved)}, and allocates at most {units.size(peak)}."
+    )
     if grew:
         message += f" It last grew for {_maker(ledger, grew)}{f', at {where}' if where else ''}."
     advice = (
@@ -101,17 +102,19 @@ def out_of_memory(
     holder: tuple[Holder, int] | None = None,
 ) -> Finding:
     """An allocation failed. `holder` is a variable that keeps much memory, with its bytes."""
-    asked = f"asked for {decimal(size_bytes)}" if size_bytes else "found no room"
+    asked = f"asked for {units.size(size_bytes)}" if size_bytes else "found no room"
     message = f"{maker} {asked}{f', at {where}' if where else ''}."
     if total := sum(parts.values()):
-        message += f" Tensors held {decimal(total)}: {parts_text(parts)}."
+        message += f" Tensors held {units.size(total)}: {parts_text(parts)}."
     if holder:
-        message += f" {_holding(holder[0], decimal(holder[1]))}"
+        message += f" {_holding(holder[0], units.size(holder[1]))}"
     largest = max(parts, key=parts.__getitem__, default=UNCLASSED)
     if holder:
         advice = _letting_go(holder[0])
     elif size_bytes and unused_bytes > size_bytes:
-        message += f" Another {decimal(unused_bytes)} was reserved, in pieces that were too small."
+        message += (
+            f" Another {units.size(unused_bytes)} was reserved, in pieces that were too small."
+        )
         advice = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
     elif (size_bytes or 0) <= total and largest in _FOR_A_PART:
         advice = _FOR_A_PART[largest]

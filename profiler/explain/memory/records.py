@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 import msgspec
-from rich.filesize import decimal
+
+from profiler import units
 
 PARAMETERS, BUFFERS, GRADIENTS, STATE = "parameters", "buffers", "gradients", "optimiser state"
 INPUTS, ACTIVATIONS, TEMPORARIES = "inputs", "activations", "temporaries"
@@ -58,4 +59,4 @@ def adding_up(parts: Mapping[str, int], total: int, rest: str = UNCLASSED) -> di
 def parts_text(parts: Mapping[str, int]) -> str:
     """Lists the parts that matter, as in "activations 1.2 GB, parameters 46.8 MB"."""
     least = _WORTH_NAMING * sum(parts.values())
-    return ", ".join(f"{name} {decimal(size)}" for name, size in parts.items() if size > least)
+    return ", ".join(f"{name} {units.size(size)}" for name, size in parts.items() if size > least)

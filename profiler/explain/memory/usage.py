@@ -7,8 +7,8 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from msgspec.structs import replace
-from rich.filesize import decimal
 
+from profiler import units
 from profiler.explain.attribution.executed_graph import ExecutedGraph
 from profiler.explain.attribution.owners import op_owners
 from profiler.explain.memory.ledger import Ledger, called_op
@@ -144,7 +144,7 @@ class Usage:
             if (earlier := self._process_peak_bytes) <= (1 + _ROUNDING) * self.peak_bytes:
                 return []
             return [
-                f"Before these steps, the process reached {decimal(earlier)}, as it may under "
+                f"Before these steps, the process reached {units.size(earlier)}, as it may under "
                 "cudnn.benchmark or in an evaluation. That is what max_memory_allocated() gives."
             ]
         if not ledger.has_totals:

@@ -1,13 +1,13 @@
 """Estimates the largest batch of a model that fits in memory."""
 
 import gc
-import resource
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from math import inf
 
 import torch
 
+from profiler.jobs.memory.room import free_bytes
 from profiler.measure.collectors.memory import PeakMemory
 from profiler.measure.environment import synchronise
 from profiler.workload.building import is_out_of_memory
@@ -31,10 +31,11 @@ def largest_batch(
     bisection. A host is not, since the system kills what fills its memory.
     """
     gc.collect()
+    trials_bytes = _ROOM_FOR_TRIALS * asked_bytes / too_large
     try:
         if device.type == "cuda" and _may_fill(device):
             fits: Callable[[int], bool] = partial(_runs, build, device)
-        elif device.type == "cpu" and _ROOM_FOR_TRIALS * asked_bytes < too_large * _free_bytes():
+        elif device.type == "cpu" and trials_bytes < free_bytes(device) < inf:
             fits = _predictor(build, device)
         else:
             return None
@@ -83,21 +84,6 @@ def _predictor(build: Build, device: torch.device) -> Callable[[int], bool]:
         with torch.set_grad_enabled(workload.pass_ is not None):
             return PeakMemory(workload, device).read_bytes(call_of(workload.fn, workload)) or 0
 
-    room, two = _free_bytes(), peak_bytes(2)
+    room, two = free_bytes(device), peak_bytes(2)
     each = peak_bytes(3) - two
     return lambda batch: two + (batch - 2) * each <= room
-
-
-def _free_bytes() -> int:
-    """Returns what Linux could give this process, within the limits on it and on its container."""
-
-    def field(file: str, name: str) -> int:
-        return 1024 * int(Path(file).read_text().partition(f"{name}:")[2].split()[0])
-
-    limits = [field("/proc/meminfo", "MemAvailable")]
-    if (space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(space - field("/proc/self/status", "VmSize"))
-    group = Path("/sys/fs/cgroup/memory.max")
-    if group.exists() and (most := group.read_text().strip()).isdecimal():
-        limits.append(int(most) - field("/proc/self/status", "VmRSS"))
-    return min(limits)

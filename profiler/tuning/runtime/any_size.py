@@ -19,7 +19,7 @@ from profiler.tuning.rewrites import REWRITES
 from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, channels_last, to_channels_last
 from profiler.tuning.runtime.choosing import in_clean_state, usable_steps
 from profiler.tuning.runtime.convolutions import MAX_KNOWN_CALLS, ByPasses
-from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, graphs_in, name_of, value_of
+from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, graphs_in, name_of, pinned, value_of
 from profiler.tuning.sites import (
     CONVOLUTION_FUNCTIONS,
     ConvolutionCall,
@@ -151,7 +151,7 @@ def replace_convolutions(graph: GraphModule, convolutions: AnySizeConvolutions) 
             elif DRAWS_BY_LAYOUT.fullmatch(name_of(node)) and node.all_input_nodes:
                 with part.graph.inserting_before(node):
                     operand = node.all_input_nodes[0]
-                    node.replace_input_with(operand, part.graph.call_function(_pin, (operand,)))
+                    node.replace_input_with(operand, part.graph.call_function(pinned, (operand,)))
         part.recompile()
 
 
@@ -184,8 +184,3 @@ def _as_function(found: AnySizeConvolution) -> Callable[..., Tensor]:
         return found(x, weight, bias)
 
     return any_size_convolution
-
-
-def _pin(x: Tensor) -> Tensor:
-    """On a GPU, Inductor stores a tensor in any order, unless it is read through `as_strided`."""
-    return x.as_strided(x.shape, x.stride()) if isinstance(x, Tensor) and x.is_cuda else x

@@ -96,3 +96,12 @@ def copy_of_graph(source: GraphModule) -> GraphModule:
         if isinstance(child, GraphModule):
             setattr(copy, name, copy_of_graph(child))
     return copy
+
+
+def pinned(x: Tensor) -> Tensor:
+    """Makes Inductor keep a tensor's strides, for an op that draws in the order of its memory.
+
+    On a GPU it stores a tensor in any order, unless that is read through `as_strided`. Its CPU code
+    can fail on such a read.
+    """
+    return x.as_strided(x.shape, x.stride()) if isinstance(x, Tensor) and x.is_cuda else x

@@ -15,7 +15,7 @@ from profiler.tuning.rewrite import Pass
 from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, to_channels_last
 from profiler.tuning.runtime.aliasing import keep_aliasing
 from profiler.tuning.runtime.convolutions import PlannedConvolution, PlannedConvolutions
-from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, example_of, graphs_in, name_of
+from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, example_of, graphs_in, name_of, pinned
 from profiler.tuning.sites import (
     CONVOLUTION_FUNCTIONS,
     ConvolutionCall,
@@ -65,14 +65,14 @@ def _rewrite_node(node: Node, convolutions: PlannedConvolutions) -> bool:
             if not (node.kwargs or isinstance(node.args[-1], torch.dtype)):
                 node.target = "reshape"
         elif DRAWS_BY_LAYOUT.fullmatch(name) and node.args:
-            node.update_arg(0, map_arg(node.args[0], partial(_with_traced_strides, fix=_pin)))
+            node.update_arg(
+                0, map_arg(node.args[0], partial(_with_traced_strides, fix=_pinned_with))
+            )
     return False
 
 
-def _pin(x: Tensor, strides: Sequence[int]) -> Tensor:
-    """On a GPU, Inductor stores a tensor in any order, unless it is read through `as_strided`."""
-    x = restride(x, strides)
-    return x.as_strided(x.shape, strides) if x.is_cuda else x  # Its CPU code can fail on that.
+def _pinned_with(x: Tensor, strides: Sequence[int]) -> Tensor:
+    return pinned(restride(x, strides))
 
 
 def _with_traced_strides(node: Node, fix: Callable[..., Tensor] = restride) -> Node:

@@ -2,6 +2,7 @@
 
 import torch
 
+from profiler import units
 from profiler.runs.tuning import Allowed, Tuning
 from profiler.tuning.checks.call_check import CallCheck, settle_model
 from profiler.tuning.runtime.program import Program
@@ -14,7 +15,6 @@ from profiler.tuning.search.timing import LONG_CALL_S, quick_seconds
 from profiler.tuning.search.tries import Tries, saved_us
 from profiler.tuning.survey import survey
 from profiler.tuning.work import direct_products, slowest_seconds
-from profiler.views import units
 from profiler.workload.scenario import Skip, Workload
 
 _CALLS = 20  # The default budget has room for this many calls of the original.

@@ -6,12 +6,12 @@ from math import inf
 
 import torch
 
+from profiler import units
 from profiler.errors import summarise
 from profiler.runs.tuning import Try
 from profiler.tuning.checks.comparison import WrongResult
 from profiler.tuning.runtime.regions import Unusable
 from profiler.tuning.search.clock import MAKE_CLOCK
-from profiler.views import units
 from profiler.workload.building import is_out_of_memory
 
 # Its arguments are what the search is doing, the time limit in seconds, and the latest try.

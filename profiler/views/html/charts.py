@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from math import ceil, floor, log10
 from typing import Any
 
+from profiler import units
 from profiler.explain.memory import records as memory
 from profiler.explain.ops.conv_table import ConvRow
 from profiler.explain.steps import loop
@@ -13,7 +14,6 @@ from profiler.explain.steps.breakdown import IDLE, StepBreakdown
 from profiler.explain.timeline import Timeline
 from profiler.runs.compare.records import Pair
 from profiler.runs.records import Case
-from profiler.views import units
 from profiler.views.compare_page import CANNOT_TELL, row_name, shown_verdict
 from profiler.views.html.parts import Chart
 from profiler.views.run_remarks import Namer

@@ -12,9 +12,9 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
+from profiler.units import printable
 from profiler.version import __version__
 from profiler.views.html.parts import Part, Report
-from profiler.views.units import printable
 
 _ASSETS = files(__package__) / "assets"
 _SCRIPTS = ("tables.js", "charts.js", "timeline.js", "places.js", "page.js")

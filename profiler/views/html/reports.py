@@ -15,6 +15,7 @@ from profiler.runs.compare.records import Comparison
 from profiler.runs.neighbours import Step, worst_cases
 from profiler.runs.records import Case, Run
 from profiler.runs.selection import varying
+from profiler.units import duration, plural, size
 from profiler.views.blocks import Block, Column, Line, Table
 from profiler.views.case_table import costs_table, fastest_variants, leads, rivals, summary_table
 from profiler.views.compare_page import compare_page, gate_message, moved_kernels, without_folders
@@ -41,7 +42,6 @@ from profiler.views.sweep_page import finding_counts, is_grid, neighbour_tables
 from profiler.views.tables import Detail, alert, counters_table, primitives_table, rows_table
 from profiler.views.trace_page import page_findings, trace_heading
 from profiler.views.tuning_page import gains_table, measured_gain, tuning_blocks
-from profiler.views.units import duration, plural, size
 
 _MAX_BARS = 32
 _MAX_NEIGHBOURS = 12

@@ -1,21 +1,19 @@
 """Calls a copy of a script's module once, to see whether further calls are harmless, and fit."""
 
-import re
-import resource
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from math import inf
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from profiler import units
 from profiler.errors import InputError, summarise
 from profiler.jobs.caller_state import preserve_process_state
 from profiler.jobs.loops.tuning.outer_state import preserve_variables
 from profiler.jobs.loops.tuning.targets import ScriptCall
+from profiler.jobs.memory.room import free_bytes
 from profiler.torch_compat import (
     CONVOLUTION_OPS,
     TorchDispatchMode,
@@ -27,7 +25,6 @@ from profiler.torch_compat import (
 from profiler.tuning.copies import copy_of_inputs, dropping_activations, without_outside_hooks
 from profiler.tuning.runtime.in_place import runners_of, untuned_copy
 from profiler.tuning.snapshot import Snapshot
-from profiler.views import units
 from profiler.workload.building import is_out_of_memory, module_tensors, tensors_in
 from profiler.workload.passes import call_of
 from profiler.workload.scenario import Workload
@@ -140,26 +137,6 @@ def own_calls(call: ScriptCall) -> Iterator[None]:
     except Exception as error:
         why = "it ran out of memory" if is_out_of_memory(error) else summarise(error)
         raise CannotTune(f"the work on a copy of it failed: {why}") from None
-
-
-def free_bytes(device: torch.device) -> float:
-    """Returns how much more this process may allocate. That is infinite where it is unknown."""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = torch.cuda.get_per_process_memory_fraction(device) * total
-        usable = min(free + torch.cuda.memory_reserved(device), allowed)
-        return max(usable - torch.cuda.memory_allocated(device), 0)
-    limits = [inf]
-    with suppress(OSError, KeyError):
-        text = Path("/proc/meminfo").read_text() + Path("/proc/self/status").read_text()
-        sizes = {name: 1024 * int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", text)}
-        limits.append(sizes["MemAvailable"])
-        for kind, used in [(resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")]:
-            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                limits.append(limit - sizes[used])
-        with suppress(ValueError):  # A container with no limit has "max" there.
-            limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - sizes["VmRSS"])
-    return max(min(limits), 0)
 
 
 def _why_not(call: ScriptCall) -> str:

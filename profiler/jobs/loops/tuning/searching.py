@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from msgspec.structs import replace
 
-from profiler.jobs.loops.tuning.rehearsal import CannotTune, Rehearsal, free_bytes, own_calls
+from profiler.jobs.loops.tuning.rehearsal import CannotTune, Rehearsal, own_calls
+from profiler.jobs.memory.room import free_bytes
 from profiler.measure.environment import describe_environment
 from profiler.runs.tuning import Tuning
 from profiler.tuning.plan import Plan

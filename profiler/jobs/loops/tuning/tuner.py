@@ -17,6 +17,7 @@ import msgspec
 import numpy
 import torch
 
+from profiler import units
 from profiler.errors import summarise
 from profiler.jobs.loops import markers
 from profiler.jobs.loops.model_calls import ModuleCalls
@@ -33,7 +34,6 @@ from profiler.runs.tuning import ScriptTuning
 from profiler.tuning.plan_files import read_plan, to_json
 from profiler.tuning.runtime.runner import FIRST_CALLS
 from profiler.tuning.search.timing import MIN_GAIN
-from profiler.views import units
 
 _ANSWER_S, _MAX_ANSWER_S = 20, 120  # The script pauses this long for the answer, and then goes on.
 # Enough steps are watched to see sizes vary, unless they are slow.

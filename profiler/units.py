@@ -1,9 +1,7 @@
 """Formats figures as short text. A figure that is unknown becomes a dash."""
 
 import re
-from collections.abc import Sequence
-
-from profiler.runs.records import Params
+from collections.abc import Mapping, Sequence
 
 UNKNOWN = "–"
 
@@ -64,7 +62,7 @@ def shape(sizes: Sequence[int]) -> str:
     return "×".join(map(str, sizes))
 
 
-def assignments(params: Params) -> str:
+def assignments(params: Mapping[str, object]) -> str:
     """Formats parameters as `name=value`, separated by spaces."""
     return " ".join(f"{name}={value}" for name, value in params.items())
 
