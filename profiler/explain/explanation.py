@@ -166,7 +166,7 @@ def explain(evidence: Evidence, shown: str, query: Query) -> Explanation:
 
 
 def in_range(evidence: Evidence, name: str) -> Evidence:
-    """Returns the evidence of the work inside the ranges of this name, or with no name all."""
+    """Narrows the evidence to the ranges of this name. An empty name leaves it whole."""
     return replace(evidence, trace=select_range(evidence.trace, name)) if name else evidence
 
 

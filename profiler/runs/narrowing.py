@@ -16,7 +16,7 @@ from profiler.trace.steps import select_steps
 
 
 def narrowed(run: Run, folder: Path, name: str) -> Run:
-    """Returns the run with those tables. A case without the range gets empty ones."""
+    """Returns the run with its tables narrowed to the range. A case without it gets empty ones."""
     check_range(name, {row.name for case in run.cases for row in case.ranges})
     cases = [_narrowed(case, run, folder, name) for case in run.cases]
     return replace(run, cases=cases, notes=[*run.notes, range_note(name)])

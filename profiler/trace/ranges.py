@@ -46,7 +46,7 @@ def inside(call: Op, events: Sequence[_OnHost]) -> Iterator[_OnHost]:
 
 
 def launched_by(trace: Trace) -> dict[Launch | Op, list[DeviceEvent]]:
-    """Groups the device events by their launch or, if that is missing, their op, in its order."""
+    """Groups the device events by launch, or by op if that is missing, in the host's order."""
     groups = defaultdict(list)
     for event in trace.events:
         if cause := event.launch or event.op:

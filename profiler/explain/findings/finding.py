@@ -23,7 +23,7 @@ class Finding(msgspec.Struct, frozen=True):
 
     @property
     def rank_us(self) -> float:
-        """What findings are ranked by. Those with no time lead, unless they only save memory."""
+        """The sort key. A finding with no time comes first, or last if it only saves memory."""
         if self.cost_us is not None:
             return self.cost_us
         return 0 if self.code in _NOT_URGENT else inf

@@ -101,7 +101,11 @@ def out_of_memory(
     unused_bytes: int = 0,
     holder: tuple[Holder, int] | None = None,
 ) -> Finding:
-    """An allocation failed. `holder` is a variable that keeps much memory, with its bytes."""
+    """Returns the finding about an allocation that failed.
+
+    `maker` names the op that asked for it. `holder` is a variable that keeps much of the memory,
+    with its bytes.
+    """
     asked = f"asked for {units.size(size_bytes)}" if size_bytes else "found no room"
     message = f"{maker} {asked}{f', at {where}' if where else ''}."
     if total := sum(parts.values()):
@@ -124,7 +128,7 @@ def out_of_memory(
 
 
 def _failed_allocation(ledger: Ledger) -> Finding | None:
-    """cuDNN, or the program, has got over a failure that further allocations follow."""
+    """Reports the last failed allocation, unless a later one shows that the program recovered."""
     if not ledger.failures or (ledger.made and ledger.made[-1].start > ledger.failures[-1].start):
         return None
     last = ledger.failures[-1]

@@ -174,7 +174,7 @@ class Ledger:
         return +parts
 
     def own_bytes(self, made: Allocation) -> int:
-        """Returns what counts for an allocation's part. A gradient's rounding does not."""
+        """Returns an allocation's bytes. For a gradient, the allocator's rounding is left out."""
         return self._gradients.get(made, made.size_bytes)
 
     def moments(self) -> Iterator[Moment]:

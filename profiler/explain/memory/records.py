@@ -43,9 +43,10 @@ class Memory(msgspec.Struct, kw_only=True):
 
 
 def adding_up(parts: Mapping[str, int], total: int, rest: str = UNCLASSED) -> dict[str, int]:
-    """Returns the parts, the largest first, with `rest` making up what they lack of the total.
+    """Returns the parts, the largest first, adjusted so that they add up to the total.
 
-    If they exceed it, as when a release was not recorded, the shortest-lived give way.
+    Missing bytes go to the part `rest`. An excess, as when a release was not recorded, is taken
+    from the unclassed part and then from the shortest-lived ones.
     """
     fitted, excess = Counter(parts), sum(parts.values()) - total
     fitted[rest] += max(-excess, 0)

@@ -1,4 +1,4 @@
-"""Sums a ledger up: its peak, who allocated what is alive then, and its growth."""
+"""Works out the peak memory, which modules and ops allocated it, and the growth in each step."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _ROUNDING = 0.02  # The allocator's rounding can move a steady loop's peak by th
 
 
 class Usage:
-    """The memory during some steps, or with none given during the whole trace."""
+    """The memory during the given steps. With no steps, it covers the whole trace."""
 
     def __init__(self, ledger: Ledger, steps: Sequence[Step] = ()) -> None:
         self.ledger, self._steps = ledger, steps

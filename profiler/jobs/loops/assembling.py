@@ -87,7 +87,7 @@ def assemble_run(
 
 
 def add_finding(run: Run, finding: Finding) -> Run:
-    """Puts a finding about how the loop ended first, in the place of any with its code."""
+    """Makes this the first finding of the run and its cases, and drops any with the same code."""
     usual: list[Run | Case] = [run, *(it for it in run.cases if it.variant != COSTLY_STEP)]
     for each in usual:
         each.findings = [finding, *(it for it in each.findings if it.code != finding.code)]

@@ -76,9 +76,10 @@ def storage_of(tensor: torch.Tensor, device: torch.device) -> tuple[int, int] | 
 
 
 def _instances(*bases: type) -> list[Any]:
-    """Picks them in one call of C code, so that no other thread runs meanwhile.
+    """Returns every live instance of these classes, without letting another thread run meanwhile.
 
-    A tuple that another thread is still building must not be referred to when it goes on.
+    `gc.get_objects()` can hold a tuple that another thread is still building, and that thread fails
+    if it resumes while we refer to the tuple. So one call of C code fills and empties the list.
     """
     kinds, found = set[type](), {*bases}
     while found:

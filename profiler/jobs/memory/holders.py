@@ -137,7 +137,10 @@ def _users_modules() -> Iterator[tuple[str, ModuleType]]:
 
 
 def _locals(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13, a frame keeps the dict that it gives, and so each tensor in that."""
+    """Returns a frame's local variables, without keeping their tensors alive.
+
+    Before Python 3.13, reading `f_locals` leaves a copy of them in the frame, so that is cleared.
+    """
     code, given = frame.f_code, frame.f_locals
     values = dict(given)
     if code.co_flags & inspect.CO_OPTIMIZED and type(given) is dict:

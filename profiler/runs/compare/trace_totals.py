@@ -19,7 +19,7 @@ def with_whole_rows(a: Results, b: Results) -> tuple[Results, Results, list[str]
     if (factor := _calls_factor(a, b)) != 1:
         assumption += f", though B makes {float(factor):.3g}× the calls of A"
     remedy = "If they do not, record both with a schedule, and call step() after each iteration."
-    # If both make the same calls, the other rows already cover all of their time, but no memory.
+    # If both make the same calls, the other rows cover all their time. Only this row has the peak.
     if _calls(a) != _calls(b) or (a.peak_bytes and b.peak_bytes):
         a, b = _with_whole(a, "trace", 1), _with_whole(b, "trace", 1)
     return a, b, [f"{assumption}. {remedy}"]
