@@ -5,6 +5,7 @@ import json
 import re
 import weakref
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -224,9 +225,11 @@ def test_looking_at_tensors_keeps_none_alive_and_runs_none_of_the_programs_code(
 def test_a_models_parts_add_up_to_its_peak(device):
     net, x = small_net(device)
     variants = ["eager", *["cuda_graph"] * (device == "cuda")]
-    eager, *graphed = profiler.profile(
-        net, x, variants=variants, backward=True, max_time=0.05
-    ).cases
+    with ThreadPoolExecutor(1) as idle:  # Tuning leaves such a thread, as may a notebook.
+        idle.submit(int).result()
+        eager, *graphed = profiler.profile(
+            net, x, variants=variants, backward=True, max_time=0.05
+        ).cases
     for case in (eager, *graphed):
         assert sum(case.memory.parts.values()) == case.memory.peak_bytes == case.peak_memory_bytes
         assert case.memory.parts["parameters"] == size_of(net.parameters())

@@ -213,11 +213,11 @@ def called_op(op: Op | None) -> Op | None:
 
 
 def _fullest_device(trace: Trace) -> tuple[str, list[Allocation]]:
+    if facts := trace.memory_facts:
+        return facts.device, [it for it in trace.allocations if it.device == facts.device]
     groups = defaultdict(list)
     for event in trace.allocations:
         groups[event.device, pid_of(event.thread)].append(event)
-    if facts := trace.memory_facts:
-        return facts.device, [it for it in trace.allocations if it.device == facts.device]
 
     def fullness(key: tuple[str, str]) -> tuple[bool, int, int]:
         return key[0] != "cpu", max(it.total_bytes or 0 for it in groups[key]), len(groups[key])

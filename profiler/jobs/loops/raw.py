@@ -49,7 +49,7 @@ class Steps(msgspec.Struct):
     recorded: list[RecordedStep] = []
 
 
-class Beside(msgspec.Struct):
+class TraceNotes(msgspec.Struct):
     """What is noted beside one trace."""
 
     thread_id: int
@@ -81,7 +81,7 @@ class RawRecording(msgspec.Struct, kw_only=True):
 
 
 def beside_file(trace: Path) -> Path:
-    """Returns the file that holds a trace's `Beside`."""
+    """Returns the file that holds a trace's `TraceNotes`."""
     return trace.with_suffix(".beside")
 
 

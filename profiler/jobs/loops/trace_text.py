@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from profiler.jobs.loops.raw import Beside, Steps, beside_file
+from profiler.jobs.loops.raw import Steps, TraceNotes, beside_file
 from profiler.trace.categories import for_tensorboard
 from profiler.trace.spans import LINE_CATEGORY, LIVE_KEY, MEMORY_KEY
 
@@ -25,7 +25,7 @@ def marked_trace(scratch: Path, steps: Steps, pid: int) -> bytes:
     base = _BASE_TIME.search(first)
     base_ns = int(base[1]) if base else 0
     files = (beside_file(scratch / name) for name in steps.traces)
-    notes = [msgspec.json.decode(file.read_bytes(), type=Beside) for file in files]
+    notes = [msgspec.json.decode(file.read_bytes(), type=TraceNotes) for file in files]
     added = [
         msgspec.json.encode(
             {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": thread}
@@ -43,7 +43,7 @@ def marked_trace(scratch: Path, steps: Steps, pid: int) -> bytes:
     return for_tensorboard(b"".join([head, live, found[0], b"\n", b",\n".join(added), b",", rest]))
 
 
-def _marks(steps: Steps, notes: list[Beside]) -> Iterator[tuple[str, str, int, int, int]]:
+def _marks(steps: Steps, notes: list[TraceNotes]) -> Iterator[tuple[str, str, int, int, int]]:
     for step in steps.recorded:
         name = f"ProfilerStep#{step.number}"
         yield "user_annotation", name, step.thread_id, step.start_ns, step.end_ns

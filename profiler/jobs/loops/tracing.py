@@ -25,7 +25,7 @@ from profiler.jobs.loops.line_sampler import LineSampler
 from profiler.jobs.loops.listeners import listeners
 from profiler.jobs.loops.module_marks import ModuleMarks
 from profiler.jobs.loops.patching import wrapped
-from profiler.jobs.loops.raw import Beside, RecordedStep, Steps, beside_file
+from profiler.jobs.loops.raw import RecordedStep, Steps, TraceNotes, beside_file
 from profiler.jobs.loops.step_clock import device_in_use
 from profiler.jobs.memory.watch import MemoryWatch
 from profiler.measure.collectors.nvtx import nvtx_ranges
@@ -274,7 +274,7 @@ class Recording:
         try:
             with warnings.catch_warnings(action="ignore"):
                 export_whole(self._profiler, self._file)
-            beside = Beside(self._thread_id, self._sampler.lines, self._memory_facts())
+            beside = TraceNotes(self._thread_id, self._sampler.lines, self._memory_facts())
             beside_file(self._file).write_bytes(msgspec.json.encode(beside))
         except OSError as error:
             for file in (self._file, beside_file(self._file)):

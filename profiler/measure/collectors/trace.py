@@ -49,15 +49,27 @@ def collect_trace(
 ) -> Trace:
     """Records a trace, and records it again while kernels seem to be missing from it.
 
-    The last attempt is returned even if it is incomplete.
+    The last attempt is returned even if it is incomplete. Other threads are recorded only if one
+    of them launches kernels, since torch then records no allocations.
     """
-    for _ in range(_MAX_ATTEMPTS):
-        record_trace(call, device, file, steps, warmup, with_modules, memory)
-        trace = read_trace(file)
-        trace.uses_device = device.type == "cuda"
-        if not trace.uses_device or _seems_complete(trace, steps):
-            break
-    return trace
+
+    def attempt(all_threads: bool) -> Trace:
+        for _ in range(_MAX_ATTEMPTS):
+            record_trace(call, device, file, steps, warmup, with_modules, memory, all_threads)
+            trace = read_trace(file)
+            trace.uses_device = device.type == "cuda"
+            if not trace.uses_device or _seems_complete(trace, steps):
+                break
+        return trace
+
+    trace = attempt(all_threads=False)
+    return attempt(all_threads=True) if _has_other_threads() and misses_a_thread(trace) else trace
+
+
+def misses_a_thread(trace: Trace) -> bool:
+    """Returns whether a kernel was launched on a thread whose ops were not recorded."""
+    recorded = {op.thread for op in trace.ops} | {step.thread for step in trace.steps}
+    return any(it.launch and it.launch.thread not in recorded for it in trace.events)
 
 
 def _seems_complete(trace: Trace, steps: int) -> bool:
@@ -76,6 +88,7 @@ def record_trace(
     warmup: Call,
     with_modules: bool = False,
     memory: MemoryFacts | None = None,
+    all_threads: bool = False,
 ) -> profile:
     """Writes a gzipped trace of `steps` calls. `warmup` runs first, in a step that is not kept.
 
@@ -83,7 +96,7 @@ def record_trace(
     """
     # From torch 2.15, passing `with_modules` warns even when it is False.
     options: dict[str, Any] = {"with_modules": True} if with_modules else {}
-    if device.type == "cuda" and _has_other_threads():
+    if all_threads:
         options["experimental_config"] = all_threads_config()
     profiler = new_profiler(
         device,
