@@ -90,9 +90,12 @@ def is_random_op(node: torch.fx.Node) -> bool:
 
 
 def compile_for_inference(
-    graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor], **settings: object
+    graph: torch.fx.GraphModule, examples: Sequence[Any], **settings: object
 ) -> Callable[..., Any]:
-    """Compiles an ATen graph with these settings of Inductor's. The result is cached on disk."""
+    """Compiles an ATen graph with these settings of Inductor's. The result is cached on disk.
+
+    Fake examples must be those of the graph that Dynamo is compiling, whose symbols they have.
+    """
     from torch._inductor import config, standalone_compile
 
     if torch.__version__ < "2.13" and sum(map(is_random_op, graph.graph.nodes)) > 1:
@@ -102,8 +105,10 @@ def compile_for_inference(
             "reorder_for_peak_memory": False,
             "max_fusion_size": 1,
         }
+    is_fake = any(hasattr(x, "fake_mode") for x in examples)
+    shapes: Any = "from_tracing_context" if is_fake else "from_example_inputs"
     with config.patch(with_own_passes(settings)):
-        return standalone_compile(graph, [*examples], dynamic_shapes="from_example_inputs")
+        return standalone_compile(graph, [*examples], dynamic_shapes=shapes)
 
 
 def compile_for_training(

@@ -1,5 +1,6 @@
 """Exported programs, and the AOTInductor packages that are made of them."""
 
+from collections.abc import Callable
 from os import PathLike, fspath
 from typing import Any
 
@@ -22,6 +23,36 @@ def lifted_inputs(program: Any) -> tuple[torch.fx.GraphModule, list[torch.Tensor
             graph.graph.erase_node(node)
     graph.recompile()
     return graph, found
+
+
+def input_guards(program: Any) -> Callable[..., None]:
+    """Returns a function of an exported program's flat inputs, which raises for others.
+
+    An export that traces it gets the same bounds on its sizes.
+    """
+    guards: Callable[..., None] = program.module()._guards_fn.forward
+    return guards
+
+
+def export_triton_launch(
+    kernel: Any, programs: int, arguments: dict[str, Any], descriptors: dict[str, list[int]]
+) -> None:
+    """Does what `torch.library.wrap_triton` does, which cannot trace a tensor descriptor.
+
+    `descriptors` has the block of each tensor among the arguments that is to be passed as one.
+    """
+    from unittest.mock import patch
+
+    from torch._higher_order_ops import triton_kernel_wrap as wrapping
+
+    launch: Any = wrapping.triton_kernel_wrapper_mutation
+    blocks = {name: wrapping.create_tma_stable_metadata([*it]) for name, it in descriptors.items()}
+
+    def with_descriptors(**keywords: Any) -> None:
+        launch(**keywords | {"tma_descriptor_metadata": blocks})
+
+    with patch.object(wrapping, "triton_kernel_wrapper_mutation", with_descriptors):
+        torch.library.wrap_triton(kernel)[(programs,)](**arguments)
 
 
 def compile_package(program: Any, file: PathLike[str]) -> None:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from profiler.workload.building import name_of_dtype
 
+CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 class TensorTransform(NamedTuple):
     """A reversible change to how a tensor is stored, such as its layout or its padding.
@@ -17,7 +19,7 @@ class TensorTransform(NamedTuple):
     If one layer's output and the next layer's input share a transform, it is never undone.
     """
 
-    forward: Callable[..., Tensor]
+    forward: Callable[..., Any]  # This may also return a list of parts.
     inverse: Callable[..., Tensor]
     args: tuple[Any, ...] = ()  # Both functions get these after the tensor.
 
@@ -36,7 +38,10 @@ def convolve(layer: "Layer", x: Tensor, residual: Tensor | None) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Computes activation(norm(conv(x)) + residual). All but the convolution are optional."""
+    """Computes activation(norm(conv(x)) + residual). All but the convolution are optional.
+
+    An activation before it and a pixel shuffle after it are computed with its transforms.
+    """
 
     input_shape: Sequence[int]
     output_shape: Sequence[int]
@@ -51,6 +56,9 @@ class Layer:
     norm: tuple[Any, ...] = ()  # A batch norm's mean, variance, scale, shift and epsilon.
     has_residual: bool = False
     activation: tuple[Any, ...] = ()  # An in-place op, its arguments and its keywords.
+    input_activation: tuple[Any, ...] = ()  # The same, with an op that is not in place.
+    input_parts: tuple[int, ...] = ()  # Its input is a concatenation of so many channels each.
+    shuffle: int = 1  # This is the factor of a pixel shuffle. `output_shape` is from before that.
     input_transforms: tuple[TensorTransform, ...] = ()
     output_transforms: tuple[TensorTransform, ...] = ()  # The residual has these too.
     # Each is an axis, and the channels that are padding at its last position. They are set to zero,
@@ -80,6 +88,17 @@ class Layer:
             op, args, keywords = self.activation
             op(y, *args, **keywords)
         return y
+
+    @property
+    def transforms(self) -> tuple[tuple[TensorTransform, ...], tuple[TensorTransform, ...]]:
+        """All that lies between the graph's input and the layer's, and the same for the output."""
+        inputs, outputs = self.input_transforms, self.output_transforms
+        if self.input_activation:
+            op, args, keywords = self.input_activation
+            inputs = TensorTransform(_activated, unchanged, (op, args, *keywords.items())), *inputs
+        if self.shuffle > 1:
+            outputs = TensorTransform(F.pixel_unshuffle, F.pixel_shuffle, (self.shuffle,)), *outputs
+        return inputs, outputs
 
     @property
     def is_depthwise(self) -> bool:
@@ -116,12 +135,27 @@ class Layer:
     @property
     def epilogue_names(self) -> tuple[str, ...]:
         """What follows the convolution, such as ("bias", "relu")."""
-        has = {"bias": self.bias is not None, "batch_norm": self.norm, "add": self.has_residual}
-        activation = [op.__name__.removesuffix("_") for op in self.activation[:1]]
-        return *(name for name in has if has[name]), *activation
+        has: dict[str, object] = {
+            "bias": self.bias is not None,
+            "batch_norm": self.norm,
+            "add": self.has_residual,
+        }
+        has[activation_name(self.activation)] = self.activation
+        return tuple(name for name in has if has[name])
 
-    def __str__(self) -> str:
-        """Describes the layer with its whole input, as reports show it."""
+    @property
+    def neighbour_names(self) -> tuple[str, ...]:
+        """The other ops that a kernel could take over, such as ("relu before",)."""
+        has = {
+            f"{activation_name(self.input_activation)} before": self.input_activation,
+            f"cat of {'+'.join(map(str, self.input_parts))} before": self.input_parts,
+            f"pixel_shuffle {self.shuffle}": self.shuffle > 1,
+        }
+        return tuple(name for name in has if has[name])
+
+    @property
+    def convolution_name(self) -> str:
+        """Describes the convolution alone, with its whole input."""
         words = {
             f"{_sizes(self.input_shape)} * {_sizes(self.weight.shape)}": True,
             name_of_dtype(self.weight.dtype): True,
@@ -131,7 +165,25 @@ class Layer:
             f"dilation {_sizes(self.dilation)}": max(self.dilation) > 1,
             f"groups {self.groups}": self.groups > 1,
         }
-        return " +".join([" ".join(word for word in words if words[word]), *self.epilogue_names])
+        return " ".join(word for word in words if words[word])
+
+    def __str__(self) -> str:
+        """Describes the layer, as reports show it."""
+        return " +".join([self.convolution_name, *self.epilogue_names, *self.neighbour_names])
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """What tells it from a layer that computes otherwise with the same tensors."""
+        return str(self), str(self.activation), str(self.input_activation), str(self.norm[4:])
+
+
+def activation_name(activation: tuple[Any, ...]) -> str:
+    """Returns a name such as "relu" for a layer's activation, or "" if it has none."""
+    return str(activation[0].__name__).removesuffix("_") if activation else ""
+
+
+def _activated(x: Tensor, op: Any, args: Sequence[Any], *keywords: tuple[str, Any]) -> Any:
+    return op(x, *args, **dict(keywords))
 
 
 def restride(x: Tensor, strides: Sequence[int]) -> Tensor:
@@ -143,12 +195,17 @@ def restride(x: Tensor, strides: Sequence[int]) -> Tensor:
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
+def to_channels_last(x: Tensor) -> Tensor:
+    """Returns the tensor with its channels last in memory, for any number of dimensions."""
+    if x.dim() in CHANNELS_LAST_FORMATS:  # A compiler fuses this form more readily.
+        return x.contiguous(memory_format=CHANNELS_LAST_FORMATS[x.dim()])
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 def transform_operands(layer: Layer, operands: Sequence[Tensor]) -> list[Tensor]:
     """Converts a layer's input, and its residual if it has one, to the form that it takes."""
     results = []
-    for x, transforms in zip(
-        operands, (layer.input_transforms, layer.output_transforms), strict=False
-    ):
+    for x, transforms in zip(operands, layer.transforms, strict=False):
         for transform in transforms:
             x = transform.forward(x, *transform.args)
         results.append(x)
@@ -158,7 +215,7 @@ def transform_operands(layer: Layer, operands: Sequence[Tensor]) -> list[Tensor]
 def call_with_conversions(layer: Layer, operands: Sequence[Tensor]) -> Tensor:
     """Computes a rewritten layer from ordinary tensors, and converts its output back."""
     y = layer(*transform_operands(layer, operands))
-    for transform in reversed(layer.output_transforms):
+    for transform in reversed(layer.transforms[1]):
         y = transform.inverse(y, *transform.args)
     return y
 

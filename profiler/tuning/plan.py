@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 
 # `dynamo` gives the model's graphs to our pass, and each of the others needs it.
 CallRewrite = Literal["dynamo", "inductor", "cudnn_benchmark", "cuda_graph"]
-BlockName = Literal["fold_upsampling", "channel_statistics", "one_row_images"]
+BlockName = Literal["fold_upsampling", "fold_scale", "channel_statistics", "one_row_images"]
 Sizes = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 Shapes = tuple[Sizes, ...]
 NamedSteps = tuple[tuple[str | int, ...], ...]  # Each is a rewrite's name, and its arguments.
@@ -73,7 +73,7 @@ class SitePlan(_Record, frozen=True, kw_only=True):
         """Returns the record that gives a layer these steps."""
         return cls(
             convolution=Convolution.of(layer),
-            epilogue=layer.epilogue_names,
+            epilogue=layer.epilogue_names + layer.neighbour_names,
             input_size=tuple(layer.input_shape[2:]),
             dtype=name_of_dtype(layer.weight.dtype),
             pass_=pass_,

@@ -3,8 +3,6 @@
 import inspect
 import json
 import re
-from itertools import accumulate
-from operator import mul
 from os import PathLike
 from pathlib import Path
 from pprint import pformat
@@ -13,8 +11,9 @@ from typing import Any
 import msgspec
 
 from profiler.errors import InputError
-from profiler.tuning.plan import FORMAT_VERSION, ExamplePlan, NamedSteps, Plan, Sizes
+from profiler.tuning.plan import FORMAT_VERSION, ExamplePlan, NamedSteps, Plan
 from profiler.tuning.rewrites import REWRITES
+from profiler.tuning.sites import Operand
 
 _PYTHON_FILE = '''\
 """A plan of rewrites that make a model faster. This file needs fuseprof."""
@@ -80,7 +79,7 @@ def _checked(data: Any, name: str) -> Plan:
         if (rewrites := example.call_rewrites + example.blocks) and "dynamo" not in rewrites:
             raise _damaged(name, f"{rewrites[0]} needs dynamo")
         for _, shape, strides in example.output_layouts:
-            if not _is_dense(shape, strides):
+            if len(shape) != len(strides) or not Operand(shape, strides).is_dense:
                 raise _damaged(
                     name, f"an output of {[*shape]} cannot have the strides {[*strides]}"
                 )
@@ -104,12 +103,6 @@ def _steps_in(example: ExamplePlan) -> NamedSteps:
         for site in example.sites
         for step in (*site.steps, *site.steps_uncompiled, *site.steps_without_kernels)
     )
-
-
-def _is_dense(shape: Sizes, strides: Sizes) -> bool:
-    axes = sorted((stride, size) for stride, size in zip(strides, shape, strict=False) if size > 1)
-    expected = accumulate((size for _, size in axes), mul, initial=1)
-    return len(shape) == len(strides) and [stride for stride, _ in axes] == [*expected][:-1]
 
 
 def _takes(rewrite: str, arguments: tuple[str | int, ...]) -> bool:

@@ -1,6 +1,8 @@
 """Describes the places where a model convolves, and intercepts its calls there."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -38,13 +40,21 @@ class Operand(NamedTuple):
         """Describes a tensor whose sizes may be symbols, as it is in the call that is traced."""
         return cls(tuple(example_sizes(x.shape)), tuple(example_sizes(x.stride())))
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements fill a stretch of memory, in any order."""
+        axes = sorted(it for it in zip(self.strides, self.shape, strict=True) if it[1] > 1)
+        expected = accumulate((size for _, size in axes), mul, initial=1)
+        return [stride for stride, _ in axes] == [*expected][:-1]
+
     def with_its_order(self, y: Tensor) -> Tensor:
-        """Copies a tensor, which may have other sizes, if its axes lie otherwise in memory."""
+        """Copies a tensor, which may have other sizes, if it lies otherwise in memory."""
 
         def order(strides: Sequence[int]) -> list[int]:
             return sorted(range(y.dim()), key=lambda axis: -strides[axis] * (self.shape[axis] > 1))
 
-        if (wanted := order(self.strides)) == order(example_sizes(y.stride())):
+        wanted, given = order(self.strides), Operand.of_example(y)
+        if wanted == order(given.strides) and (given.is_dense or not self.is_dense):
             return y
         return y.permute(wanted).contiguous().permute([*map(wanted.index, range(y.dim()))])
 
@@ -111,7 +121,10 @@ class ConvolutionCall(NamedTuple):
 
 
 def layer_of(convolution: Node, weight: Tensor, bias: Tensor | None) -> Layer:
-    """Returns a convolution's node in a graph of ATen ops as a layer, with these tensors."""
+    """Returns a convolution's node in a graph of ATen ops as a layer, with these tensors.
+
+    Sizes that are symbols become those of the call that was traced.
+    """
     args: Any = convolution.args
     x, _, _, stride, padding, dilation, transposed, output_padding, groups = args[:9]
 
@@ -119,8 +132,8 @@ def layer_of(convolution: Node, weight: Tensor, bias: Tensor | None) -> Layer:
         return [*sizes] * (weight.dim() - 2) if len(sizes) == 1 else [*sizes]
 
     return Layer(
-        input_shape=x.meta["val"].shape,
-        output_shape=convolution.meta["val"].shape,
+        input_shape=torch.Size(example_sizes(x.meta["val"].shape)),
+        output_shape=torch.Size(example_sizes(convolution.meta["val"].shape)),
         weight=weight,
         bias=bias,
         stride=per_axis(stride),

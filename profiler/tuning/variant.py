@@ -17,8 +17,8 @@ from profiler.explain.attribution.executed_graph import ExecutedGraph
 from profiler.runs.records import TUNED, Environment
 from profiler.runs.tuning import plan_name
 from profiler.torch_compat import map_tensors
+from profiler.tuning.layer import to_channels_last
 from profiler.tuning.plan_files import read_plan, to_json, to_python
-from profiler.tuning.rewrites.layout import to_channels_last
 from profiler.tuning.runtime.in_place import attach, sharing_state
 from profiler.tuning.runtime.package import make_package
 from profiler.tuning.runtime.preparing import prepare, shapes_of, without_model

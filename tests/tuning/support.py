@@ -36,11 +36,15 @@ def call_module(module, *args):
 
 
 @torch.no_grad()
-def matches_in(module, *inputs):
+def matches_in(module, *inputs, blocks=()):
     """Returns the layers of the graphs that Dynamo makes of a call."""
-    program = Program(ExamplePlan(input_shapes=(), call_rewrites=TRACED), False, print)
+    program = Program(
+        ExamplePlan(input_shapes=(), call_rewrites=TRACED, blocks=blocks), False, print
+    )
     program(call_module, copy.deepcopy(module), copy.deepcopy(inputs), {})
-    return [it for region in program.tracer.regions for it in find_layers(region.aten_graph())]
+    return [
+        it for region in program.tracer.regions for it in find_layers(region.aten_graph(blocks))
+    ]
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from profiler.tuning.rewrites.folding import fold_width
 from profiler.tuning.rewrites.general import general_kernel
 from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.runtime.in_place import runners_of
-from profiler.tuning.search.any_size_search import NEW_SIZE
+from profiler.tuning.search.any_size_layers import NEW_SIZE
 from profiler.tuning.search.examples import tune_workload
 from profiler.tuning.search.log import SearchLog
 from profiler.tuning.sizes import Sizes
@@ -109,7 +109,7 @@ def test_a_kernel_wins_where_new_sizes_keep_coming_and_no_size_compiles(kernels,
     for batch, length in [(1, 2), (1, 33), (2, 1), (4, 4), (2, 60)]:
         call = inputs(batch, length)
         torch.testing.assert_close(tuned(*call), model(*call), atol=5e-3, rtol=0, check_stride=True)
-    assert ops_run_by(tuned, *inputs(2, 2))["fuseprof::general_convolution"] == 1
+    assert ops_run_by(tuned, *inputs(2, 2))["fuseprof::general_convolution_tanh"] == 1
     assert (graphs(), len(runners_of(tuned)["forward"].programs)) == (compiled, 2)
 
 
@@ -167,7 +167,7 @@ def test_the_backend_takes_sizes_that_vary_and_follows_the_flag_for_tf32(kernels
     if DEVICE == "cpu":
         skip_code_generation(monkeypatch)
     net = nn.Sequential(nn.Conv1d(4, 2, 1)).to(DEVICE)
-    steps = (channels_last,), (general_kernel, 64, 16, "plain")
+    steps = (channels_last,), (general_kernel, 64, 16, 1, "plain")
     plan = plan_for(net, inputs(2, 5)[0], call_rewrites=COMPILED, steps=steps)
     plan["examples"][0]["sites"][0]["steps_uncompiled"] = []
     compiled = torch.compile(net, backend="fuseprof", dynamic=True, options={"plan": plan})
@@ -183,7 +183,7 @@ def test_a_training_plan_follows_sizes_without_a_compile_for_each(kernels, call_
     net = Vocoder().to(DEVICE)
 
     def steps(layer):
-        return ((channels_last,), (general_kernel, 64, 16, "plain"))[: 1 + layer.transposed]
+        return ((channels_last,), (general_kernel, 64, 16, 1, "plain"))[: 1 + layer.transposed]
 
     plan = plan_for(net, *inputs(2, 5), call_rewrites=call_rewrites, steps=steps, training=True)
     plan["any_size"] = plan["examples"][0] | {"input_shapes": []}
@@ -207,7 +207,7 @@ def test_a_training_plan_follows_sizes_without_a_compile_for_each(kernels, call_
 
 
 def test_a_plan_that_claims_any_size_for_a_rewrite_of_one_size_is_refused():
-    plan = plan_for(small_net(), torch.ones(1, 4, 8, 8))
+    plan = plan_for(small_net(), torch.ones(1, 4, 8, 8), steps=((fold_width, 2),))
     plan["any_size"] = plan["examples"][0]
-    with pytest.raises(profiler.InputError, match="fold_batch_norm does not hold at any size"):
+    with pytest.raises(profiler.InputError, match="fold_width does not hold at any size"):
         profiler.apply(small_net(), plan)

@@ -81,6 +81,16 @@ def test_upsampling_is_folded_into_its_convolution(data, rank, groups, by_size):
     assert_blocks_match(block, tensors, {"fold_upsampling": 1, **rows})
 
 
+@settings(max_examples=8)
+@given(data=st.data(), factor=st.sampled_from([0.2, -3, 16]), has_bias=st.booleans())
+def test_a_scale_is_folded_into_the_weight_and_the_bias(data, factor, has_bias):
+    def block(x, weight, bias=None):
+        return factor * F.conv_transpose2d(x, weight, bias=bias, padding=1) + x
+
+    tensors = random_tensors(data, (2, 3, 5, 7), (3, 3, 3, 3), *[(3,)] * has_bias)
+    assert_blocks_match(block, tensors, {"fold_scale": 1})
+
+
 def doubled(x):
     return F.interpolate(x, scale_factor=2)
 
@@ -101,6 +111,9 @@ LOOKALIKES = {
     "even kernel": lambda x, w: F.conv2d(doubled(x), w[..., :2], padding="same"),
     "used twice": lambda x, w: F.conv2d(y := doubled(x), w, padding=1) + y,
     "no batch": lambda x, w: F.conv2d(doubled(x[0]), w),
+    "tiny scale": lambda x, w: F.conv2d(x, w) * 1e-3,
+    "scale of a tensor": lambda x, w: F.conv2d(x, w) * x.mean(),
+    "scaled and not": lambda x, w: (y := F.conv2d(x, w)) * 2 + y,
     "statistics": lambda x, w: F.instance_norm(x.repeat(1, 1, 3, 3), *x.new_ones(2, 2)) * w.sum(),
 }
 
@@ -178,7 +191,7 @@ class Decoder(nn.Module):
 
     def forward(self, x):
         y = checkpoint(self.up, x, use_reentrant=False) if self.training else self.up(x)
-        return self.row(self.norm(y).view(len(x), 4, -1))
+        return self.row(self.norm(y).view(len(x), 4, -1)) * 0.5
 
 
 def decoder_and_input(device="cpu", dtype=torch.float64):
@@ -241,7 +254,7 @@ def test_a_search_races_blocks_and_its_plan_applies_again(backward, monkeypatch)
     with clock(by_name("blocks", "inductor", "subpixel")):
         tuned = profiler.tune(net, x, backward=backward, budget=1000)
     report = tuned.report.to_dict()
-    assert report["blocks"] == dict.fromkeys(EVERY if backward else EVERY[:2], 1)
+    assert report["blocks"] == dict.fromkeys(EVERY if backward else EVERY[:3], 1)
     assert any("subpixel" in it["rewrites"] for it in report["layers"])
     assert not report["left_as_written"]
     assert "fold_upsampling on 1 block" in " ".join(str(tuned.report).split())
@@ -319,6 +332,6 @@ def test_a_wrong_block_never_wins(monkeypatch):
     [tried] = [it for it in report["tries"] if "fold_upsampling" in it["rewrites"]]
     assert (tried["outcome"], tried["rewrites"][1:], report["blocks"]) == (
         "wrong",
-        [*TRACED, "fold_upsampling"],
+        [*TRACED, "fold_upsampling", "fold_scale"],
         {},
     )

@@ -14,6 +14,7 @@ from torch import nn
 from profiler.runs.tuning import Allowed
 from profiler.tuning.checks.layer_check import LayerCheck
 from profiler.tuning.kernels.general_launch import launch_general_into
+from profiler.tuning.kernels.general_setup import row_axis
 from profiler.tuning.kernels.launch import dense_strides
 from profiler.tuning.rewrite import Pass
 from profiler.tuning.rewrites.general import general_kernel
@@ -38,7 +39,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning"
 
 
 @st.composite
-def layers_and_shapes(draw, with_tiles):
+def layers_and_shapes(draw, with_tiles, kind):
     """Returns a layer, and inputs from its smallest size to one that crosses a tile's edge."""
 
     def each(least, most):
@@ -46,11 +47,16 @@ def layers_and_shapes(draw, with_tiles):
 
     torch.manual_seed(draw(st.integers(0, 99)))
     rank, groups = draw(st.integers(1, 3)), draw(st.integers(1, 2))
-    dtype, transposed = draw(st.sampled_from([*TOLERANCES])), draw(st.booleans())
+    dtype, transposed = draw(st.sampled_from([*TOLERANCES])), kind != "rows" and draw(st.booleans())
     inputs = draw(st.sampled_from([16, 48] if with_tiles else [1, 3, 16, 20, 40]))
     outputs, most = draw(st.sampled_from([1, 5, 17])), 2 if rank == 3 else 3
+    if kind == "depthwise":
+        groups, inputs, outputs = max(inputs, 2), 1, 1
     taps, dilation = each(1, most + (rank == 1) * 2), each(1, most)
     stride = each(1, most if transposed or not with_tiles else 1)
+    if kind == "rows":
+        axis = draw(st.sampled_from([[-1], [-2, -1], [-2]][rank - 1]))
+        taps[axis], stride[axis] = max(taps[axis], 2), 1
     spans = [d * (k - 1) + 1 for k, d in zip(taps, dilation, strict=True)]
     padding = [draw(st.integers(0, (it - 1) // 2 if transposed else it)) for it in spans]
     least = [1 if transposed else max(s - 2 * p, 1) for s, p in zip(spans, padding, strict=True)]
@@ -81,25 +87,30 @@ def assert_right_and_in_bounds(layer, rewritten, shape, offset):
         return guarded(values.to(layer.weight), dense_strides(values.shape, True), offset)
 
     launch, (x, _) = rewritten.compute.launch, last(exact_in_tf32(shape))
-    y, buffer = last(torch.full(launch.output_shape(x), 777.0))
+    y, buffer = last(torch.full(launch.extent(shape).output_shape, 777.0))
     residual = last(torch.randn(y.shape))[0] if layer.has_residual else None
     bias = None if layer.bias is None else guarded(layer.bias, [1], offset)[0]
     buffer.nan_to_num_(-777)
-    launch_general_into(y, launch, x, last(layer.weight)[0], bias, residual)
+    weight, _ = guarded(rewritten.weight, rewritten.weight.stride(), offset)
+    launch_general_into(y, launch, launch.extent(shape), [x], weight, bias, residual)
     tolerances = {"rtol": TOLERANCES[y.dtype], "atol": TOLERANCES[torch.float32]}
     torch.testing.assert_close(y.double(), exact(layer, x, residual), **tolerances)
     y.fill_(-777)
     assert (buffer == -777).all()
 
 
+@pytest.mark.parametrize("kind", ["dense", "rows", "depthwise"])
 @pytest.mark.parametrize("loads", ["plain", "tiles"])
-@settings(max_examples=15, suppress_health_check=[HealthCheck.filter_too_much])
+@settings(max_examples=10, suppress_health_check=[HealthCheck.filter_too_much])
 @given(data=st.data(), offset=offsets)
-def test_one_kernel_is_right_at_any_size(loads, data, offset):
-    layer, shapes = data.draw(layers_and_shapes(loads == "tiles"))
-    rewritten = general_kernel(layer, 64, 16, loads)
+def test_one_kernel_is_right_at_any_size(loads, kind, data, offset):
+    layer, shapes = data.draw(layers_and_shapes(loads == "tiles", kind))
+    has_rows = kind != "dense" and row_axis(layer)
+    rewritten = general_kernel(
+        layer, 64, 16, data.draw(st.integers(2, 4)) if has_rows else 1, loads
+    )
     launch, x = rewritten.compute.launch, torch.empty(shapes[-1], device="meta")
-    _, programs = launch.sizes_and_programs(x, x.new_empty(launch.output_shape(x)))
+    programs = launch.extent(x.shape).programs
     # The interpreter takes a hundredth of a second for each product.
     assume(DEVICE == "cuda" or programs * layer.weight[0, 0].numel() * x.size(1) <= 16 * 120)
     for shape in shapes:
@@ -110,14 +121,15 @@ def test_one_kernel_is_right_at_any_size(loads, data, offset):
 @pytest.mark.parametrize(
     "layers, is_tried",
     [
-        ([nn.Conv3d(32, 8, 3), nn.LeakyReLU()], True),
-        ([nn.ConvTranspose2d(32, 8, 4, 2, bias=False)], True),
-        ([nn.Conv2d(32, 8, 3, bias=False)], False),
-        ([nn.Conv2d(32, 8, 3), nn.ReLU()], False),
+        ([nn.Conv3d(32, 72, 3), nn.LeakyReLU()], True),
+        ([nn.ConvTranspose2d(32, 72, 4, 2, bias=False)], True),
+        ([nn.Conv2d(32, 8, 3, bias=False)], True),
+        ([nn.Conv2d(32, 72, 3, bias=False)], False),
+        ([nn.Conv2d(32, 72, 3), nn.ReLU()], False),
     ],
-    ids=["epilogue", "transposed", "bare", "relu"],
+    ids=["epilogue", "transposed", "few outputs", "bare", "relu"],
 )
-def test_it_competes_for_a_wide_layer_where_it_could_save_a_pass(layers, is_tried, monkeypatch):
+def test_it_competes_where_it_could_save_a_pass_or_reuse_its_rows(layers, is_tried, monkeypatch):
     monkeypatch.setenv("FUSEPROF_GENERATED_KERNELS", "1")
     net = nn.Sequential(*layers).to(DEVICE, torch.float16)
     [match] = matches_in(net, torch.ones(1, 32, *[4] * (net[0].weight.dim() - 2)).to(net[0].weight))
@@ -127,17 +139,16 @@ def test_it_competes_for_a_wide_layer_where_it_could_save_a_pass(layers, is_trie
     assert all(check_steps(check, Pass.OUTPUT, it) <= check.tolerance(it) for it in tried[:1])
 
 
-def test_its_op_takes_any_strides_and_leaves_wrong_and_huge_inputs_to_torch(monkeypatch):
+def test_its_op_takes_any_strides_and_huge_inputs_and_leaves_wrong_ones_to_torch(monkeypatch):
     layer = small_layer(2)
     layer = replace(layer, weight=layer.weight.bfloat16().float())
-    rewritten = general_kernel(layer, 64, 16, "tiles")
+    rewritten = general_kernel(layer, 64, 16, 1, "tiles")
     x = exact_in_tf32((3, 4, 20, 7)).to(DEVICE)[:, :, 1:19:2]
     torch.testing.assert_close(rewritten(x).double(), exact(layer, x), rtol=0, atol=2e-5)
     assert rewritten(x[:0]).shape == (0, 4, 9, 7)
     with pytest.raises(RuntimeError, match="to have 4 channels"):
         rewritten(x[:, :2])
     monkeypatch.setattr("profiler.tuning.kernels.general_launch.MAX_KERNEL_ELEMENTS", 99)
-    monkeypatch.setattr("profiler.tuning.kernels.general_launch.launch_general_into", None)
     torch.testing.assert_close(rewritten(x).double(), exact(layer, x), rtol=0, atol=2e-5)
 
 
@@ -145,35 +156,38 @@ COMPILING = """
 import torch, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from profiler.tuning.kernels import general_launch
+from profiler.tuning.kernels import general_setup
 from profiler.tuning.kernels.card import Card
+from profiler.tuning.kernels.general import fuseprof_general_convolution as kernel
 from profiler.tuning.layer import Layer
 
 # Each card has its multiprocessor's shared memory, of which a program gets all but 1 kB.
-for capability, kilobytes, transposed, dtype, instruction in [
-    (80, 164, False, "fp32", "mma.sync"),
-    (89, 100, True, "fp16", "mma.sync"),
-    (90, 228, True, "bf16", "cp.async.bulk.tensor"),
-    (100, 228, False, "fp16", "tcgen05.mma"),
-    (120, 100, False, "bf16", "cp.async.bulk.tensor"),
+for capability, kilobytes, transposed, blocks, dtype, instruction in [
+    (80, 164, False, (128, 128, 1), "fp32", "mma.sync"),
+    (89, 100, True, (128, 128, 1), "fp16", "mma.sync"),
+    (89, 100, False, (64, 32, 4), "fp16", "mma.sync"),
+    (90, 228, True, (128, 128, 1), "bf16", "cp.async.bulk.tensor"),
+    (100, 228, False, (256, 128, 1), "fp16", "tcgen05.mma"),
+    (100, 228, False, (64, 32, 4), "fp16", "tcgen05.mma"),
+    (120, 100, False, (256, 128, 1), "bf16", "mma.sync"),
 ]:
-    general_launch.card_of = lambda _: Card(1, kilobytes << 10, capability >= 90)
+    general_setup.card_of = lambda _: Card(1, kilobytes << 10, capability in (90, 100))
     kind = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[dtype]
     shape, weight = (2, 128, 64, 64), torch.ones(128, 128, 3, 3, dtype=kind)
     stride = [1 + transposed] * 2
     layer = Layer(shape, shape, weight, None, stride, [1, 1], [1, 1], [0, 0], transposed, 1)
-    launch = general_launch.as_general_product(layer, 128, 128, True).compute.launch
+    launch = general_setup.as_general_product(layer, *blocks, True).compute.launch
     constants = {k: v for k, v in launch.constants.items() if k.isupper()}
     options = {k: v for k, v in launch.constants.items() if k.islower()}
-    block = ", ".join(str(constants[f"BLOCK_{it}"]) for it in "HWK")
-    tiles = f"tensordesc<{dtype}[1, 1, {block}]>" if launch.has_descriptor else "constexpr"
-    types = [f"*{dtype}"] * 5 + [tiles] + ["i32"] * 7 + ["constexpr"] * len(constants)
-    constants |= {} if launch.has_descriptor else {"x_tiles": None}
+    tiles = f"tensordesc<{dtype}{launch.tile_shape}>" if launch.has_descriptor else "constexpr"
+    types = [f"*{dtype}"] * 5 + [tiles, "constexpr"] + ["i32"] * 7 + ["constexpr"] * len(constants)
+    constants |= {"later_parts": None} | ({} if launch.has_descriptor else {"x_tiles": None})
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(5)}
-    kernel = general_launch.kernel
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, aligned)
     binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     assert instruction in binary.asm["ptx"] and "st.global.v4" in binary.asm["ptx"], capability
+    # A descriptor's tiles must not pass through registers.
+    assert not (launch.has_descriptor and "local_load" in binary.asm["ttgir"]), capability
     assert binary.metadata.shared <= kilobytes - 1 << 10, (capability, binary.metadata.shared)
 """
 

@@ -148,7 +148,7 @@ def test_what_cannot_be_a_package_gets_the_reason_and_leaves_the_old_file():
 
 def test_a_compiler_that_fails_without_our_kernels_too_gets_the_reason():
     net, x = nn.Conv2d(16, 16, 3).to(DEVICE), torch.ones(1, 16, 5, 5, device=DEVICE)
-    steps = (channels_last,), (general_kernel, 64, 16, "plain")
+    steps = (channels_last,), (general_kernel, 64, 16, 1, "plain")
     tuned = profiler.with_plan(net, plan_for(net, x, steps=steps), x)
     with (
         torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}),

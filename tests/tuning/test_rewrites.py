@@ -130,7 +130,7 @@ def assert_same(module, inputs, choose, tolerance=1e-10):
     chosen = {name: choose(layer) for name, layer in layers.items()}
     plan = {name: steps and [(noted, name, steps)] for name, steps in chosen.items()}
     assume(any(plan.values()))
-    tuned = RewrittenGraph(graph, lambda layer: plan[str(layer)], [*weights, *inputs])
+    tuned = RewrittenGraph(graph, lambda layer: plan[str(layer)])
     randomised(module)  # Nothing may have been kept of the earlier weights.
     fresh = [torch.randn_like(x) for x in inputs]
     ours, theirs = tuned(*weights, *fresh), tree_leaves(module(*fresh))

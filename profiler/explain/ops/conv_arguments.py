@@ -107,20 +107,24 @@ def read_convolution(op_name: str, inputs: Inputs | None) -> Convolution:
         return tuple(found) if len(found) == count > 0 and min(found) >= least else None
 
     has_flag = "transposed" in signatures(op_name)[0]
+    weight = read_shape(args.get("weight", _ABSENT).dims) or numbers("weight_sizes", axes + 2)
+    transposed = _boolean(args.get("transposed")) if has_flag else "transpose" in op_name
+    if shape and weight and op_name.startswith("fuseprof::joined_"):
+        shape = shape[0], weight[0 if transposed else 1], *shape[2:]  # That was the first part's.
     groups = numbers("groups", 1, least=1)
     mask = ["False", "True"] if op_name.endswith("_weight_backward") else mask
     gradients = tuple(g for g, on in zip(("data", "weight"), mask, strict=False) if on == "True")
     return Convolution(
         pass_="backward" if "backward" in op_name else "forward",
         input=shape,
-        weight=read_shape(args.get("weight", _ABSENT).dims) or numbers("weight_sizes", axes + 2),
+        weight=weight,
         output=read_shape(args.get("output", _ABSENT).dims),
         stride=numbers("stride", least=1),
         padding=numbers("padding"),
         dilation=numbers("dilation", least=1),
         output_padding=numbers("output_padding"),
         groups=groups[0] if groups else None,
-        transposed=_boolean(args.get("transposed")) if has_flag else "transpose" in op_name,
+        transposed=transposed,
         bias=_has_bias(args, mask),
         dtype=read_dtype(tensor),
         layout=_layout_that_runs(tensor, args.get("weight", _ABSENT)),

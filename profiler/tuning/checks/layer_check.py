@@ -14,7 +14,7 @@ from torch import Tensor
 
 from profiler.measure.accuracy import tolerance_of
 from profiler.torch_compat import convolutions_allow_tf32, cudnn_disabled
-from profiler.tuning.layer import Layer
+from profiler.tuning.layer import Layer, call_with_conversions
 from profiler.tuning.rewrite import Pass, Steps
 from profiler.tuning.rewrites.precision import lower_precision
 from profiler.tuning.work import direct_products, products, slowest_seconds
@@ -91,7 +91,7 @@ class LayerCheck:
         layer = layer.with_tensors(tensors)
         with cudnn_disabled(is_wide and is_native):
             if self._pass == Pass.OUTPUT:
-                truth = layer(x, y if layer.has_residual else None)
+                truth = call_with_conversions(layer, [x, y][: 1 + layer.has_residual])
             else:
                 leaf = x if self._pass == Pass.INPUT_GRADIENT else layer.weight
                 if self._pass == Pass.WEIGHT_GRADIENT:

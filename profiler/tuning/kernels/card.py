@@ -14,7 +14,7 @@ class Card(NamedTuple):
 
     multiprocessors: int = 132
     shared_bytes: int = 228 * 1024  # Each multiprocessor has this much shared memory.
-    has_descriptors: bool = True  # From Hopper on, a card copies tiles of a tensor by itself.
+    has_descriptors: bool = True  # It copies tiles by itself, and multiplies them where they land.
 
 
 def runs_kernels(device: torch.device) -> bool:
@@ -30,4 +30,4 @@ def card_of(device: torch.device) -> Card:
         return Card()
     properties = torch.cuda.get_device_properties(device)
     sizes = properties.multi_processor_count, properties.shared_memory_per_multiprocessor
-    return Card(*sizes, has_descriptors=properties.major >= 9)
+    return Card(*sizes, has_descriptors=properties.major in (9, 10))

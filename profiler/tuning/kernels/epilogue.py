@@ -1,10 +1,12 @@
 """What every generated kernel does with its sums before it stores them."""
 
+from typing import Any
+
 from profiler.tuning.kernels.language import tl, triton
-from profiler.tuning.layer import Layer
+from profiler.tuning.layer import Layer, activation_name
 from profiler.tuning.rewrite import require
 
-# These are the activations that `_activate` has, each with the defaults of torch's arguments.
+# These are the activations that `activate` has, each with the defaults of torch's arguments.
 _ACTIVATION_DEFAULTS: dict[str, tuple[float, ...]] = {
     "": (),
     "relu": (),
@@ -18,16 +20,17 @@ _ACTIVATION_DEFAULTS: dict[str, tuple[float, ...]] = {
 }
 
 
-def activation_name(layer: Layer) -> str:
-    """Returns a name such as "relu", or "" if the layer has no activation."""
-    return str(layer.activation[0].__name__).removesuffix("_") if layer.activation else ""
+def fused_op_name(kernel_name: str, layer: Layer) -> str:
+    """Returns the name of an op with this epilogue, such as `tiled_convolution_add_relu`."""
+    fused = ["add" if layer.has_residual else "", activation_name(layer.activation)]
+    return "_".join([kernel_name, *filter(None, fused)])
 
 
-def activation_constants(layer: Layer) -> dict[str, str | float]:
-    """Returns the layer's activation as the last three arguments of `finish_and_store`."""
-    name = activation_name(layer)
+def activation_constants(activation: tuple[Any, ...]) -> dict[str, str | float]:
+    """Returns a layer's activation as the last three arguments of `finish_and_store`."""
+    name = activation_name(activation)
     require(name in _ACTIVATION_DEFAULTS, "an activation that the kernels have")
-    args, keywords = layer.activation[1:] if name else ([], {})
+    args, keywords = activation[1:] if name else ([], {})
     first, second = [*args, *_ACTIVATION_DEFAULTS[name][len(args) :], 0, 0][:2]
     if keywords.get("approximate") == "tanh":
         name = "gelu_tanh"
@@ -42,9 +45,10 @@ def _sigmoid(y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit()
-def _activate(
+def activate(
     y: tl.tensor, NAME: tl.constexpr, FIRST_ARG: tl.constexpr, SECOND_ARG: tl.constexpr
 ) -> tl.tensor:
+    """Applies the activation of this name to values in float32."""
     if NAME == "relu":  # A NaN stays a NaN, as in torch.
         y = tl.maximum(y, 0.0, tl.PropagateNan.ALL)
     elif NAME == "hardtanh":
@@ -82,5 +86,5 @@ def finish_and_store(
     """Stores activation(sums + residual), computed in float32. The sums include the bias."""
     if residual_ptr is not None:
         sums += tl.load(residual_ptr + offsets, mask).to(tl.float32)
-    y = _activate(sums, ACTIVATION, FIRST_ARG, SECOND_ARG)
+    y = activate(sums, ACTIVATION, FIRST_ARG, SECOND_ARG)
     tl.store(y_ptr + offsets, y.to(y_ptr.dtype.element_ty), mask)

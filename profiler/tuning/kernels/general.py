@@ -1,4 +1,4 @@
-"""A dense or grouped convolution in channels last, as a matrix product with a row for each pixel.
+"""Any convolution in channels last, as a matrix product with a row for each pixel.
 
 The batch and the image's sizes are arguments, so one binary serves every input.
 
@@ -8,14 +8,18 @@ The batch and the image's sizes are arguments, so one binary serves every input.
             sums += dot(x[the pixels, moved by the tap; the channels], weight[tap; the channels])
         y[the block] = activation(sums + residual[the block])
 
+A layer with few outputs would spend its time on loading x again for each tap. There a program takes
+ROWS such blocks, one below another, and loads each row once for all the taps of a column.
+
 The outputs of a transposed layer fall into phases, by their remainders after division by its
 stride. Each phase is an ordinary convolution with some of the taps, so no zero is multiplied.
+A depthwise layer multiplies channel by channel, on the ordinary cores.
 
-With a tensor descriptor, a block is a rectangle of one image, which the card copies by itself and
-pads with zeros. Otherwise a block is a run of pixels, which masked loads gather.
+With a tensor descriptor, a block is part of one row, which the card copies by itself and pads with
+zeros. Otherwise a block is a run of pixels through rows and images, which masked loads gather.
 """
 
-from profiler.tuning.kernels.epilogue import finish_and_store
+from profiler.tuning.kernels.epilogue import activate, finish_and_store
 from profiler.tuning.kernels.language import tl, triton
 
 SIZES = ["batch", "depth", "height", "width", "out_depth", "out_height", "out_width"]
@@ -55,6 +59,25 @@ def _shift(
     return shift
 
 
+@triton.jit()
+def _divide(first: tl.tensor, steps: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """Divides `first + steps`, which are one number and a vector of numbers up to 512.
+
+    Returns the quotient in the same form, and the remainder. A card has no instruction for dividing
+    integers, and float32 is exact for such small ones.
+    """
+    place = first % size + steps
+    few = ((place.to(tl.float32) + 0.5) * (1.0 / size)).to(tl.int32)
+    carried = tl.where(size > 512, (place >= size).to(tl.int32), few)
+    return first // size, carried, place - carried * size
+
+
+@triton.jit()
+def _is_below(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Returns whether 0 <= index < size, in one comparison."""
+    return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32) < size
+
+
 @triton.jit(do_not_specialize=SIZES)
 def fuseprof_general_convolution(
     x_ptr: tl.tensor,
@@ -63,6 +86,7 @@ def fuseprof_general_convolution(
     residual_ptr: tl.tensor,
     y_ptr: tl.tensor,
     x_tiles: tl.tensor,  # This is the descriptor, if there is one.
+    later_parts: tl.tuple,  # If x is the first part of a concatenation, these are the others.
     batch: tl.tensor,
     depth: tl.tensor,
     height: tl.tensor,
@@ -73,7 +97,10 @@ def fuseprof_general_convolution(
     GROUPS: tl.constexpr,
     CHANNELS: tl.constexpr,  # These two are for one group.
     OUT_CHANNELS: tl.constexpr,
+    DEPTHWISE: tl.constexpr,  # Such a layer counts as one group.
+    PART_STARTS: tl.constexpr,  # These are the later parts' first channels, and then CHANNELS.
     TRANSPOSED: tl.constexpr,
+    HAS_DEPTH: tl.constexpr,
     TAPS_D: tl.constexpr,
     TAPS_H: tl.constexpr,
     TAPS_W: tl.constexpr,
@@ -92,88 +119,152 @@ def fuseprof_general_convolution(
     TAP_STEP_D: tl.constexpr,  # One phase's taps lie this far apart.
     TAP_STEP_H: tl.constexpr,
     TAP_STEP_W: tl.constexpr,
-    BLOCK_H: tl.constexpr,  # A block has BLOCK_H × BLOCK_W pixels.
-    BLOCK_W: tl.constexpr,
+    ROWS: tl.constexpr,  # They lie DILATION_H apart.
+    BLOCK_M: tl.constexpr,  # These are pixels, output channels and input channels.
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
+    IS_HUGE: tl.constexpr,  # Its tensors need indices of 64 bits.
+    SHUFFLE: tl.constexpr,  # A pixel's outputs are stored as so many rows of so many pixels.
+    INPUT_ACTIVATION: tl.constexpr,
+    INPUT_FIRST_ARG: tl.constexpr,
+    INPUT_SECOND_ARG: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
     SECOND_ARG: tl.constexpr,
 ) -> None:
-    """Computes BLOCK_N channels of one block of one phase's pixels."""
-    BLOCK_M: tl.constexpr = BLOCK_H * BLOCK_W
+    """Computes BLOCK_N channels of ROWS blocks of one phase's pixels."""
     BLOCKS_N: tl.constexpr = (OUT_CHANNELS + BLOCK_N - 1) // BLOCK_N
-    BLOCKS_K: tl.constexpr = (CHANNELS + BLOCK_K - 1) // BLOCK_K
+    BLOCKS_K: tl.constexpr = 1 if DEPTHWISE else (CHANNELS + BLOCK_K - 1) // BLOCK_K
+    COLUMN: tl.constexpr = TAPS_H if ROWS > 1 else 1  # One step takes this many taps.
     STEPS_D: tl.constexpr = (TAPS_D + TAP_STEP_D - 1) // TAP_STEP_D
-    STEPS_H: tl.constexpr = (TAPS_H + TAP_STEP_H - 1) // TAP_STEP_H
+    STEPS_H: tl.constexpr = (TAPS_H + TAP_STEP_H - 1) // TAP_STEP_H // COLUMN
     STEPS_W: tl.constexpr = (TAPS_W + TAP_STEP_W - 1) // TAP_STEP_W
     TAPS: tl.constexpr = TAPS_D * TAPS_H * TAPS_W
 
     # Neighbouring programs have the same pixels, so that their inputs stay in the cache.
-    block = tl.program_id(0)
-    n, block = block % BLOCKS_N * BLOCK_N + tl.arange(0, BLOCK_N), block // BLOCKS_N
+    block = tl.program_id(0).to(tl.int64 if IS_HUGE else tl.int32)
+    first_n, block = block % BLOCKS_N * BLOCK_N, block // BLOCKS_N
     phase_w, block = block % PHASES_W, block // PHASES_W
     phase_h, block = block % PHASES_H, block // PHASES_H
     phase_d, block = block % PHASES_D, block // PHASES_D
     group, block = block % GROUPS, block // GROUPS
 
     # Each pixel has an image, and a plane, a row and a column within its phase.
-    planes = (out_depth + PHASES_D - 1) // PHASES_D
+    planes = (out_depth + PHASES_D - 1) // PHASES_D if HAS_DEPTH else 1
     rows, columns = (out_height + PHASES_H - 1) // PHASES_H, (out_width + PHASES_W - 1) // PHASES_W
-    m = tl.arange(0, BLOCK_M)
+    if ROWS > 1:
+        rows = (rows + ROWS * DILATION_H - 1) // (ROWS * DILATION_H) * DILATION_H
+    m, n = tl.arange(0, BLOCK_M), first_n + tl.arange(0, BLOCK_N)
     if x_tiles is not None:
-        across, down = (columns + BLOCK_W - 1) // BLOCK_W, (rows + BLOCK_H - 1) // BLOCK_H
-        left, top = block % across * BLOCK_W, block // across % down * BLOCK_H
-        row, column, outer = top + m // BLOCK_W, left + m % BLOCK_W, block // (across * down)
+        across = (columns + BLOCK_M - 1) // BLOCK_M
+        left, row, outer = block % across * BLOCK_M, block // across % rows, block // across // rows
+        image, plane, column = outer // planes, outer % planes, left + m
     else:
-        pixel = block * BLOCK_M + m
-        row, column, outer = pixel // columns % rows, pixel % columns, pixel // (columns * rows)
-    image, plane = outer // planes, outer % planes
+        outer, carried, column = _divide(block * BLOCK_M, m, columns)
+        outer, carried, row = _divide(outer, carried, rows)
+        if HAS_DEPTH:
+            outer, carried, plane = _divide(outer, carried, planes)
+        else:
+            plane = 0
+        image = outer + carried
+    if ROWS > 1:
+        row = row // DILATION_H * (ROWS * DILATION_H) + row % DILATION_H
+    corner = (image * depth + plane * STRIDE_D) * height + row * STRIDE_H
+    corner = corner * width + column * STRIDE_W
 
     first_d = _first_tap(phase_d, TAPS_D, PADDING_D, DILATION_D, PHASES_D, TAP_STEP_D)
     first_h = _first_tap(phase_h, TAPS_H, PADDING_H, DILATION_H, PHASES_H, TAP_STEP_H)
     first_w = _first_tap(phase_w, TAPS_W, PADDING_W, DILATION_W, PHASES_W, TAP_STEP_W)
-    has_channel = n < OUT_CHANNELS
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    has_channel = (n < OUT_CHANNELS) | (OUT_CHANNELS % BLOCK_N == 0)
+    sums = (tl.zeros((BLOCK_M, BLOCK_N), tl.float32),) * ROWS
     for step in range(STEPS_D * STEPS_H * STEPS_W * BLOCKS_K):
-        start, taps = step % BLOCKS_K * BLOCK_K, step // BLOCKS_K
+        start, taps = first_n if DEPTHWISE else step % BLOCKS_K * BLOCK_K, step // BLOCKS_K
         tap_w = first_w + taps % STEPS_W * TAP_STEP_W
         tap_h = first_h + taps // STEPS_W % STEPS_H * TAP_STEP_H
         tap_d = first_d + taps // (STEPS_W * STEPS_H) * TAP_STEP_D
-        has_tap = (tap_d < TAPS_D) & (tap_h < TAPS_H) & (tap_w < TAPS_W)
-        d = plane * STRIDE_D + _shift(phase_d, tap_d, PADDING_D, DILATION_D, PHASES_D, TRANSPOSED)
+        has_tap = (tap_d < TAPS_D) & (tap_h < TAPS_H) & (tap_w < TAPS_W) | (not TRANSPOSED)
+        back_by = _shift(phase_d, tap_d, PADDING_D, DILATION_D, PHASES_D, TRANSPOSED)
         down_by = _shift(phase_h, tap_h, PADDING_H, DILATION_H, PHASES_H, TRANSPOSED)
         right_by = _shift(phase_w, tap_w, PADDING_W, DILATION_W, PHASES_W, TRANSPOSED)
-        k = start + tl.arange(0, BLOCK_K)
-        has_input = k < CHANNELS
-        if x_tiles is not None:
-            # A tap that the phase lacks reads beyond the batch, where there are only zeros.
-            corner = tl.where(has_tap, image, batch), d, top + down_by, left + right_by
-            x = x_tiles.load([corner[0], corner[1], corner[2], corner[3], group * CHANNELS + start])
-            x = x.reshape(BLOCK_M, BLOCK_K)
-        else:
-            h, w = row * STRIDE_H + down_by, column * STRIDE_W + right_by
-            inside = (d >= 0) & (d < depth) & (h >= 0) & (h < height) & (w >= 0) & (w < width)
-            inside &= has_tap & (image < batch)
-            at = ((((image * depth + d) * height + h) * width + w) * GROUPS + group) * CHANNELS
-            x = tl.load(x_ptr + at[:, None] + k[None, :], inside[:, None] & has_input[None, :], 0.0)
-        tap = (tap_d * TAPS_H + tap_h) * TAPS_W + tap_w
-        if TRANSPOSED:  # Its weight has the input channels first.
-            in_weight = ((group * CHANNELS + k[:, None]) * TAPS + tap) * OUT_CHANNELS + n[None, :]
-        else:
-            in_weight = ((group * OUT_CHANNELS + n[None, :]) * TAPS + tap) * CHANNELS + k[:, None]
-        has_weight = has_input[:, None] & has_channel[None, :] & has_tap
-        weight = tl.load(weight_ptr + in_weight, has_weight, 0.0)
-        sums = tl.dot(x, weight, sums, input_precision=PRECISION)
+        d, k = plane * STRIDE_D + back_by, start + tl.arange(0, BLOCK_K)
+        has_input = (k < CHANNELS) | (CHANNELS % BLOCK_K == 0)
+
+        if x_tiles is None:
+            inside = has_tap & (image < batch)
+            if HAS_DEPTH and (TRANSPOSED or PADDING_D > 0):
+                inside &= _is_below(d, depth)
+            if TRANSPOSED or PADDING_W > 0:
+                inside &= _is_below(column * STRIDE_W + right_by, width)
+            source, pitch = x_ptr + group * CHANNELS, GROUPS * CHANNELS
+            if later_parts is not None:
+                pitch = PART_STARTS[0]
+                for part in tl.static_range(len(later_parts)):
+                    is_reached = start >= PART_STARTS[part]
+                    source = tl.where(is_reached, later_parts[part] - PART_STARTS[part], source)
+                    pitch = tl.where(is_reached, PART_STARTS[part + 1] - PART_STARTS[part], pitch)
+            at = corner + ((back_by * height + down_by) * width + right_by)
+        inputs, weights, updated = (), (), ()
+        for i in tl.static_range(ROWS + COLUMN - 1):
+            h = row * STRIDE_H + (down_by + i * DILATION_H)
+            if x_tiles is not None:
+                # A tap that the phase lacks reads beyond the batch, where there are only zeros.
+                which = tl.where(has_tap, image, batch)
+                x = x_tiles.load([which, d, h, left + right_by, group * CHANNELS + start])
+                x = x.reshape(BLOCK_M, BLOCK_K)
+            else:
+                has_row = inside
+                if TRANSPOSED or PADDING_H > 0 or ROWS > 1:
+                    has_row &= _is_below(h, height)
+                offsets = (at + i * DILATION_H * width)[:, None] * pitch + k[None, :]
+                x = tl.load(source + offsets, has_row[:, None] & has_input[None, :], 0.0)
+            if INPUT_ACTIVATION != "":
+                y = activate(x.to(tl.float32), INPUT_ACTIVATION, INPUT_FIRST_ARG, INPUT_SECOND_ARG)
+                x = y.to(x.dtype)
+            inputs += (x,)
+        for i in tl.static_range(COLUMN):
+            tap = (tap_d * TAPS_H + tap_h + i) * TAPS_W + tap_w
+            if DEPTHWISE:
+                weights += (tl.load(weight_ptr + tap * CHANNELS + n, has_channel & has_tap, 0.0),)
+            else:
+                if TRANSPOSED:  # Its weight has the input channels first.
+                    offsets = ((group * CHANNELS + k[:, None]) * TAPS + tap) * OUT_CHANNELS
+                    offsets += n[None, :]
+                else:
+                    offsets = ((group * OUT_CHANNELS + n[None, :]) * TAPS + tap) * CHANNELS
+                    offsets += k[:, None]
+                has_weight = has_input[:, None] & has_channel[None, :] & has_tap
+                weights += (tl.load(weight_ptr + offsets, has_weight, 0.0),)
+
+        for r in tl.static_range(ROWS):
+            total = sums[r]
+            for i in tl.static_range(COLUMN):
+                if DEPTHWISE:
+                    total += inputs[r + i].to(tl.float32) * weights[i].to(tl.float32)[None, :]
+                else:
+                    total = tl.dot(inputs[r + i], weights[i], total, input_precision=PRECISION)
+            updated += (total,)
+        sums = updated
 
     channel = group * OUT_CHANNELS + n
+    bias = tl.zeros((BLOCK_N,), tl.float32)
     if bias_ptr is not None:
-        sums += tl.load(bias_ptr + channel, has_channel).to(tl.float32)[None, :]
-    out_d, out_h = plane * PHASES_D + phase_d, row * PHASES_H + phase_h
-    out_w = column * PHASES_W + phase_w
-    has_pixel = (image < batch) & (out_d < out_depth) & (out_h < out_height) & (out_w < out_width)
-    pixels = ((image * out_depth + out_d) * out_height + out_h) * out_width + out_w
-    offsets = pixels[:, None] * (GROUPS * OUT_CHANNELS) + channel[None, :]
-    mask = has_pixel[:, None] & has_channel[None, :]
-    finish_and_store(sums, residual_ptr, y_ptr, offsets, mask, ACTIVATION, FIRST_ARG, SECOND_ARG)
+        bias = tl.load(bias_ptr + channel, has_channel).to(tl.float32)
+    RUN: tl.constexpr = GROUPS * OUT_CHANNELS // SHUFFLE  # So many of them are stored in one row.
+    if SHUFFLE > 1:
+        channel = channel // RUN * out_width * RUN + channel % RUN
+    out_d, out_w = plane * PHASES_D + phase_d, column * PHASES_W + phase_w
+    has_column = (image < batch) & (out_d < out_depth) & (out_w < out_width)
+    for r in tl.static_range(ROWS):
+        out_h = row * PHASES_H + phase_h + r * DILATION_H
+        pixels = ((image * out_depth + out_d) * out_height + out_h) * SHUFFLE * out_width + out_w
+        finish_and_store(
+            sums[r] + bias[None, :],
+            residual_ptr,
+            y_ptr,
+            pixels[:, None] * RUN + channel[None, :],
+            (has_column & (out_h < out_height))[:, None] & has_channel[None, :],
+            ACTIVATION,
+            FIRST_ARG,
+            SECOND_ARG,
+        )

@@ -6,7 +6,7 @@ which fuseprof's tables read the convolution.
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property, partial
 from math import prod
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from profiler.torch_compat import convolutions_allow_tf32, stream_if_current
 from profiler.tuning.kernels.custom_ops import custom_op
-from profiler.tuning.kernels.epilogue import activation_constants, activation_name
+from profiler.tuning.kernels.epilogue import activation_constants, fused_op_name
 from profiler.tuning.layer import Layer, restride
 from profiler.tuning.rewrite import require
 
@@ -34,8 +34,39 @@ GEOMETRY_SCHEMA = (
 _KERNEL_OP_SCHEMA = f"(Tensor x, Tensor packed, Tensor bias, Tensor? residual, {GEOMETRY_SCHEMA}"
 
 
+class Launcher:
+    """Starts a kernel with the same constants, again and again."""
+
+    constants: dict[str, Any]  # These are the kernel's constexpr arguments, and Triton's options.
+
+    @cached_property
+    def binaries(self) -> dict[Any, tuple[Any, list[Any]]]:
+        """What Triton has compiled, each with its constexpr arguments in order."""
+        return {}
+
+    def start(
+        self, kernel: Any, programs: int, tensors: Sequence[Any], arguments: Sequence[Any]
+    ) -> None:
+        """Launches the kernel. `tensors` are all that its `arguments` point to, or None for none.
+
+        Later launches reuse its binary, since Triton's own lookup is slow.
+        """
+        device = tensors[0].get_device()
+        # Triton compiles for each pointer's type, and for whether it is aligned.
+        key = device, *[x is None or (x.dtype, x.data_ptr() % 16) for x in tensors]
+        if (found := self.binaries.get(key)) and (stream := stream_if_current(device)) is not None:
+            binary, constexprs = found
+            binary[programs, 1, 1](*arguments, *constexprs, stream=stream)
+            return
+        with torch.cuda.device(device):
+            binary = kernel[(programs,)](*arguments, **self.constants)
+        if binary is not None:  # Triton's interpreter compiles nothing.
+            names = kernel.arg_names[len(arguments) :]
+            self.binaries[key] = binary, [self.constants[name] for name in names]
+
+
 @dataclass(frozen=True)
-class Launch:
+class Launch(Launcher):
     """All that one launch needs beside its tensors. The op takes it as JSON."""
 
     input_shape: Sequence[int]
@@ -43,12 +74,7 @@ class Launch:
     output_shape: Sequence[int]
     output_strides: Sequence[int]
     programs: int
-    constants: dict[str, Any]  # These are the kernel's constexpr arguments, and Triton's options.
-
-    @cached_property
-    def binaries(self) -> dict[Any, tuple[Callable[..., None], list[Any]]]:
-        """The launchers that Triton has compiled, each with its constexpr arguments in order."""
-        return {}
+    constants: dict[str, Any]
 
     def to_json(self) -> str:
         """Returns the text that `parse_launch` reads."""
@@ -129,10 +155,11 @@ def with_kernel(
         dense_strides(layer.output_shape, channels_last),
         programs,
         # Triton has announced that it will stop fusing multiplies and adds by default.
-        constants | activation_constants(layer) | {"enable_fp_fusion": True},
+        constants | activation_constants(layer.activation) | {"enable_fp_fusion": True},
     )
-    fused = ["add" if layer.has_residual else "", activation_name(layer)]
-    op, arguments = _kernel_op(kernel, fused), (*op_geometry(layer), launch.to_json())
+    name = fused_op_name(kernel.__name__.removeprefix("fuseprof_"), layer)
+    op = custom_op(name, _KERNEL_OP_SCHEMA, partial(_run_kernel_op, kernel), _empty_output)
+    arguments = *op_geometry(layer), launch.to_json()
     call = KernelCall(kernel, launch, layer.has_residual, op, arguments)
     weight, bias = layer.weight, layer.bias
     if bias is None:  # Unlike `weight.new_zeros`, this is traced as a constant, and so made once.
@@ -162,37 +189,18 @@ def launch_into(
         raise ValueError("a generated kernel was given other operands than it was built for")
     x = restride(x, tuple(launch.input_strides))
     residual = None if residual is None else restride(residual, y.stride())
-    start_kernel(kernel, launch, (x, packed_weight, bias, residual, y), launch.input_shape[0])
-
-
-def start_kernel(kernel: Any, launch: Launch, tensors: Sequence[Any], *numbers: int) -> None:
-    """Launches a kernel. Later launches reuse its binary, since Triton's own lookup is slow."""
-    device = tensors[0].get_device()
-    # Triton compiles for each pointer's type, and for whether it is aligned.
-    key = device, *[x is None or (x.dtype, x.data_ptr() % 16) for x in tensors]
-    if (found := launch.binaries.get(key)) and (stream := stream_if_current(device)) is not None:
-        launcher, constexprs = found
-        launcher(*tensors, *numbers, *constexprs, stream=stream)
-        return
-    with torch.cuda.device(device):
-        binary = kernel[(launch.programs,)](*tensors, *numbers, **launch.constants)
-    if binary is not None:  # Triton's interpreter compiles nothing.
-        names = kernel.arg_names[len(tensors) + len(numbers) :]
-        launch.binaries[key] = binary[launch.programs, 1, 1], [launch.constants[n] for n in names]
+    tensors = x, packed_weight, bias, residual, y
+    launch.start(kernel, launch.programs, tensors, (*tensors, launch.input_shape[0]))
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
     """Returns the strides of a tensor with no gaps, in one of the two layouts."""
     if not channels_last:
         return [prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    pixels = [shape[1] * prod(shape[axis + 1 :]) for axis in range(2, len(shape))]
-    return [prod(shape[1:]), 1, *pixels]
-
-
-def _kernel_op(kernel: Any, fused: Sequence[str]) -> Any:
-    """Returns the op of this kernel and epilogue, such as `rolling_convolution_add_relu`."""
-    name = "_".join([kernel.__name__.removeprefix("fuseprof_"), *filter(None, fused)])
-    return custom_op(name, _KERNEL_OP_SCHEMA, partial(_run_kernel_op, kernel), _empty_output)
+    strides = [shape[1]]
+    for size in shape[:1:-1]:
+        strides.append(strides[-1] * size)
+    return [strides[-1], 1, *strides[-2::-1]]
 
 
 def _run_kernel_op(kernel: Any, x: Tensor, *arguments: Any) -> Tensor:
@@ -209,6 +217,9 @@ def _empty_output(x: Tensor, *arguments: Any) -> Tensor:
 @cache
 def parse_launch(text: str) -> Launch:
     """Reads an op's last argument."""
-    launch = Launch(*json.loads(text))
-    constants = launch.constants.items()  # Triton takes tuples, which JSON has turned into lists.
-    return replace(launch, constants={k: tuple(v) if type(v) is list else v for k, v in constants})
+    return Launch(*json.loads(text, object_hook=with_tuples))
+
+
+def with_tuples(constants: dict[str, Any]) -> dict[str, Any]:
+    """Triton takes tuples, which JSON has turned into lists."""
+    return {name: tuple(it) if type(it) is list else it for name, it in constants.items()}

@@ -20,7 +20,6 @@ from profiler.tuning.kernels.launch import (
     op_geometry,
     parse_launch,
     require_plain_convolution,
-    start_kernel,
 )
 from profiler.tuning.layer import Layer, restride
 from profiler.tuning.rewrite import require
@@ -95,7 +94,8 @@ def launch_gradient_into(
     if not fits or grad.numel() != x.size(0) * x.size(1) * outputs:
         raise ValueError("a generated kernel was given other operands than it was built for")
     x = restride(x, tuple(launch.input_strides))
-    start_kernel(kernel, launch, (x, grad.contiguous(), sums))
+    tensors = x, grad.contiguous(), sums
+    launch.start(kernel, launch.programs, tensors, tensors)
 
 
 def _gradient_op(kernel: Any) -> Any:

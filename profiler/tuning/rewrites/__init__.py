@@ -16,6 +16,7 @@ _FILES = [
     "depthwise",
     "pointwise",
     "general",
+    "neighbours",
     "fft",
     "matmul",
     "overlap_add",

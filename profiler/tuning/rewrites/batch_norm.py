@@ -16,7 +16,7 @@ def _fold_batch_norm_first(layer: Layer, allowed_dtype: str | None) -> Steps:
     return ((fold_batch_norm,),)
 
 
-@layer_rewrite(prefix=_fold_batch_norm_first)
+@layer_rewrite(prefix=_fold_batch_norm_first, takes_any_size=True)
 def fold_batch_norm(layer: Layer) -> Layer:
     """Moves the batch norm's scale into the weight, and its shift into the bias."""
     require(layer.norm, "a batch norm")

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from profiler.tuning.layer import Layer, TensorTransform, unchanged
+from profiler.tuning.layer import Layer, TensorTransform, to_channels_last, unchanged
 from profiler.tuning.rewrite import Candidate, channels_per_vector, layer_rewrite, require
-from profiler.tuning.rewrites.layout import channels_last, to_channels_last
+from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.rewrites.padding import channel_paddings
 
 _MAX_STACKED_CHANNELS = 128

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from profiler.tuning.layer import Layer, TensorTransform
+from profiler.tuning.layer import Layer, TensorTransform, to_channels_last
 from profiler.tuning.rewrite import (
     Candidate,
     Steps,
@@ -22,7 +22,7 @@ from profiler.tuning.rewrite import (
     layer_rewrite,
     require,
 )
-from profiler.tuning.rewrites.layout import channels_last, to_channels_last
+from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.rewrites.padding import channel_paddings
 
 _MAX_NARROW_CHANNELS = 32  # A layer with more channels already fills a tensor core's tile.

@@ -1,49 +1,96 @@
-"""The general kernel is exact for any layer, at any size. It is slow for a depthwise one."""
+"""The general kernel is exact for any layer, at any size."""
 
 from collections.abc import Iterator
 from math import prod
 
 from profiler.tuning.kernels.card import card_of
-from profiler.tuning.kernels.general_launch import as_general_product, can_use_descriptor
-from profiler.tuning.kernels.geometry import blocks_of, power_of_two
-from profiler.tuning.kernels.launch import MAX_KERNEL_ELEMENTS, MIN_DOT_SIZE, gets_tensor_cores
+from profiler.tuning.kernels.general_setup import as_general_product, can_use_descriptor, row_axis
+from profiler.tuning.kernels.geometry import blocks_of, power_of_two, round_up
+from profiler.tuning.kernels.launch import MIN_DOT_SIZE, gets_tensor_cores
 from profiler.tuning.layer import Layer
-from profiler.tuning.rewrite import Candidate, Priority, Steps, layer_rewrite, require
+from profiler.tuning.rewrite import Candidate, Priority, Steps, exact_steps, layer_rewrite
 from profiler.tuning.rewrites.layout import channels_last
+from profiler.tuning.rewrites.neighbours import (
+    fuse_concatenation,
+    fuse_input_activation,
+    fuse_pixel_shuffle,
+)
 
-# With 256 channels in a block, such a kernel has given wrong results under Triton 3.6.
-_MAX_BLOCK = 128
-_MIN_WIDE_CHANNELS = 32
+_Block = tuple[int, int, int]  # These are its pixels, its output channels and its rows.
+
+_ROWS, _MAX_COLUMN_TAPS = 4, 11
+_MIN_WIDE_CHANNELS, _MAX_FEW_OUTPUTS = 32, 64
+_MAX_ROUNDING_UP = 1.15  # A descriptor's blocks may cover this many times a row's pixels.
 
 
 def general_steps(layer: Layer) -> list[Steps]:
     """Returns the configurations that are worth timing on a layer, the likeliest first."""
-    if layer.input_shape[1] == layer.groups > 1 or not gets_tensor_cores(layer):
+    if not (layer.is_depthwise or gets_tensor_cores(layer)):
         return []
+    first, second = _blocks(layer)
+    neighbours = (fuse_pixel_shuffle,), (fuse_concatenation,)
+    found = []
+    for block, loads in [(first, "tiles"), (second, "tiles"), (first, "plain")]:
+        loads = loads if _suits_descriptor(layer, block) else "plain"
+        kernel = (channels_last,), (general_kernel, *block, loads)
+        if (steps := exact_steps(layer, [*kernel, *neighbours]))[:2] == kernel:
+            found.append(steps)
+    # Each tap applies the activation again, which only a layer that reuses its rows can afford.
+    if layer.input_activation and first[2] > 1:
+        found.insert(0, (*found[0], (fuse_input_activation,)))
+    return [*dict.fromkeys(found)]
+
+
+def _blocks(layer: Layer) -> tuple[_Block, _Block]:
+    """Returns the two likeliest blocks. They follow timings of many layers on an H200."""
+    axis, pixels = row_axis(layer), layer.output_shape[0] * prod(layer.output_shape[2:])
+    taps = layer.weight.size(axis) if axis else 1
+    rows = _ROWS if 1 < taps <= _MAX_COLUMN_TAPS else 1
+    if layer.is_depthwise:
+        return (32, 32, rows), (16, 64, rows)
     outputs = layer.output_shape[1] // layer.groups
-    channels = min(max(power_of_two(outputs), MIN_DOT_SIZE), _MAX_BLOCK)
-    pixels = layer.output_shape[0] * prod(layer.output_shape[2:])
-    programs = blocks_of(pixels, _MAX_BLOCK) * blocks_of(outputs, channels) * layer.groups
-    blocks = [(_MAX_BLOCK, channels), (64, min(channels, 64))]
-    if programs < card_of(layer.weight.device).multiprocessors:
-        blocks.reverse()
-    loads = ["tiles", "plain"] if can_use_descriptor(layer) else ["plain"]
-    choices = [(*blocks[0], it) for it in loads] + [(*blocks[1], loads[0])]
-    return [((channels_last,), (general_kernel, *it)) for it in choices]
+    channels = min(max(power_of_two(outputs), MIN_DOT_SIZE), 128)
+    per_pixel = blocks_of(outputs, channels) * layer.groups
+    waves = blocks_of(pixels, 128) * per_pixel / card_of(layer.weight.device).multiprocessors
+    small, usual = (64, min(channels, 64), 1), (128 if channels > 32 else 256, channels, 1)
+    if waves < 1:
+        return (64, channels, 1), small if channels > 64 else (128, channels, 1)
+    if layer.weight.numel() <= 128 * layer.output_shape[1]:  # Memory holds such a layer back.
+        return small, usual
+    # Along a 1-d layer's own axis, rows are gathered pixel by pixel, which pays only when narrow.
+    most_channels = _MAX_FEW_OUTPUTS if axis == -2 else _MAX_FEW_OUTPUTS // 2
+    if rows > 1 and channels <= most_channels and waves >= 2:
+        return (64, channels, rows), (128, 32, rows) if (channels, axis) == (32, -2) else usual
+    return usual, (256, 128, 1) if channels == 128 and waves >= 8 else (64, channels, 1)
+
+
+def _suits_descriptor(layer: Layer, block: _Block) -> bool:
+    width = layer.input_shape[-1] if layer.transposed else layer.output_shape[-1]
+    is_filled = round_up(width, block[0]) <= _MAX_ROUNDING_UP * width
+    is_upright = block[2] > 1 and row_axis(layer) == -1
+    return is_filled and can_use_descriptor(layer) and not (is_upright or layer.input_parts)
 
 
 def _candidates(layer: Layer) -> Iterator[Candidate]:
-    """At a size that it has planned for, cuDNN is slow on grouped layers.
+    """At a size that it has planned for, cuDNN is slow on grouped layers and on few outputs.
 
-    On a wide layer it is a little faster, so the kernel wins only by the pass that it saves.
+    On a wide layer it is a little faster, so the kernel wins only by the passes that it saves.
     """
-    if layer.groups > 1:
-        for index, steps in enumerate(general_steps(layer)):
-            yield Candidate(steps, Priority.PROMISING if index else Priority.NEARLY_CERTAIN)
-    elif layer.input_shape[1] >= _MIN_WIDE_CHANNELS and prod(layer.weight.shape[2:]) > 1:
-        cudnn_can_fuse = len(layer.stride) > 1 and "relu" in layer.epilogue_names
-        if layer.transposed or (layer.epilogue_names and not cudnn_can_fuse):
-            yield from map(Candidate, general_steps(layer)[:2])
+    rank, channels = len(layer.stride), layer.input_shape[1]
+    if channels == layer.groups > 1:  # Other kernels have the usual depthwise layers.
+        is_likely, count = False, int(layer.is_depthwise and (rank > 2 or max(layer.dilation) > 1))
+    elif layer.groups > 1 or layer.neighbour_names:
+        is_likely, count = True, 3
+    elif channels < _MIN_WIDE_CHANNELS or prod(layer.weight.shape[2:]) == 1:
+        return
+    else:
+        is_likely = (
+            layer.output_shape[1] <= _MAX_FEW_OUTPUTS or rank == 1 or layer.input_shape[-2] == 1
+        )
+        saves_a_pass = layer.epilogue_names and "relu" not in layer.epilogue_names
+        count = 2 if is_likely or layer.transposed or saves_a_pass else 0
+    for index, steps in enumerate(general_steps(layer)[:count] if count else []):
+        yield Candidate(steps, Priority.USUAL if is_likely and not index else Priority.PROMISING)
 
 
 @layer_rewrite(
@@ -53,9 +100,6 @@ def _candidates(layer: Layer) -> Iterator[Candidate]:
     replaces_convolution=True,
     takes_any_size=True,
 )
-def general_kernel(layer: Layer, block_pixels: int, block_channels: int, loads: str) -> Layer:
+def general_kernel(layer: Layer, pixels: int, channels: int, rows: int, loads: str) -> Layer:
     """Multiplies blocks of pixels by each tap's weight. `loads` may ask for a tensor descriptor."""
-    if layer.has_residual or layer.activation:  # A bare layer's op leaves a huge input to torch.
-        sizes = prod(layer.input_shape), prod(layer.output_shape)
-        require(max(sizes) <= MAX_KERNEL_ELEMENTS, "tensors that 32 bits can index")
-    return as_general_product(layer, block_pixels, block_channels, loads == "tiles")
+    return as_general_product(layer, pixels, channels, rows, loads == "tiles")

@@ -3,25 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from profiler.tuning.layer import Layer, TensorTransform, unchanged
+from profiler.tuning.layer import Layer, TensorTransform, to_channels_last, unchanged
 from profiler.tuning.rewrite import Candidate, Priority, layer_rewrite
-
-CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def to_contiguous(x: Tensor) -> Tensor:
     """Returns the tensor with its channels first in memory."""
     return x.contiguous()
-
-
-def to_channels_last(x: Tensor) -> Tensor:
-    """Returns the tensor with its channels last in memory, for any number of dimensions."""
-    if x.dim() in CHANNELS_LAST_FORMATS:  # A compiler fuses this form more readily.
-        return x.contiguous(memory_format=CHANNELS_LAST_FORMATS[x.dim()])
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def _add_height(x: Tensor) -> Tensor:
@@ -30,6 +20,11 @@ def _add_height(x: Tensor) -> Tensor:
 
 def _drop_height(x: Tensor) -> Tensor:
     return x.squeeze(2)
+
+
+def changes_only_layout(transform: TensorTransform) -> bool:
+    """Returns whether a transform leaves each pixel's channels as they are."""
+    return transform.forward in (to_contiguous, to_channels_last, _add_height)
 
 
 def _transform_all_tensors(layer: Layer, transform: TensorTransform) -> Layer:

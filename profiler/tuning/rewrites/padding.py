@@ -64,7 +64,7 @@ def _padding_candidates(layer: Layer) -> Iterator[Candidate]:
     yield Candidate(((pad_channels, channels_per_vector(layer)), (channels_last,)), fuse=True)
 
 
-@layer_rewrite(candidates=_padding_candidates, copies_input=True)
+@layer_rewrite(candidates=_padding_candidates, copies_input=True, takes_any_size=True)
 def pad_channels(layer: Layer, multiple: int) -> Layer:
     """Rounds both channel counts up to a multiple, which the fastest kernels need."""
     require(layer.groups == 1 and not layer.norm, "one group, and no batch norm")

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from profiler.torch_compat import autocast_disabled, convolutions_allow_tf32
-from profiler.tuning.layer import Layer, transform_operands
+from profiler.tuning.layer import CHANNELS_LAST_FORMATS, Layer, to_channels_last, transform_operands
 from profiler.tuning.plan import ExamplePlan, NamedSteps, Plan, SitePlan
 from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, is_generated
 from profiler.tuning.rewrites import REWRITES
-from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, channels_last, to_channels_last
+from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.runtime.choosing import in_clean_state, usable_steps
 from profiler.tuning.runtime.convolutions import MAX_KNOWN_CALLS, ByPasses
 from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, graphs_in, name_of, pinned, value_of
@@ -89,7 +89,7 @@ class AnySizeConvolution:
                 y: Tensor = ByPasses.apply(_Kernel(layer), x, *layer.tensors)
             else:
                 y = layer(x)
-        for transform in reversed(layer.output_transforms):
+        for transform in reversed(layer.transforms[1]):
             y = transform.inverse(y, *transform.args)
         return to_channels_last(y) if self.is_channels_last else y.contiguous()
 
@@ -97,13 +97,12 @@ class AnySizeConvolution:
 class AnySizeConvolutions:
     """Finds each call's steps, and checks them at the first size that it meets.
 
-    `in_graph` says that Inductor gets them, which then leaves out the conversions between layers.
-    There, a training step is in channels last unless the plan says otherwise.
+    `in_graph` says that they are for a compiled training step, where Inductor leaves out the
+    conversions between layers. That is in channels last unless the plan says otherwise.
     """
 
-    def __init__(self, plan: ExamplePlan, in_graph: bool, training: bool = False) -> None:
+    def __init__(self, plan: ExamplePlan, in_graph: bool) -> None:
         self._plan, self._in_graph = plan, in_graph
-        self._is_compiled_step = in_graph and training
         self._known: dict[object, AnySizeConvolution | None] = {}
 
     def __bool__(self) -> bool:
@@ -130,7 +129,7 @@ class AnySizeConvolutions:
         if not (site := call.site()):
             return None
         steps = usable_steps(self._plan, site.layer, Pass.OUTPUT, self._in_graph)
-        if not steps and self._is_compiled_step and len(site.layer.stride) > 1:
+        if not steps and self._in_graph and len(site.layer.stride) > 1:
             steps = exact_steps(site.layer, [(channels_last,)])
         asks_for_last = any(map(_has_channels_last, (call.x, call.weight)))
         is_last = asks_for_last and site.y.strides[1] == 1
@@ -143,7 +142,7 @@ def _has_channels_last(operand: Operand) -> bool:
 
 
 def replace_convolutions(graph: GraphModule, convolutions: AnySizeConvolutions) -> None:
-    """Changes a graph from Dynamo or from `torch.export`, whose sizes may be symbols."""
+    """Changes a training step's graph from Dynamo, whose sizes may be symbols."""
     for part in graphs_in(graph):
         for node in [*part.graph.nodes]:
             if node.op == "call_function" and node.target in CONVOLUTION_FUNCTIONS:

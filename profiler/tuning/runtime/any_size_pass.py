@@ -8,49 +8,75 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule
 
-from profiler.torch_compat import convolutions_allow_tf32
+from profiler.torch_compat import autocast_disabled, convolutions_allow_tf32
 from profiler.torch_compat.inductor import compile_for_training, library_gradients
+from profiler.tuning.rewrite import Pass
 from profiler.tuning.runtime.any_size import AnySizeConvolutions, replace_convolutions
 from profiler.tuning.runtime.backward_hooks import with_backward_hooks
-from profiler.tuning.runtime.blocks import replace_blocks
+from profiler.tuning.runtime.blocks import count_blocks, replace_blocks
+from profiler.tuning.runtime.choosing import in_clean_state, usable_steps
+from profiler.tuning.runtime.inference_pass import AtenGraph, RewrittenGraph
 from profiler.tuning.runtime.nodes import copy_of_graph, example_tensors_of
 from profiler.tuning.runtime.parts import compile_in_parts, needs_cutting
 from profiler.tuning.runtime.recomputing import WrittenGraph
 from profiler.tuning.runtime.regions import Function, Setting, building, inductor_settings
 
 
-def compile_for_any_size(graph: GraphModule, examples: Sequence[Any], setting: Setting) -> Function:
-    """Returns a function that computes what the graph does, at every size that its guards allow."""
-    as_written = copy_of_graph(graph)
-    uncompiled = partial(setting.uncompiled, as_written.forward)
-    ops = [node for node in graph.graph.nodes if node.op != "placeholder"]
-    needs_gradient = any(x.grad_fn for x in example_tensors_of(ops))
-    is_plain = all(
-        type(x) in (torch.Tensor, torch.nn.Parameter) for x in filter(torch.is_tensor, examples)
-    )
-    if not is_plain or "inductor" not in setting.plan.call_rewrites:
-        return uncompiled
-    convolutions = AnySizeConvolutions(setting.plan, in_graph=True, training=setting.training)
+class AnySizeRegion:
+    """Computes what a graph does, at every size that its guards allow."""
 
-    def compiler(part: GraphModule, _: object) -> Function:
-        replace_convolutions(replace_blocks(part, setting.plan.blocks), convolutions)
-        with building(), library_gradients():
-            return compile_for_training(
-                part, examples, layout_optimization=False, **inductor_settings()
+    def __init__(self, graph: GraphModule, examples: Sequence[Any], setting: Setting) -> None:
+        self.as_written, self.blocks = copy_of_graph(graph), count_blocks(graph)
+        self.aten_graph: GraphModule | None = None  # Inference has this, with its blocks replaced.
+        self._plan, self._uncompiled = (
+            setting.plan,
+            partial(setting.uncompiled, self.as_written.forward),
+        )
+        ops = [node for node in graph.graph.nodes if node.op != "placeholder"]
+        needs_gradient = any(x.grad_fn for x in example_tensors_of(ops))
+        tensors = filter(torch.is_tensor, examples)
+        compiles_step = setting.training and "inductor" in setting.plan.call_rewrites
+        self._tf32 = convolutions_allow_tf32()
+        self._compiled: Function = self._uncompiled
+        if not all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors):
+            return
+        if not needs_gradient:
+            with building(), torch.inference_mode(False), torch.no_grad():
+                self._compiled = self._compile_inference(graph, examples)
+        elif compiles_step and not (
+            needs_cutting(graph) or WrittenGraph(graph).changes_an_activation
+        ):
+            compiler = partial(self._compile_step, examples)
+            self._compiled = compile_in_parts(graph, [*examples], compiler)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Returns the graph's outputs."""
+        # Dynamo has no guard for this flag, which is built into the generated kernels.
+        is_same = convolutions_allow_tf32() == self._tf32
+        return (self._compiled if is_same else self._uncompiled)(*inputs)
+
+    def _compile_inference(self, graph: GraphModule, examples: Sequence[Any]) -> Function:
+        source, settings = replace_blocks(graph, self._plan.blocks), inductor_settings()
+        aten_graph, call = AtenGraph.of(source, examples, lambda _: rewritten)
+        self.aten_graph = aten_graph
+        steps_for = partial(usable_steps, self._plan, pass_=Pass.OUTPUT, in_graph=True)
+        rewritten = in_clean_state(torch.no_grad()(lambda: RewrittenGraph(aten_graph, steps_for)))
+        if "inductor" in self._plan.call_rewrites:
+            prepared = in_clean_state(
+                torch.no_grad()(lambda: rewritten.compile_weights(**settings))
             )
+            with autocast_disabled():  # The graph has its casts already.
+                rewritten.compile_for_symbols(prepared, **settings)
+        return call
 
-    def step_compiler(part: GraphModule, _: object) -> Function:
+    def _compile_step(self, examples: Sequence[Any], part: GraphModule, _: object) -> Function:
         written = WrittenGraph(copy_of_graph(part))
-        return with_backward_hooks(compiler(part, examples), written)
-
-    if not needs_gradient:
-        compiled = compiler(graph, examples)
-    elif not setting.training or needs_cutting(graph) or WrittenGraph(graph).changes_an_activation:
-        return uncompiled
-    else:
-        compiled = compile_in_parts(graph, [*examples], step_compiler)
-    # Dynamo has no guard for this flag, which is built into the generated kernels.
-    tf32 = convolutions_allow_tf32()
-    return lambda *inputs: (compiled if convolutions_allow_tf32() == tf32 else uncompiled)(*inputs)
+        convolutions = AnySizeConvolutions(self._plan, in_graph=True)
+        replace_convolutions(replace_blocks(part, self._plan.blocks), convolutions)
+        with building(), library_gradients():
+            settings = inductor_settings()
+            compiled = compile_for_training(part, examples, layout_optimization=False, **settings)
+        return with_backward_hooks(compiled, written)

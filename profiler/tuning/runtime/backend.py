@@ -11,7 +11,7 @@ from profiler.errors import InputError
 from profiler.tuning.plan import sorted_shapes
 from profiler.tuning.plan_files import read_plan
 from profiler.tuning.runtime.any_size import any_size_plan
-from profiler.tuning.runtime.any_size_pass import compile_for_any_size
+from profiler.tuning.runtime.any_size_pass import AnySizeRegion
 from profiler.tuning.runtime.program import Program
 from profiler.tuning.runtime.regions import Function, Region
 from profiler.tuning.runtime.runner import FIRST_CALLS
@@ -27,7 +27,7 @@ def backend(
     if any(isinstance(x, torch.SymInt) for x in examples):
         any_size = max(map(any_size_plan, plan.parts), key=lambda it: len(it.call_rewrites))
         if any_size.call_rewrites:
-            return compile_for_any_size(
+            return AnySizeRegion(
                 graph, examples, Program(any_size, plan.training, _warn, any_size=True)
             )
     tensors = [x for x in examples if isinstance(x, torch.Tensor)]

@@ -95,11 +95,4 @@ def in_clean_state(work: Callable[[], _Result]) -> _Result:
 
 
 def _identity(layer: Layer, pass_: Pass, steps: Steps) -> object:
-    return (
-        str(layer),
-        str(layer.activation),
-        layer.weight.device,
-        convolutions_allow_tf32(),
-        pass_,
-        steps,
-    )
+    return layer.identity, layer.weight.device, convolutions_allow_tf32(), pass_, steps

@@ -11,16 +11,16 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
 
 from profiler.torch_compat import map_tensors, tree_leaves
-from profiler.torch_compat.dynamo import with_aten_graph
-from profiler.torch_compat.packages import lifted_inputs
+from profiler.torch_compat.packages import input_guards, lifted_inputs
 from profiler.tuning.copies import copy_of_inputs, modules_of
 from profiler.tuning.layer import Layer
 from profiler.tuning.plan import ExamplePlan
 from profiler.tuning.rewrite import Pass, Steps
-from profiler.tuning.runtime.any_size import AnySizeConvolutions, replace_convolutions
+from profiler.tuning.rewrites.fused import cudnn_fused
+from profiler.tuning.rewrites.neighbours import fuse_concatenation
 from profiler.tuning.runtime.blocks import replace_blocks
 from profiler.tuning.runtime.choosing import usable_steps
-from profiler.tuning.runtime.inference_pass import RewrittenGraph
+from profiler.tuning.runtime.inference_pass import AtenGraph, RewrittenGraph
 from profiler.tuning.runtime.nodes import copy_of_graph
 from profiler.tuning.sites import Operand
 from profiler.tuning.snapshot import Snapshot
@@ -59,10 +59,14 @@ class _Frozen(torch.nn.Module):
     """Calls a graph with its own constants, and with the call's inputs where `given` has None."""
 
     def __init__(
-        self, graph: GraphModule, given: Sequence[Tensor | None], like: ExportedProgram
+        self,
+        graph: GraphModule,
+        given: Sequence[Tensor | None],
+        like: ExportedProgram,
+        guards: Callable[..., None],
     ) -> None:
         super().__init__()
-        self.graph, self._like = graph, [like]
+        self.graph, self._like, self._guards = graph, [like], guards
         self._is_input = [it is None for it in given]
         nodes = graph.graph.find_nodes(op="placeholder")
         for at, (node, x) in enumerate(zip(nodes, given, strict=True)):
@@ -70,7 +74,8 @@ class _Frozen(torch.nn.Module):
                 self.register_buffer(f"constant_{at}", x.detach())
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
-        inputs = (x for x in tree_leaves((args, keywords)) if isinstance(x, Tensor))
+        self._guards(*(leaves := tree_leaves((args, keywords))))
+        inputs = (x for x in leaves if isinstance(x, Tensor))
         places = enumerate(self._is_input)
         results = self.graph(
             *(next(inputs) if it else getattr(self, f"constant_{at}", None) for at, it in places)
@@ -98,31 +103,24 @@ def with_rewrites(
     program: ExportedProgram, example: Workload, varying: Varying, plan: ExamplePlan
 ) -> ExportedProgram:
     """Returns a program that computes the same under this plan."""
-    if any(varying):
-        module = replace_blocks(program.module(), plan.blocks)
-        replace_convolutions(module, AnySizeConvolutions(plan, in_graph=True))
-        return _export(module, example, varying)
+    guards = input_guards(program)
     graph, lifted = lifted_inputs(program)
     given = (x for x in tree_leaves(split_inputs(example.inputs)) if isinstance(x, Tensor))
     inputs = [next(given) if x is None else x for x in lifted]
-    found: list[GraphModule] = []
-
-    def keep(aten_graph: GraphModule) -> Callable[..., Any]:
-        found.append(aten_graph)
-        return aten_graph.forward
-
-    with_aten_graph(replace_blocks(copy_of_graph(graph), plan.blocks), inputs, keep)
-    rewritten = RewrittenGraph(found[0], partial(_steps_for, plan), inputs)
+    symbolic = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+    source = replace_blocks(copy_of_graph(graph), plan.blocks)
+    traced = AtenGraph.of(source, symbolic if any(varying) else inputs, lambda it: it.forward)
+    rewritten = RewrittenGraph(traced.graph, partial(_steps_for, plan))
     if any(lifted[at] is None for at in rewritten.weight_positions):
         raise ValueError("a convolution's weight is computed from an input")
-    frozen = _Frozen(rewritten.graph, [*rewritten.prepared(inputs), *lifted], program)
+    frozen = _Frozen(rewritten.graph, [*rewritten.prepared(inputs), *lifted], program, guards)
     return _export(frozen, example, varying)
 
 
 def _steps_for(plan: ExamplePlan, layer: Layer) -> Steps:
-    """A package cannot call cuDNN's fused ops."""
+    """A package cannot call cuDNN's fused ops, or give a kernel a list of tensors."""
     steps = usable_steps(plan, layer, Pass.OUTPUT, in_graph=True)
-    return tuple(step for step in steps if step[0].generated or not step[0].fuses_epilogue)
+    return tuple(step for step in steps if step[0] not in (cudnn_fused, fuse_concatenation))
 
 
 def _export(module: torch.nn.Module, example: Workload, varying: Varying) -> ExportedProgram:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
 from profiler.torch_compat import make_fx
+from profiler.torch_compat.dynamo import with_aten_graph
 from profiler.torch_compat.inductor import compile_for_inference
 from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.layer import Layer, restride
@@ -32,14 +33,44 @@ _COMBINING = {
 }
 
 
-class RewrittenGraph:
-    """Prepares the weights, and then runs the graph with its rewritten layers."""
+class AtenGraph(NamedTuple):
+    """A graph of ATen ops, and a function like Dynamo's graph that runs what is built from it."""
 
-    def __init__(
-        self, source: GraphModule, steps_for: Callable[[Layer], Steps], inputs: Sequence[Any]
-    ) -> None:
+    graph: GraphModule
+    call: Callable[..., Any]
+
+    @classmethod
+    def of(
+        cls,
+        source: GraphModule,
+        examples: Sequence[Any],
+        built_from: Callable[[GraphModule], Callable[..., Any]],
+    ) -> "AtenGraph":
+        """Traces a graph from Dynamo. `built_from` is asked in each call, and not before."""
+        found: list[GraphModule] = []
+
+        def keep(graph: GraphModule) -> Callable[..., Any]:
+            found.append(graph)
+            if not any(op_name(node) == "with_effects" for node in graph.graph.nodes):
+                return lambda *inputs: built_from(graph)(*inputs)
+            # The graph's first inputs only order its side effects. They arrive as None.
+            token = torch.empty(0)
+            return lambda *inputs: built_from(graph)(*(token if x is None else x for x in inputs))
+
+        call = with_aten_graph(source, examples, keep)
+        return cls(found[0], call)
+
+
+class RewrittenGraph:
+    """Prepares the weights, and then runs the graph with its rewritten layers.
+
+    The graph's sizes may be symbols, if each of its steps takes any size.
+    """
+
+    def __init__(self, source: GraphModule, steps_for: Callable[[Layer], Steps]) -> None:
         matches = [(match, steps_for(match.layer)) for match in find_layers(source)]
-        self._weights = PreparedWeights(source, [it for it in matches if it[1]], inputs)
+        self._weights = PreparedWeights(source, [it for it in matches if it[1]])
+        self._inputs = [node.meta["val"] for node in source.graph.find_nodes(op="placeholder")]
         self.weight_positions = self._weights.input_positions
         self.graph = rewire(source, self._weights)
         self.weights_graph = with_less_host_time(self._weights.graph)
@@ -56,24 +87,41 @@ class RewrittenGraph:
 
     def weights_call(self) -> Callable[[], object] | None:
         """Returns a call that prepares weights of zero, unless that takes no work."""
-        nodes = self._weights.graph.graph.find_nodes(op="placeholder")
-        weights = [zeros_like(node.meta["val"]) for node in nodes]
-        return partial(self._prepare, *weights) if _does_work(self._weights.graph) else None
+        has_work = _does_work(self._weights.graph)
+        return partial(self._prepare, *self._zero_weights()) if has_work else None
 
-    def compile(self, inputs: Sequence[Any], **settings: object) -> None:
-        """Compiles both parts, so that norms, activations and conversions are fused."""
-        settings["layout_optimization"] = False  # The plan has chosen the layouts.
-        weights = [inputs[at] for at in self.weight_positions]
-        prepare = self._prepare
+    def compile(self, **settings: object) -> None:
+        """Compiles both parts for fixed sizes, so that norms, activations and copies are fused."""
+        prepared = self.compile_weights(**settings)
+        self._run = self._compiled([*prepared, *map(zeros_like, self._inputs)], settings)
+
+    def compile_weights(self, **settings: object) -> Sequence[Tensor]:
+        """Compiles the part that prepares the weights, and returns what it makes of zeros."""
+        weights = self._zero_weights()
         if _does_work(self._weights.graph):
-            combining = _COMBINING if any(x.is_cuda for x in weights) else {}
-            prepare = compile_for_inference(self._weights.graph, weights, **settings, **combining)
-        examples = [*prepare(*weights), *inputs]
-        graph = make_fx(lambda *tensors: Retracing(self.graph).run(*tensors), "fake")(*examples)
+            settings |= _COMBINING if any(x.is_cuda for x in weights) else {}
+            # Dynamo has checked the weights' sizes already.
+            settings |= {"layout_optimization": False, "size_asserts": False}
+            self._prepare = compile_for_inference(self._weights.graph, weights, **settings)
+        prepared: Sequence[Tensor] = self._prepare(*weights)
+        return prepared
+
+    def compile_for_symbols(self, prepared: Sequence[Tensor], **settings: object) -> None:
+        """Compiles the other part, while Dynamo can still take the guards that Inductor adds."""
+        mode = next(x.fake_mode for x in self._inputs if hasattr(x, "fake_mode"))
+        fakes = [mode.from_tensor(x, static_shapes=True) for x in prepared]
+        self._run = self._compiled([*fakes, *self._inputs], settings)
+
+    def _zero_weights(self) -> list[Tensor]:
+        return [zeros_like(self._inputs[at]) for at in self.weight_positions]
+
+    def _compiled(self, examples: Sequence[Any], settings: dict[str, object]) -> Callable[..., Any]:
+        graph = make_fx(lambda *values: Retracing(self.graph).run(*values), "fake")(*examples)
         _replace_fused_ops(graph)
         pin_layouts(graph.graph)
         graph.recompile()
-        self._run, self._prepare = compile_for_inference(graph, examples, **settings), prepare
+        # The plan has chosen the layouts.
+        return compile_for_inference(graph, examples, **settings, layout_optimization=False)
 
 
 def _does_work(graph: GraphModule) -> bool:

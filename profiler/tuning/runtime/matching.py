@@ -1,6 +1,6 @@
 """Finds the layers in a graph of ATen ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from profiler.torch_compat import CONVOLUTION_OPS, op_schema
+from profiler.torch_compat import CONVOLUTION_OPS, example_sizes, op_schema
 from profiler.tuning.layer import Layer
-from profiler.tuning.runtime.nodes import op_name
+from profiler.tuning.runtime.nodes import has_fixed_sizes, op_name
 from profiler.tuning.sites import layer_of
 
 ACTIVATIONS = {"relu", "hardtanh", "leaky_relu", "gelu", "silu", "hardswish", "mish", "tanh"}
+_MAX_PARTS = 8
 
 
 class LayerMatch(NamedTuple):
@@ -24,10 +25,11 @@ class LayerMatch(NamedTuple):
     weights: list[Node]  # These compute the layer's `tensors`.
     output: Node
     convolution: Node
+    parts: Sequence[Node] = ()  # The input is a concatenation of these.
 
 
 def find_layers(graph: GraphModule) -> list[LayerMatch]:
-    """Returns each convolution, with the ops that only it feeds."""
+    """Returns each convolution, with the ops that only it feeds or that only feed layers."""
     made: dict[object, Tensor] = {}
 
     def zeros_for(node: Any) -> Any:
@@ -43,9 +45,10 @@ def find_layers(graph: GraphModule) -> list[LayerMatch]:
             x, *weights = node.args[:3]
             layer = layer_of(node, *map(zeros_for, weights))
             match = LayerMatch(layer, [x], [*filter(None, weights)], node, node)
-            match = _extend_with_batch_norm(match, zeros_for)
-            matches.append(_extend_with_activation(_extend_with_residual(match, claimed_adds)))
-    return matches
+            match = _extend_with_residual(_extend_with_batch_norm(match, zeros_for), claimed_adds)
+            matches.append(_extend_with_activation(_extend_with_shuffle(match)))
+    outputs = {it.output for it in matches}
+    return [_extend_with_parts(_extend_with_input_activation(it, outputs)) for it in matches]
 
 
 def zeros_like(fake: Tensor) -> Tensor:
@@ -56,8 +59,14 @@ def zeros_like(fake: Tensor) -> Tensor:
 
 
 def _has_real_work(convolution: Node) -> bool:
-    y = convolution.meta["val"]
-    return bool(y.numel() and y.is_floating_point() and y.device.type in ("cpu", "cuda"))
+    """Where sizes vary, a layer's weights and settings must still be fixed."""
+    y, operands = convolution.meta["val"], convolution.all_input_nodes
+    if not all(isinstance(it.meta["val"], Tensor) for it in operands):
+        return False
+    weight: Any = convolution.args[1]
+    is_fixed = has_fixed_sizes(weight.meta["val"])
+    is_float = y.is_floating_point() and y.device.type in ("cpu", "cuda")
+    return is_fixed and is_float and 0 not in example_sizes(y.shape)
 
 
 def _only_user(node: Node) -> Any:
@@ -92,17 +101,78 @@ def _extend_with_residual(match: LayerMatch, claimed_adds: set[Node]) -> LayerMa
     if not isinstance(residual, Tensor) or (residual.shape, residual.dtype) != (y.shape, y.dtype):
         return match
     claimed_adds.add(node)
-    layer = replace(match.layer, has_residual=True)
+    layer, after = replace(match.layer, has_residual=True), _only_user(node)
+    # The blocks of diffusers end by dividing by 1, which would take a pass of its own.
+    if after and op_name(after) in ("div", "mul") and after.args == (node, 1) and not after.kwargs:
+        node = after
     return match._replace(layer=layer, operands=[*match.operands, other], output=node)
+
+
+def _extend_with_shuffle(match: LayerMatch) -> LayerMatch:
+    node, layer = _only_user(match.output), match.layer
+    is_plain = len(layer.stride) == 2 and not layer.has_residual
+    if not (is_plain and node and op_name(node) == "pixel_shuffle"):
+        return match
+    return match._replace(layer=replace(layer, shuffle=node.args[1]), output=node)
 
 
 def _extend_with_activation(match: LayerMatch) -> LayerMatch:
     node = _only_user(match.output)
-    if not (node and op_name(node) in ACTIVATIONS):
+    if not (node and _is_activation(node)):
         return match
-    in_place_op, args = getattr(torch.ops.aten, f"{op_name(node)}_"), node.args[1:]
-    # It must map 0 to 0, so that channels which were added as padding stay zero.
-    if in_place_op(torch.zeros(()), *args, **node.kwargs):
+    activation = getattr(torch.ops.aten, f"{op_name(node)}_"), node.args[1:], node.kwargs
+    return match._replace(layer=replace(match.layer, activation=activation), output=node)
+
+
+def _extend_with_input_activation(match: LayerMatch, outputs: set[Node]) -> LayerMatch:
+    """Any other op than a layer can apply the activation as it writes its result."""
+    node, *residual = match.operands
+    if node in outputs or not _is_activation(node):
         return match
-    layer = replace(match.layer, activation=(in_place_op, args, node.kwargs))
-    return match._replace(layer=layer, output=node)
+    source = node.all_input_nodes[0]
+    if source not in outputs or not _only_feeds_layers(node):
+        return match
+    activation = getattr(torch.ops.aten, op_name(node)), node.args[1:], node.kwargs
+    layer = replace(match.layer, input_activation=activation)
+    return match._replace(layer=layer, operands=[source, *residual])
+
+
+def _extend_with_parts(match: LayerMatch) -> LayerMatch:
+    parts = _parts_of(match.operands[0])
+    if not (1 < len(parts) <= _MAX_PARTS and _only_feeds_layers(match.operands[0])):
+        return match
+    channels = tuple(it.meta["val"].size(1) for it in parts)
+    if not all(type(it) is int and it for it in channels):
+        return match
+    return match._replace(layer=replace(match.layer, input_parts=channels), parts=parts)
+
+
+def _is_activation(node: Node) -> bool:
+    """It must map 0 to 0, so that pixels and channels which were added as padding stay zero."""
+    if op_name(node) not in ACTIVATIONS or len(node.all_input_nodes) > 1:
+        return False
+    return not getattr(torch.ops.aten, op_name(node))(
+        torch.zeros(()), *node.args[1:], **node.kwargs
+    )
+
+
+def _joins_channels(node: Node) -> bool:
+    if op_name(node) != "cat":
+        return False
+    y, axis = node.meta["val"], (*node.args, 0)[1]
+    parts = (it.meta["val"] for it in node.all_input_nodes)
+    return axis in (1, 1 - y.dim()) and all((x.dim(), x.dtype) == (y.dim(), y.dtype) for x in parts)
+
+
+def _parts_of(node: Any) -> list[Node]:
+    return (
+        [it for part in node.args[0] for it in _parts_of(part)] if _joins_channels(node) else [node]
+    )
+
+
+def _only_feeds_layers(node: Node) -> bool:
+    """Returns whether only convolutions read a tensor, by itself or in a concatenation."""
+    return all(
+        user.target in CONVOLUTION_OPS or (_joins_channels(user) and _only_feeds_layers(user))
+        for user in node.users
+    )

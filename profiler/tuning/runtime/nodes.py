@@ -36,6 +36,11 @@ def value_of(node: Node) -> Any:
     return node.meta.get(value_key(node))
 
 
+def has_fixed_sizes(x: Tensor) -> bool:
+    """Returns whether a fake tensor's sizes and strides are plain numbers, and not symbols."""
+    return all(type(it) is int for it in (*x.shape, *x.stride()))
+
+
 def name_of(node: Node) -> str:
     """Returns the name of the function or method that a node calls, or "" if it calls none."""
     is_call = node.op in ("call_function", "call_method")

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from profiler.torch_compat import example_sizes
 from profiler.torch_compat.inductor import is_random_op
 from profiler.tuning.runtime.nodes import is_channels_last, is_library_op, op_name
+
+aten = torch.ops.aten
 
 
 def pin_layouts(graph: Graph) -> None:
@@ -17,8 +20,17 @@ def pin_layouts(graph: Graph) -> None:
         for operand in _operands_to_pin(node):
             x = operand.meta["val"]
             with graph.inserting_before(node):
-                as_strided = torch.ops.aten.as_strided.default
-                pinned = graph.call_function(as_strided, (operand, x.shape, x.stride()))
+                sizes, strides = (
+                    [
+                        it if type(it) is int else graph.call_function(op, (operand, axis))
+                        for axis, it in enumerate(numbers)
+                    ]
+                    for op, numbers in [
+                        (aten.sym_size.int, x.shape),
+                        (aten.sym_stride.int, x.stride()),
+                    ]
+                )
+                pinned = graph.call_function(aten.as_strided.default, (operand, sizes, strides))
             pinned.meta = operand.meta.copy()
             node.replace_input_with(operand, pinned)
 
@@ -30,12 +42,12 @@ def _operands_to_pin(node: Node) -> list[Node]:
         # Unless one part has a fixed layout, Inductor may make the whole contiguous and copy it.
         parts = [it for it in node.all_input_nodes if is_channels_last(it)]
         if parts and all(map(_has_free_layout, parts)):
-            return [min(parts, key=lambda it: it.meta["val"].numel())]
+            return [min(parts, key=lambda it: it.meta["val"].size(1))]
     return []
 
 
 def _has_order(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 1 and 0 not in value.stride()
+    return isinstance(value, Tensor) and value.dim() > 1 and 0 not in example_sizes(value.stride())
 
 
 def _has_free_layout(node: Node) -> bool:

@@ -17,10 +17,9 @@ from profiler.tuning.copies import outside_hooks
 from profiler.tuning.layer import restride
 from profiler.tuning.plan import ExamplePlan
 from profiler.tuning.runtime.any_size import AnySizeConvolutions
-from profiler.tuning.runtime.any_size_pass import compile_for_any_size
+from profiler.tuning.runtime.any_size_pass import AnySizeRegion
 from profiler.tuning.runtime.convolutions import PlannedConvolutions
 from profiler.tuning.runtime.cuda_graphs import Graphed
-from profiler.tuning.runtime.nodes import copy_of_graph
 from profiler.tuning.runtime.regions import Function, Region
 from profiler.tuning.sites import intercepting
 from profiler.workload.building import tensors_in
@@ -43,8 +42,7 @@ class Tracer:
     def __init__(self, any_size: bool = False) -> None:
         self._any_size = any_size
         self.regions: list[Region] = []
-        self.graphs_of_any_size: list[GraphModule] = []  # These are as Dynamo made them.
-        self.runs = Counter[Region]()  # These are of the last call.
+        self.runs = Counter[Any]()  # These are the regions that ran in the last call.
         self.compiling_calls = 0
         self.gave_up = ""  # This says why a frame inside the model could not be compiled.
         self._call = local()
@@ -83,10 +81,11 @@ class Tracer:
         )
 
     def _backend(self, graph: GraphModule, examples: Sequence[Any]) -> Function:
+        region: Function
         if self._any_size:
-            self.graphs_of_any_size.append(copy_of_graph(graph))
-            return compile_for_any_size(graph, examples, self._call.program)
-        self.regions.append(region := Region(graph, lambda: self._call.program))
+            region = AnySizeRegion(graph, examples, self._call.program)
+        else:
+            self.regions.append(region := Region(graph, lambda: self._call.program))
 
         def run(*inputs: Any) -> Any:
             self.runs[region] += 1

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from torch.fx import GraphModule, map_arg
 
 from profiler.errors import summarise
 from profiler.torch_compat import autocast_disabled, convolutions_allow_tf32, is_deterministic
-from profiler.torch_compat.dynamo import compile_lock, keeping_error_checks, with_aten_graph
+from profiler.torch_compat.dynamo import compile_lock, keeping_error_checks
 from profiler.tuning.plan import BlockName, ExamplePlan
 from profiler.tuning.rewrite import Pass
 from profiler.tuning.runtime.autotuning import may_autotune, with_cudnn_benchmark
@@ -27,14 +27,12 @@ from profiler.tuning.runtime.blocks import BLOCK_REWRITES, count_blocks, replace
 from profiler.tuning.runtime.choosing import usable_steps
 from profiler.tuning.runtime.convolutions import PlannedConvolutions
 from profiler.tuning.runtime.cuda_graphs import Graphed
-from profiler.tuning.runtime.inference_pass import RewrittenGraph
-from profiler.tuning.runtime.matching import zeros_like
+from profiler.tuning.runtime.inference_pass import AtenGraph, RewrittenGraph
 from profiler.tuning.runtime.nodes import (
     copy_of_graph,
     example_of,
     example_tensors_of,
     name_of,
-    op_name,
 )
 from profiler.tuning.runtime.parts import compile_in_parts
 from profiler.tuning.runtime.recomputing import WrittenGraph
@@ -66,13 +64,6 @@ class Setting(Protocol):
         """Notes that a call runs in a slower way than the plan says."""
 
 
-class _Traced(NamedTuple):
-    """A graph of ATen ops, and a function like Dynamo's graph that runs what is built from it."""
-
-    graph: GraphModule
-    call: Function
-
-
 class Region:
     """Computes a graph under whichever plan `setting` returns."""
 
@@ -82,7 +73,7 @@ class Region:
         # blocks.
         self.compiled: dict[tuple[object, ...], Any] = {}
         self.compile_s = 0.0
-        self._traced: dict[frozenset[BlockName], _Traced] = {}  # These are for inference.
+        self._traced: dict[frozenset[BlockName], AtenGraph] = {}  # These are for inference.
 
     @cached_property
     def blocks(self) -> Counter[BlockName]:
@@ -151,23 +142,11 @@ class Region:
     def _own(self, blocks: Sequence[BlockName]) -> frozenset[BlockName]:
         return frozenset(it for it in blocks if self.blocks[it])
 
-    def _trace(self, blocks: frozenset[BlockName], inputs: Sequence[Tensor]) -> _Traced:
-        found: list[GraphModule] = []
-
-        def run(*inputs: Any) -> Any:
-            return self._setting().built[found[0], convolutions_allow_tf32()](*inputs)
-
-        def keep(graph: GraphModule) -> Function:
-            found.append(graph)
-            if not any(op_name(node) == "with_effects" for node in graph.graph.nodes):
-                return run
-            # The graph's first inputs only order its side effects. They arrive as None.
-            token = torch.empty(0)
-            return lambda *inputs: run(*(token if x is None else x for x in inputs))
-
+    def _trace(self, blocks: frozenset[BlockName], inputs: Sequence[Tensor]) -> AtenGraph:
         source = replace_blocks(copy_of_graph(self._graph), blocks) if blocks else self._graph
-        call = with_aten_graph(source, inputs, keep)
-        return _Traced(found[0], call)
+        return AtenGraph.of(
+            source, inputs, lambda graph: self._setting().built[graph, convolutions_allow_tf32()]
+        )
 
     def _build_inference(self, setting: Setting, inputs: Sequence[Tensor]) -> Function:
         if (blocks := self._own(setting.plan.blocks)) not in self._traced:
@@ -183,14 +162,12 @@ class Region:
     def _rewrite(self, setting: Setting, aten_graph: GraphModule) -> Function:
         plan, compiles = setting.plan, "inductor" in setting.plan.call_rewrites
         if (key := _inference_key(plan)) not in self.compiled:
-            placeholders = aten_graph.graph.find_nodes(op="placeholder")
-            inputs = [zeros_like(node.meta["val"]) for node in placeholders]
             steps_for = partial(usable_steps, plan, pass_=Pass.OUTPUT, in_graph=True)
             with autocast_disabled():  # The graph has its casts already.
-                fn = RewrittenGraph(aten_graph, steps_for, inputs)
+                fn = RewrittenGraph(aten_graph, steps_for)
                 if compiles:
                     with self._compiling(setting):
-                        fn.compile(inputs, **inductor_settings())
+                        fn.compile(**inductor_settings())
             self.compiled[key] = fn
         rewritten: Function = self.compiled[key]
         return rewritten

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from profiler.tuning.layer import Layer, TensorTransform, restride, unchanged
-from profiler.tuning.rewrites.layout import to_channels_last
+from profiler.torch_compat import example_sizes
+from profiler.tuning.layer import Layer, TensorTransform, restride, to_channels_last, unchanged
+from profiler.tuning.rewrites.neighbours import split_channels
 from profiler.tuning.runtime.matching import LayerMatch
-from profiler.tuning.runtime.nodes import op_name
+from profiler.tuning.runtime.nodes import has_fixed_sizes, op_name
 from profiler.tuning.runtime.origins import inherit_origin
 from profiler.tuning.runtime.weights import PreparedWeights
+from profiler.tuning.sites import Operand
 
 # These ops accept any layout, as pointwise ops do. Others get the strides they were traced with.
 _ANY_LAYOUT = re.compile(
@@ -34,7 +36,7 @@ def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
     read_in_channels_last = {
         match.operands[0]
         for match in weights.matches
-        if _CHANNELS_LAST in weights.of(match).layer.input_transforms[:1]
+        if _CHANNELS_LAST in weights.of(match).layer.transforms[0][:1]
     }
 
     def transformed(node: Node, wanted: tuple[TensorTransform, ...] = ()) -> Node:
@@ -53,17 +55,24 @@ def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
         """Even torch's own kernels may choose another layout than tracing did."""
         value: Any = node.meta.get("val")
         is_result = node.op == "call_function" and isinstance(value, Tensor)
-        if not is_result or value.layout != torch.strided or 0 in value.stride():
+        if not is_result or value.layout != torch.strided or 0 in example_sizes(value.stride()):
             return transformed(node)
+        if not has_fixed_sizes(value):
+            order = TensorTransform(_in_order_of, unchanged, (Operand.of_example(value),))
+            return transformed(node, (order,))
         return transformed(node, (TensorTransform(restride, unchanged, (value.stride(),)),))
 
     def call_layer(match: LayerMatch) -> None:
         layer, positions, rewrite = weights.of(match)
-        transforms = layer.input_transforms, layer.output_transforms
-        operands = [*map(transformed, match.operands, transforms)]
+        (source, *residual), (inputs, outputs) = match.operands, layer.transforms
+        if inputs and inputs[-1].forward is split_channels:  # The concatenation is never made.
+            x: Any = [transformed(part, inputs[:-1]) for part in match.parts]
+        else:
+            x = transformed(source, inputs)
+        operands = x, *(transformed(it, outputs) for it in residual)
         tensors = [prepared[at] for at in positions] or [*map(with_traced_strides, match.weights)]
         node = graph.call_function(_as_function(rewrite), (tensors, *operands))
-        versions[match.output] = {layer.output_transforms: node}
+        versions[match.output] = {outputs: node}
 
     for node in source.graph.nodes:
         if match := planned.get(node):
@@ -82,6 +91,10 @@ def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
         inherit_origin(graph, match.convolution if match else origin)
     graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is _with_effects)
     return GraphModule(source, graph)
+
+
+def _in_order_of(x: Tensor, like: Operand) -> Tensor:
+    return like.with_its_order(x)
 
 
 def _takes_any_layout(node: Node) -> bool:

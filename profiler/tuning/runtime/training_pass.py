@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from profiler.torch_compat.inductor import compile_for_training
-from profiler.tuning.layer import restride
+from profiler.tuning.layer import CHANNELS_LAST_FORMATS, restride, to_channels_last
 from profiler.tuning.rewrite import Pass
-from profiler.tuning.rewrites.layout import CHANNELS_LAST_FORMATS, to_channels_last
 from profiler.tuning.runtime.aliasing import keep_aliasing
 from profiler.tuning.runtime.convolutions import PlannedConvolution, PlannedConvolutions
 from profiler.tuning.runtime.nodes import DRAWS_BY_LAYOUT, example_of, graphs_in, name_of, pinned

@@ -14,8 +14,8 @@ from torch.fx import GraphModule, Node, map_arg
 from profiler.torch_compat import CONVOLUTION_OPS, graph_being_traced, make_fx, op_schema
 from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import Steps, apply_steps
-from profiler.tuning.runtime.matching import LayerMatch
-from profiler.tuning.runtime.nodes import writes_in_place
+from profiler.tuning.runtime.matching import LayerMatch, zeros_like
+from profiler.tuning.runtime.nodes import has_fixed_sizes, writes_in_place
 from profiler.tuning.runtime.origins import inherit_origin
 
 _MAX_WEIGHT_OPS = 32  # A weight that takes more is computed in its place, so never twice.
@@ -33,9 +33,7 @@ class RewrittenLayer(NamedTuple):
 class PreparedWeights:
     """`graph` takes the source's inputs at `input_positions`, and returns `count` tensors."""
 
-    def __init__(
-        self, source: GraphModule, chosen: Sequence[tuple[LayerMatch, Steps]], inputs: Sequence[Any]
-    ) -> None:
+    def __init__(self, source: GraphModule, chosen: Sequence[tuple[LayerMatch, Steps]]) -> None:
         self.matches = [match for match, _ in chosen]
         self._source, self._layers = source, dict[object, RewrittenLayer]()
         placeholders = source.graph.find_nodes(op="placeholder")
@@ -58,7 +56,8 @@ class PreparedWeights:
                     inherit_origin(graph_being_traced(), match.convolution)
             return results
 
-        self.graph = make_fx(prepare, "fake")(*(inputs[at] for at in self.input_positions))
+        zeros = (zeros_like(placeholders[at].meta["val"]) for at in self.input_positions)
+        self.graph = make_fx(prepare, "fake")(*zeros)
         self.count = sum(len(each.positions) for each in self._layers.values())
         for match, steps in chosen:
             if _key(match) not in self._layers:
@@ -80,7 +79,7 @@ class PreparedWeights:
 
 
 def _key(match: LayerMatch) -> object:
-    return str(match.layer), str(match.layer.activation), match.layer.norm[4:], *match.weights
+    return match.layer.identity, *match.weights
 
 
 def _rewritten_in_place(layer: Layer, steps: Steps) -> RewrittenLayer:
@@ -103,6 +102,10 @@ def _movable_ancestors(weights: Sequence[Node]) -> set[Node] | None:
         is_opaque = (
             node.op == "call_function" and not op_schema(node) and node.target is not getitem
         )
-        if is_random or is_written or is_opaque or node.target in CONVOLUTION_OPS:
+        value = node.meta.get("val")
+        varies = node.op == "placeholder" and not (
+            torch.is_tensor(value) and has_fixed_sizes(value)
+        )
+        if is_random or is_written or is_opaque or varies or node.target in CONVOLUTION_OPS:
             return None
     return found if sum(node.op == "call_function" for node in found) <= _MAX_WEIGHT_OPS else None

@@ -4,52 +4,50 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from statistics import median
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from profiler.runs.tuning import Try, Tuning
 from profiler.tuning.checks.call_check import CallCheck, settle_model, wider_dtypes
-from profiler.tuning.checks.layer_check import LayerCheck
 from profiler.tuning.copies import copy_of_inputs
-from profiler.tuning.layer import call_with_conversions, restride, transform_operands
-from profiler.tuning.plan import CallRewrite, ExamplePlan, SitePlan
-from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, step_names
-from profiler.tuning.rewrites.general import general_steps
-from profiler.tuning.rewrites.layout import channels_last
+from profiler.tuning.plan import BlockName, CallRewrite, ExamplePlan, SitePlan
+from profiler.tuning.rewrite import Pass
 from profiler.tuning.runtime.any_size import calls_in
-from profiler.tuning.runtime.blocks import count_blocks, replace_blocks
-from profiler.tuning.runtime.choosing import check_steps
+from profiler.tuning.runtime.any_size_pass import AnySizeRegion
+from profiler.tuning.runtime.blocks import replace_blocks
 from profiler.tuning.runtime.in_place import attach, sharing_state
+from profiler.tuning.runtime.matching import find_layers
 from profiler.tuning.runtime.nodes import copy_of_graph
 from profiler.tuning.runtime.preparing import at_any_size
 from profiler.tuning.runtime.program import Program
 from profiler.tuning.runtime.regions import Unusable
 from profiler.tuning.runtime.runner import Runner
-from profiler.tuning.search.blocks import WithBlocks, suitable
-from profiler.tuning.search.generated import compile_side_by_side, tries_generated_kernels
-from profiler.tuning.search.layer_group import LayerGroup, groups_of_calls, host_cost_us
-from profiler.tuning.search.log import COMPILE_LIMIT_S, TRY_LIMIT_S, SearchLog, default_budget_s
+from profiler.tuning.search.any_size_layers import AnySizeLayers, first_call_cost_us
+from profiler.tuning.search.blocks import WithBlocks, blocks_in, suitable
+from profiler.tuning.search.coverage import calls_outside
+from profiler.tuning.search.layer_group import (
+    LayerGroup,
+    groups_of_calls,
+    groups_of_matches,
+)
+from profiler.tuning.search.log import COMPILE_LIMIT_S, SearchLog, default_budget_s
 from profiler.tuning.search.plan_search import RECIPE, Blocks, refuse
 from profiler.tuning.search.proposals import Choices
 from profiler.tuning.search.race import Side, race
-from profiler.tuning.search.timing import MIN_GAIN, LayerTimer, quick_seconds
+from profiler.tuning.search.timing import MIN_GAIN, quick_seconds
 from profiler.tuning.search.tries import may_compile
-from profiler.tuning.sizes import Sizes, with_shape
+from profiler.tuning.sizes import Sizes
 from profiler.tuning.snapshot import Snapshot
-from profiler.tuning.survey import survey
+from profiler.tuning.survey import Survey, survey
 from profiler.workload.passes import Call, call_of
 from profiler.workload.scenario import Workload
 
-NEW_SIZE = "at a new size"  # The name of such a timing ends with this.
-
 _FEW_SIZES = 128  # A program soon knows each of so few sizes, so a new one's cost does not count.
 _STEPS = (1, 2, 4, 8, 16, 32, 64)  # A model may need its sizes to be multiples of one of these.
-_PROBES, _NEW_SIZES_OF_A_LAYER, _NEW_SIZES_OF_A_CALL = 4, 3, 5
-_LAYER_SHARE = 0.6
+_PROBES, _NEW_SIZES_OF_A_CALL = 4, 5
 
 
 class _Entry(NamedTuple):
@@ -76,7 +74,7 @@ class AnySizeSearch:
         self._workload, self._sizes, self._device, self._log = workload, sizes, device, log
         self._record, self._runner, self._why_uncompiled = record, runner, why_uncompiled
         self._counts_new_sizes = sizes.count > _FEW_SIZES
-        self._taken, self._growths = list[Workload](), count(1)
+        self._taken = list[Workload]()
         log.compiles_for_free = device.type == "cuda" and not record.budget_s
 
     def run(self) -> Program | None:
@@ -112,38 +110,7 @@ class AnySizeSearch:
         if why := self._why_uncompiled or self._check.why_blind:
             record.notes.append(f"No plan was compiled, since {why}.")
         compiles = not why and may_compile(log, record)
-        outputs = {key: calls for key, calls in found.passes.items() if key[1] == Pass.OUTPUT}
-        groups = groups_of_calls(outputs, "{layer}")
-        self._search_layers(groups, _LAYER_SHARE)
-
-        alone = {it: self._best(it, converts=True) for it in groups}
-        joined = {it: self._best(it, converts=False) for it in groups}
-        recipe = {it: it.channels_last_steps() for it in groups}
-        plans = [("each layer by itself", alone, False)] if any(alone.values()) else []
-        if compiles:
-            plans += [("layers chosen for the compiler", joined, True)] * (joined != recipe)
-            plans.append((RECIPE, recipe, True))
-        entries = list[_Entry]()
-
-        def try_plan(name: str, choices: Choices, is_compiled: bool, blocks: Blocks = ()) -> None:
-            sites = [
-                it.site_plan(steps, alone.get(it, ()), it.channels_last_steps())
-                for it, steps in (joined | choices).items()
-            ]
-            if tried := self._try_plan(name, sites, is_compiled, blocks):
-                entries.append(_Entry(*tried, choices))
-
-        for plan in plans:
-            try_plan(*plan)
-        graphs = entries[-1].program.tracer.graphs_of_any_size if entries else []
-        counts = sum(map(count_blocks, graphs), Counter())
-        if names := suitable([*counts], compiles, record.training):
-            rewritten = (replace_blocks(copy_of_graph(it), names) for it in graphs)
-            calls = Counter((call, Pass.OUTPUT) for it in rewritten for call in calls_in(it))
-            blocks = WithBlocks.of(names, groups_of_calls(calls, "{layer}"), groups)
-            self._search_layers(blocks.new_groups, share=1)
-            choices = {it: self._best(it, converts=False) for it in blocks.groups}
-            try_plan("blocks and layers chosen for the compiler", choices, True, names)
+        entries, counts = self._try_plans(found, compiles)
         if not entries:
             return None
         self._counts_new_sizes &= all(
@@ -158,6 +125,62 @@ class AnySizeSearch:
         record.reference = self._check.reference_name
         record.layers = [it.mark_winner(steps) for it, steps in choices.items()]
         return program
+
+    def _try_plans(self, found: Survey, compiles: bool) -> tuple[list[_Entry], Counter[BlockName]]:
+        """Returns the plans that ran and are right, and how many blocks of each kind there are."""
+        layers = AnySizeLayers(self._log, self._device, self._counts_new_sizes)
+        in_graphs, runs = self._trace(()) if compiles else ([], Counter())
+        outside = calls_outside(found, in_graphs)
+        calls = Counter({key: count for key, count in outside.items() if key[1] == Pass.OUTPUT})
+        groups, counts = [*in_graphs, *groups_of_calls(calls, "{layer}")], blocks_in(runs)
+        blocks = WithBlocks()
+        if names := suitable([*counts], compiles, self._record.training):
+            blocks = WithBlocks.of(names, self._layers_under(names, runs), groups)
+        layers.search([*groups, *blocks.new_groups])
+
+        alone, joined = {it: layers.best_alone(it) for it in groups}, layers.best_together(groups)
+        recipe = {it: it.channels_last_steps() for it in groups}
+        plans: list[tuple[str, Choices, bool, Blocks]] = []
+        if any(alone.values()):
+            plans.append(("each layer by itself", alone, False, ()))
+        if blocks.groups:
+            choices = layers.best_together(blocks.groups)
+            plans.append(("blocks and layers chosen for the compiler", choices, True, blocks.names))
+        if compiles and joined != recipe:
+            plans.append(("layers chosen for the compiler", joined, True, ()))
+        if compiles:
+            plans.append((RECIPE, recipe, True, ()))
+        entries = []
+        for name, choices, is_compiled, names in plans:
+            sites = [
+                it.site_plan(steps, alone.get(it, ()), it.channels_last_steps())
+                for it, steps in (joined | choices).items()
+            ]
+            if tried := self._try_plan(name, sites, is_compiled, names):
+                entries.append(_Entry(*tried, choices))
+        return entries, counts
+
+    def _trace(self, blocks: Blocks) -> tuple[list[LayerGroup], Counter[AnySizeRegion]]:
+        """Returns the layers in Dynamo's graphs for inference, and the runs of all its graphs."""
+        self._log.announce(f"tracing the model{' with its blocks rewritten' if blocks else ''}")
+        plan = ExamplePlan(input_shapes=(), call_rewrites=("dynamo",), blocks=blocks)
+        program = Program(plan, self._record.training, refuse, any_size=True)
+        try:
+            with self._log.compiling():
+                for _ in range(2):  # A model's first call may differ from the later ones.
+                    self._call(program, replace(self._known, pass_=None))()
+        except Unusable:  # Each compiled plan will fail with this reason.
+            return [], Counter()
+        runs = program.tracer.runs
+        graphs = [(it.aten_graph, count) for it, count in runs.items() if it.aten_graph]
+        return groups_of_matches(it for graph, n in graphs for it in find_layers(graph) * n), runs
+
+    def _layers_under(self, blocks: Blocks, runs: Counter[AnySizeRegion]) -> list[LayerGroup]:
+        if not self._record.training:
+            return self._trace(blocks)[0]
+        graphs = (replace_blocks(copy_of_graph(it.as_written), blocks) for it in runs.elements())
+        calls = Counter((call, Pass.OUTPUT) for it in graphs for call in calls_in(it))
+        return groups_of_calls(calls, "{layer}")
 
     def _wins(self, original: Try, best: Try, program: Program) -> bool:
         """Races the two at the known size, and adds to each what a new size has cost it."""
@@ -217,85 +240,15 @@ class AnySizeSearch:
         costs_us = []
         for workload in islice(self._new, _NEW_SIZES_OF_A_CALL):
             try:
-                costs_us.append(self._first_call_cost_us(call_for(workload), result.rewrites))
+                call = call_for(workload)
+                costs_us.append(
+                    first_call_cost_us(self._log.clock, call, self._device, result.rewrites)
+                )
             except Exception:
                 if self._takes(workload):
                     raise
         if costs_us:  # Otherwise no new size was left, and its time stays unknown.
             result.new_size_us = result.time_us + max(median(costs_us), 0)
-
-    def _first_call_cost_us(self, call: Call, name: Sequence[str]) -> float:
-        with (clock := self._log.clock).turn():
-            first_s = clock.seconds(call, 1, self._device, [*name, NEW_SIZE])
-            return 1e6 * (first_s - clock.seconds(call, 1, self._device, name))
-
-    def _search_layers(self, groups: Sequence[LayerGroup], share: float) -> None:
-        log, with_kernels = self._log, tries_generated_kernels(self._device)
-        kernels = {it: general_steps(it.layer) if with_kernels else [] for it in groups}
-        with log.compiling():
-            layers = (it.rewritten(steps) for it in groups for steps in kernels[it])
-            compile_side_by_side(layers, log.budget_s / 2)
-        options = {
-            it: [(), exact_steps(it.layer, [(channels_last,)]), *kernels[it]] for it in groups
-        }
-        # Each layer gets its first kernel before any gets a second one.
-        for ranks in (slice(3), slice(3, None)):
-            for group in groups:
-                wanted = dict.fromkeys(options[group][ranks])
-                if wanted and log.has_time(0, share):
-                    self._try_layer(group, [*wanted])
-                else:
-                    log.untried += len(wanted)
-
-    def _try_layer(self, group: LayerGroup, candidates: Sequence[Steps]) -> None:
-        check = LayerCheck(group.layer, Pass.OUTPUT)
-        for steps in candidates:
-            measure = partial(self._time_layer, group, check, steps)
-            with self._log.clock.turn():
-                result = self._log.run_try(
-                    group.name, step_names(steps), measure, TRY_LIMIT_S, True
-                )
-            if result and result.outcome == "slower":
-                group.results[steps] = result
-
-    @torch.no_grad()
-    def _time_layer(self, group: LayerGroup, check: LayerCheck, steps: Steps, result: Try) -> None:
-        result.relative_error = min(check_steps(check, Pass.OUTPUT, steps), 1e9)
-        layer, timer = apply_steps(check.layer, steps), LayerTimer(self._log.clock, self._device)
-        x = check.operands()[0]
-        x = x if 0 in group.site.x.strides else restride(x, group.site.x.strides)
-
-        def bare(x: Tensor) -> Call:
-            return partial(layer, *transform_operands(layer, [x]))
-
-        def converted() -> Tensor:
-            return restride(call_with_conversions(layer, [x]), group.site.y.strides)
-
-        result.time_us = timer(bare(x), result.rewrites)
-        result.converted_us = timer(converted, result.rewrites) if steps else result.time_us
-        if self._counts_new_sizes:
-            shapes = (
-                [*x.shape[:-1], x.size(-1) + next(self._growths) % 61 + 1]
-                for _ in range(_NEW_SIZES_OF_A_LAYER)
-            )
-            calls = (bare(with_shape(x, shape)) for shape in shapes)
-            costs_us = [self._first_call_cost_us(call, result.rewrites) for call in calls]
-            result.new_size_us = result.time_us + max(median(costs_us), 0)
-
-    def _best(self, group: LayerGroup, converts: bool) -> Steps:
-        """Layers of one kind share their first call at each size, so that counts once."""
-
-        def cost_us(steps: Steps) -> float:
-            result = group.results[steps]
-            time_us = (result.converted_us if converts else result.time_us) or 0
-            planning_us = result.new_size_us - (result.time_us or 0) if result.new_size_us else 0
-            host_us = host_cost_us(self._device) * bool(converts and steps)
-            return (group.count * (time_us + host_us) + planning_us) * MIN_GAIN ** len(steps)
-
-        # Under the compiler, a layer that keeps its layout makes its neighbours convert theirs.
-        usual = () if converts else group.channels_last_steps()
-        options = [it for it in group.results if converts or it or not usual]
-        return min(options, key=cost_us, default=usual)
 
     def _try_plan(
         self, name: str, sites: Sequence[SitePlan], is_compiled: bool, blocks: Blocks

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from profiler.tuning.plan import BlockName
+from profiler.tuning.runtime.any_size_pass import AnySizeRegion
 from profiler.tuning.runtime.blocks import BLOCK_REWRITES
 from profiler.tuning.runtime.regions import Region
 from profiler.tuning.search.layer_group import LayerGroup
@@ -35,7 +36,7 @@ class WithBlocks(NamedTuple):
         return [it for it in self.groups if it.is_from_block]
 
 
-def blocks_in(runs: Counter[Region]) -> Counter[BlockName]:
+def blocks_in(runs: Counter[Region] | Counter[AnySizeRegion]) -> Counter[BlockName]:
     """Counts each rewrite's blocks in these runs of Dynamo's graphs."""
     return sum((region.blocks for region in runs.elements()), Counter())
 

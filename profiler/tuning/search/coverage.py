@@ -2,10 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from profiler.runs.tuning import UntunedLayer
-from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import Pass
 from profiler.tuning.runtime.regions import Region
 from profiler.tuning.search.layer_group import LayerGroup
@@ -23,7 +21,7 @@ def calls_outside(
     """Counts the calls that are in none of these groups."""
     inside, outside = _counts(in_graphs), Counter[tuple[ConvolutionCall, Pass]]()
     for key, count in found.passes.items():
-        name = _name(found.sites[key[0]].layer)
+        name = found.sites[key[0]].layer.convolution_name
         outside[key], inside[name] = count - inside[name], max(inside[name] - count, 0)
     return +outside
 
@@ -38,15 +36,15 @@ def left_as_written(
 
     `runs` counts the runs of Dynamo's graphs in one call.
     """
-    every, called = Counter(map(_name, found.layers)), Counter[str]()
+    every, called = Counter(it.convolution_name for it in found.layers), Counter[str]()
     for (call, name), count in found.passes.items():
-        called[_name(found.sites[call].layer)] += count * (name == Pass.OUTPUT)
+        called[found.sites[call].layer.convolution_name] += count * (name == Pass.OUTPUT)
     reached = called if in_graphs is None else _counts(in_graphs)
     # A graph that our pass cannot take still has its convolutions replaced one by one.
     for region in runs.elements() if in_graphs is not None else ():
         sites = (call.site() for call in region.intercepted_calls())
-        reached.update(_name(site.layer) for site in sites if site)
-    tried = {_name(it.layer) for it in groups if it.results}
+        reached.update(site.layer.convolution_name for site in sites if site)
+    tried = {it.layer.convolution_name for it in groups if it.results}
     left = {
         _HIDDEN: every - (called | reached),
         _OUTSIDE: called - reached,
@@ -60,8 +58,4 @@ def left_as_written(
 
 
 def _counts(groups: Iterable[LayerGroup]) -> Counter[str]:
-    return Counter(_name(group.layer) for group in groups for _ in range(group.count))
-
-
-def _name(layer: Layer) -> str:
-    return str(replace(layer, bias=None, norm=(), has_residual=False, activation=()))
+    return Counter(group.layer.convolution_name for group in groups for _ in range(group.count))

@@ -150,7 +150,7 @@ def groups_of_matches(matches: Iterable[LayerMatch]) -> list[LayerGroup]:
         found[str(match.layer)].append(match)
     groups = []
     for name, (first, *others) in found.items():
-        x, y = (Operand.of(node.meta["val"]) for node in (first.operands[0], first.output))
+        x, y = (Operand.of_example(node.meta["val"]) for node in (first.operands[0], first.output))
         site = Site(first.layer, x, y)
         groups.append(LayerGroup(site, Pass.OUTPUT, 1 + len(others), name, [first, *others]))
     return groups

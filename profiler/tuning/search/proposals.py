@@ -57,12 +57,23 @@ def propose_plans(groups: Sequence[LayerGroup], with_kernels: bool = True) -> di
 
 
 class CompilerCosts:
-    """Estimates each candidate's time once a compiler has fused all that it can."""
+    """Estimates each candidate's time once a compiler has fused all that it can.
 
-    def __init__(self, groups: Sequence[LayerGroup], timer: LayerTimer) -> None:
+    With no CUDA graph, each pass also costs `launch_us`, and a candidate its `surcharge_us`.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[LayerGroup],
+        timer: LayerTimer,
+        launch_us: float = 0,
+        surcharge_us: Callable[[LayerGroup, Steps], float] = lambda group, steps: 0,
+    ) -> None:
         self._groups, self._pass_us = groups, cache(partial(_pass_us, timer))
+        self._launch_us, self._surcharge_us = launch_us, surcharge_us
         # A layer reads its input from memory, and its residual too if it fuses that.
-        self._operands = {x for group in groups for match in group.matches for x in match.operands}
+        matches = [match for group in groups for match in group.matches]
+        self._operands = {x for match in matches for x in (*match.operands, *match.parts)}
 
     def propose(self, plain: bool = False, with_kernels: bool = True) -> Choices:
         """A `plain` plan keeps each tensor's shape, so no reshape gets in a compiler's way."""
@@ -79,12 +90,12 @@ class CompilerCosts:
     def _cost_us(self, group: LayerGroup, steps: Steps) -> float:
         layer = group.layer
         input_us, output_us = (
-            self._pass_us(prod(shape) * layer.weight.element_size(), group.device)
+            self._pass_us(prod(shape) * layer.weight.itemsize, group.device) + self._launch_us
             for shape in (layer.input_shape, layer.output_shape)
         )
         passes = [_extra_passes(group, steps, match, self._operands) for match in group.matches]
         bare_us = group.results[steps].bare_us or 0
-        layers_us = sum(
+        layers_us = self._surcharge_us(group, steps) + sum(
             bare_us + inputs * input_us + outputs * output_us for inputs, outputs in passes
         )
         # Each call writes the rewritten weights, side by side with those of the other layers.
@@ -122,11 +133,11 @@ def _extra_passes(
     A conversion or an epilogue costs a whole pass beside a library's op, and less where it can be
     fused into a neighbouring kernel. Tensors inside the model are taken to be channels last.
     """
-    rewrites, source = rewrites_in(steps), match.operands[0]
+    rewrites, source, after = rewrites_in(steps), match.operands[0], group.rewritten(steps)
     is_last = channels_last in rewrites or (not steps and is_channels_last(match.output))
     copies_input = any(it.copies_input for it in rewrites)
     copies_output = any(it.copies_output for it in rewrites)
-    if steps and group.rewritten(steps).edge_masks:
+    if after.edge_masks:
         copies_input = copies_output = True
     is_returned = any(user.op == "output" for user in match.output.users)
     copies_input |= is_last != (is_channels_last(source) or source.op != "placeholder")
@@ -134,10 +145,12 @@ def _extra_passes(
     # Two of the group's layers in a row share their form.
     outputs, inputs = {it.output for it in group.matches}, {it.operands[0] for it in group.matches}
     input_passes = output_passes = 0.0
-    if copies_input and source not in outputs:
+    if after.input_activation or after.input_parts:  # A pass of its own makes the input.
+        input_passes = 1
+    elif copies_input and source not in outputs:
         input_passes = 1 if source.op == "placeholder" or is_library_op(source) else _FUSED_COPY
     is_written = _must_be_written(match.output, operands)
-    if is_written and _leaves_epilogue(group, steps):
+    if is_written and (_leaves_epilogue(group, steps) or after.shuffle > 1):
         output_passes = 1.5 if group.layer.has_residual else 1
     elif copies_output and match.output not in inputs:
         output_passes = 1 if is_written else _FUSED_COPY

@@ -13,12 +13,14 @@ from profiler.tuning.plan import BlockName
 from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder
 from profiler.tuning.runtime.blocks.norms import channel_statistics
 from profiler.tuning.runtime.blocks.rows import one_row_images
+from profiler.tuning.runtime.blocks.scaling import fold_scale
 from profiler.tuning.runtime.blocks.upsampling import fold_upsampling
 from profiler.tuning.runtime.nodes import graphs_in
 
 # They are applied in this order, since a later one may take what an earlier one makes.
 BLOCK_REWRITES: dict[BlockName, BlockRewrite] = {
     "fold_upsampling": fold_upsampling,
+    "fold_scale": fold_scale,
     "channel_statistics": channel_statistics,
     "one_row_images": one_row_images,
 }
