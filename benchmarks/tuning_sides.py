@@ -106,9 +106,10 @@ def tuned_model(case: Case, side: str, folder: Path, model: nn.Module, x: Tensor
         return runpy.run_path(str(file))["apply"](model, x) if file.exists() else model
 
 
-def calls_of(case: Case, side: str, folder: Path) -> dict[str, Callable[[], object]]:
+def calls_of(
+    case: Case, side: str, folder: Path, model: nn.Module, x: Tensor
+) -> dict[str, Callable[[], object]]:
     """Returns the calls to time, by their sides. Eager mode is timed beside the tuned model."""
-    model, x = build(case)
     if side == "expert":
         return {side: as_expert(case, model, x)}
     eager = {"eager": call_of(case, model, x)} if side == "tuned" else {}
@@ -130,9 +131,11 @@ def measure(case: Case, side: str, folder: Path, turns: Turns) -> None:
     torch.set_grad_enabled(case.training)
     if side == "tuned":
         take_turns_in_searches(turns)
-    calls = calls_of(case, side, folder)
+    model, x = build(case)
+    start_s, calls = turns.now(), calls_of(case, side, folder, model, x)
     for call in [*calls.values()] * _WARM_CALLS:
         call()
+    ready_s = round(turns.now() - start_s)
     with turns.turn():
         times_us = {name: time_us(call) for name, call in calls.items()}
     rows = [
@@ -143,6 +146,7 @@ def measure(case: Case, side: str, folder: Path, turns: Turns) -> None:
             "dtype": str(case.dtype).removeprefix("torch."),
             "side": name,
             "time_us": times_us[name],
+            **({"ready_s": ready_s} if name == side else {}),
             **(found_by_search(folder) if name in ("tuned", "earlier") else {}),
             "card": torch.cuda.get_device_name(),
             "torch": torch.__version__,

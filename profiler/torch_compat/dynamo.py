@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from profiler.torch_compat import example_sizes
+from profiler.torch_compat import example_sizes, make_fx
 
 
 def compile_lock() -> Any:
@@ -105,7 +105,7 @@ def with_dynamo(
                     outermost[:] = [stack] if frame.f_code is function.__code__ else []
                     return convert(frame, *args)
         except Exception as error:
-            on_error(error)
+            on_error(getattr(error, "inner_exception", error))  # Dynamo wraps a backend's errors.
         return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
 
     vars(callback)["_torchdynamo_orig_backend"], context.callback = convert, callback
@@ -179,3 +179,19 @@ def with_aten_graph(
 
     compile_graph: Any = aot_module_simplified
     return compile_graph(graph, [*examples], boxed, keep_inference_input_mutations=True)  # type: ignore[no-any-return]
+
+
+def trace_with_symbols(
+    function: Callable[..., Any], tensors: Sequence[torch.Tensor], symbolic: Sequence[Any]
+) -> tuple[torch.fx.GraphModule, list[Any]]:
+    """Traces a function of real tensors and then of fake values from Dynamo, whose sizes vary.
+
+    Returns the graph of ATen ops, and its fake inputs.
+    """
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import TracingContext
+
+    mode: Any = TracingContext.get().fake_mode
+    examples = [*(mode.from_tensor(x, static_shapes=True) for x in tensors), *symbolic]
+    with mode, enable_python_dispatcher():
+        return make_fx(function, "real")(*examples), examples

@@ -56,7 +56,7 @@ class Layer:
     norm: tuple[Any, ...] = ()  # A batch norm's mean, variance, scale, shift and epsilon.
     has_residual: bool = False
     activation: tuple[Any, ...] = ()  # An in-place op, its arguments and its keywords.
-    input_activation: tuple[Any, ...] = ()  # The same, with an op that is not in place.
+    input_activation: tuple[Any, ...] = ()  # This comes first, and has the same form.
     input_parts: tuple[int, ...] = ()  # Its input is a concatenation of so many channels each.
     shuffle: int = 1  # This is the factor of a pixel shuffle. `output_shape` is from before that.
     input_transforms: tuple[TensorTransform, ...] = ()
@@ -94,8 +94,12 @@ class Layer:
         """All that lies between the graph's input and the layer's, and the same for the output."""
         inputs, outputs = self.input_transforms, self.output_transforms
         if self.input_activation:
-            op, args, keywords = self.input_activation
-            inputs = TensorTransform(_activated, unchanged, (op, args, *keywords.items())), *inputs
+            name, (_, args, keywords) = (
+                activation_name(self.input_activation),
+                self.input_activation,
+            )
+            first = TensorTransform(_activated, unchanged, (name, args, *keywords.items()))
+            inputs = first, *inputs
         if self.shuffle > 1:
             outputs = TensorTransform(F.pixel_unshuffle, F.pixel_shuffle, (self.shuffle,)), *outputs
         return inputs, outputs
@@ -182,8 +186,8 @@ def activation_name(activation: tuple[Any, ...]) -> str:
     return str(activation[0].__name__).removesuffix("_") if activation else ""
 
 
-def _activated(x: Tensor, op: Any, args: Sequence[Any], *keywords: tuple[str, Any]) -> Any:
-    return op(x, *args, **dict(keywords))
+def _activated(x: Tensor, name: str, args: Sequence[Any], *keywords: tuple[str, Any]) -> Any:
+    return getattr(torch.ops.aten, name)(x, *args, **dict(keywords))
 
 
 def restride(x: Tensor, strides: Sequence[int]) -> Tensor:

@@ -50,11 +50,12 @@ class Operand(NamedTuple):
     def with_its_order(self, y: Tensor) -> Tensor:
         """Copies a tensor, which may have other sizes, if it lies otherwise in memory."""
 
-        def order(strides: Sequence[int]) -> list[int]:
-            return sorted(range(y.dim()), key=lambda axis: -strides[axis] * (self.shape[axis] > 1))
+        def order(like: Operand, least_size: int = 0) -> list[int]:
+            axes = (axis for axis, size in enumerate(self.shape) if size >= least_size)
+            return sorted(axes, key=lambda axis: (-like.strides[axis], self.shape[axis] == 1))
 
-        wanted, given = order(self.strides), Operand.of_example(y)
-        if wanted == order(given.strides) and (given.is_dense or not self.is_dense):
+        wanted, given = order(self), Operand.of_example(y)
+        if order(self, 2) == order(given, 2) and (given.is_dense or not self.is_dense):
             return y
         return y.permute(wanted).contiguous().permute([*map(wanted.index, range(y.dim()))])
 

@@ -146,6 +146,20 @@ def test_the_report_has_both_times_and_sizes_are_those_that_the_model_takes():
 
 
 @torch.no_grad()
+def test_a_compiled_graph_has_live_weights_and_the_ops_that_torch_takes_apart():
+    net = nn.Sequential(*small_net(), nn.Upsample(scale_factor=2), nn.Flatten(1)).to(DEVICE).eval()
+    plan = plan_for(net, torch.ones(1, 4, 8, 8, device=DEVICE), call_rewrites=COMPILED)
+    plan["any_size"] = plan["examples"][0] | {"input_shapes": []}
+    tuned, before = profiler.apply(copy.deepcopy(net), plan), graphs()
+    for shape in [(1, 4, 9, 6), (1, 4, 5, 31)]:
+        for module in (net, tuned):
+            module[1].running_var.data.mul_(2)
+        x = torch.randn(shape, device=DEVICE)
+        torch.testing.assert_close(tuned(x), net(x), check_stride=True)
+    assert graphs() - before == 1
+
+
+@torch.no_grad()
 def test_a_size_that_changes_unannounced_costs_one_compile():
     net, x = small_net(), torch.randn(2, 4, 8, 8)
     steps = (channels_last,), (fold_width, 2)

@@ -15,6 +15,7 @@ from profiler.explain.ops.conv_arguments import read_convolution
 from profiler.trace.reader import read_trace
 from profiler.tuning.layer import call_with_conversions
 from profiler.tuning.rewrite import apply_steps, exact_steps
+from profiler.tuning.rewrites.folding import fold_width
 from profiler.tuning.rewrites.general import general_kernel
 from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.rewrites.neighbours import (
@@ -29,6 +30,7 @@ from tests.tuning.support import (
     TRACED,
     by_name,
     clock,
+    is_rewritten,
     matches_in,
     ops_run_by,
     plan_of,
@@ -55,7 +57,7 @@ def test_each_is_right_at_odd_sizes(kind, data):
     factor, transposed = data.draw(st.integers(2, 3)), data.draw(st.booleans())
     slope = data.draw(st.sampled_from([0.25, 0.5]))
     more = {
-        "activation": {"input_activation": (torch.ops.aten.leaky_relu, (slope,), {})},
+        "activation": {"input_activation": (torch.ops.aten.leaky_relu_, (slope,), {})},
         "concatenation": {"input_parts": tuple(parts)},
         "shuffle": {"shuffle": factor},
     }[kind]
@@ -128,6 +130,16 @@ def test_a_plan_runs_none_of_them_by_itself(device, call_rewrites, varies):
     ops = ops_run_by(tuned, x)
     assert not any(ops[f"aten::{it}"] for it in ("cat", "leaky_relu", "pixel_shuffle", "add"))
     assert (ops["fuseprof::joined_convolution_add"], len(graphs)) == (1, 1)
+
+
+@pytest.mark.parametrize("steps", [[(channels_last,)], [(pad_channels, 5), (fold_width, 2)]])
+@torch.no_grad()
+def test_other_rewrites_still_compute_them(steps):
+    net, x = (it.double() for it in upscaler("cpu"))
+    plan = plan_of([it.layer for it in matches_in(net, x)], [x], TRACED, steps)
+    tuned = profiler.apply(copy.deepcopy(net), plan)
+    torch.testing.assert_close(tuned(x), net(x), check_stride=True)
+    assert is_rewritten(tuned, x)
 
 
 @pytest.mark.parametrize(

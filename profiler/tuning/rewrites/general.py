@@ -35,9 +35,10 @@ def general_steps(layer: Layer) -> list[Steps]:
         kernel = (channels_last,), (general_kernel, *block, loads)
         if (steps := exact_steps(layer, [*kernel, *neighbours]))[:2] == kernel:
             found.append(steps)
-    # Each tap applies the activation again, which only a layer that reuses its rows can afford.
-    if layer.input_activation and first[2] > 1:
-        found.insert(0, (*found[0], (fuse_input_activation,)))
+    if layer.input_activation and found:
+        # Each tap applies the activation again, which costs least where rows are reused.
+        fused = (channels_last,), (general_kernel, *first, "plain"), (fuse_input_activation,)
+        found.insert(0 if first[2] > 1 else 2, exact_steps(layer, [*fused, *neighbours]))
     return [*dict.fromkeys(found)]
 
 

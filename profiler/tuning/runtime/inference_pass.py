@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from profiler.torch_compat import make_fx
-from profiler.torch_compat.dynamo import with_aten_graph
+from profiler.torch_compat.dynamo import trace_with_symbols, with_aten_graph
 from profiler.torch_compat.inductor import compile_for_inference
 from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.layer import Layer, restride
@@ -93,7 +93,8 @@ class RewrittenGraph:
     def compile(self, **settings: object) -> None:
         """Compiles both parts for fixed sizes, so that norms, activations and copies are fused."""
         prepared = self.compile_weights(**settings)
-        self._run = self._compiled([*prepared, *map(zeros_like, self._inputs)], settings)
+        examples = [*prepared, *map(zeros_like, self._inputs)]
+        self._run = _compiled(make_fx(self._retraced, "fake")(*examples), examples, settings)
 
     def compile_weights(self, **settings: object) -> Sequence[Tensor]:
         """Compiles the part that prepares the weights, and returns what it makes of zeros."""
@@ -108,20 +109,23 @@ class RewrittenGraph:
 
     def compile_for_symbols(self, prepared: Sequence[Tensor], **settings: object) -> None:
         """Compiles the other part, while Dynamo can still take the guards that Inductor adds."""
-        mode = next(x.fake_mode for x in self._inputs if hasattr(x, "fake_mode"))
-        fakes = [mode.from_tensor(x, static_shapes=True) for x in prepared]
-        self._run = self._compiled([*fakes, *self._inputs], settings)
+        self._run = _compiled(*trace_with_symbols(self._retraced, prepared, self._inputs), settings)
 
     def _zero_weights(self) -> list[Tensor]:
         return [zeros_like(self._inputs[at]) for at in self.weight_positions]
 
-    def _compiled(self, examples: Sequence[Any], settings: dict[str, object]) -> Callable[..., Any]:
-        graph = make_fx(lambda *values: Retracing(self.graph).run(*values), "fake")(*examples)
-        _replace_fused_ops(graph)
-        pin_layouts(graph.graph)
-        graph.recompile()
-        # The plan has chosen the layouts.
-        return compile_for_inference(graph, examples, **settings, layout_optimization=False)
+    def _retraced(self, *values: Any) -> Any:
+        return Retracing(self.graph).run(*values)
+
+
+def _compiled(
+    graph: GraphModule, examples: Sequence[Any], settings: dict[str, object]
+) -> Callable[..., Any]:
+    _replace_fused_ops(graph)
+    pin_layouts(graph.graph)
+    graph.recompile()
+    # The plan has chosen the layouts.
+    return compile_for_inference(graph, examples, **settings, layout_optimization=False)
 
 
 def _does_work(graph: GraphModule) -> bool:

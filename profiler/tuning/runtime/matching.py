@@ -120,8 +120,7 @@ def _extend_with_activation(match: LayerMatch) -> LayerMatch:
     node = _only_user(match.output)
     if not (node and _is_activation(node)):
         return match
-    activation = getattr(torch.ops.aten, f"{op_name(node)}_"), node.args[1:], node.kwargs
-    return match._replace(layer=replace(match.layer, activation=activation), output=node)
+    return match._replace(layer=replace(match.layer, activation=_activation_of(node)), output=node)
 
 
 def _extend_with_input_activation(match: LayerMatch, outputs: set[Node]) -> LayerMatch:
@@ -132,8 +131,7 @@ def _extend_with_input_activation(match: LayerMatch, outputs: set[Node]) -> Laye
     source = node.all_input_nodes[0]
     if source not in outputs or not _only_feeds_layers(node):
         return match
-    activation = getattr(torch.ops.aten, op_name(node)), node.args[1:], node.kwargs
-    layer = replace(match.layer, input_activation=activation)
+    layer = replace(match.layer, input_activation=_activation_of(node))
     return match._replace(layer=layer, operands=[source, *residual])
 
 
@@ -147,13 +145,16 @@ def _extend_with_parts(match: LayerMatch) -> LayerMatch:
     return match._replace(layer=replace(match.layer, input_parts=channels), parts=parts)
 
 
+def _activation_of(node: Node) -> tuple[Any, ...]:
+    return getattr(torch.ops.aten, f"{op_name(node)}_"), node.args[1:], node.kwargs
+
+
 def _is_activation(node: Node) -> bool:
     """It must map 0 to 0, so that pixels and channels which were added as padding stay zero."""
     if op_name(node) not in ACTIVATIONS or len(node.all_input_nodes) > 1:
         return False
-    return not getattr(torch.ops.aten, op_name(node))(
-        torch.zeros(()), *node.args[1:], **node.kwargs
-    )
+    op, args, keywords = _activation_of(node)
+    return not op(torch.zeros(()), *args, **keywords)
 
 
 def _joins_channels(node: Node) -> bool:

@@ -140,13 +140,12 @@ class AnySizeLayers:
         if group.matches and not is_generated(steps):  # A compiler would fuse the epilogue.
             result.bare_us = time_us(call_of(replace(layer, bias=None, norm=(), activation=()), x))
         if self._counts_new_sizes:
-            costs_us = []
-            for _ in range(_NEW_SIZES):
-                growth = next(self._growths) % 61 + 1
-                call = call_of(layer, *_widened(check.layer, growth, x, *residual))
-                costs_us.append(
-                    first_call_cost_us(self._log.clock, call, self._device, result.rewrites)
-                )
+            growths = (next(self._growths) % 61 + 1 for _ in range(_NEW_SIZES))
+            calls = (call_of(layer, *_widened(check.layer, it, x, *residual)) for it in growths)
+            with (clock := self._log.clock).turn():
+                costs_us = [
+                    first_call_cost_us(clock, it, self._device, result.rewrites) for it in calls
+                ]
             result.new_size_us = result.time_us + max(median(costs_us), 0)
 
 
