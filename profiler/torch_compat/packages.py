@@ -49,6 +49,7 @@ def export_triton_launch(
     blocks = {name: wrapping.create_tma_stable_metadata([*it]) for name, it in descriptors.items()}
 
     def with_descriptors(**keywords: Any) -> None:
+        wrapping.triton_kernel_wrapper_mutation = launch  # The tracer looks this name up too.
         launch(**keywords | {"tma_descriptor_metadata": blocks})
 
     with patch.object(wrapping, "triton_kernel_wrapper_mutation", with_descriptors):

@@ -115,7 +115,7 @@ def _fitted(layer: Layer, constants: dict[str, Any]) -> dict[str, Any]:
         return prod(taps) // column * blocks_of(constants["CHANNELS"], step)
 
     # With a single step, nothing would be loaded while the tensor cores work.
-    while rows > 1 and step > MIN_DOT_SIZE and (4 * step * line_bytes > room or steps() == 1):
+    while rows > 1 and step > MIN_DOT_SIZE and (5 * step * line_bytes > room or steps() == 1):
         step //= 2
     require(2 * step * line_bytes <= room, "blocks that fit the shared memory")
     wanted = 2 + (steps() > 9) if rows > 1 else 2 + (steps() > 4) + (steps() > 12)
