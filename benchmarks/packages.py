@@ -6,6 +6,7 @@ again. GPU time is the sum over a call's kernels and copies.
 """
 
 import argparse
+import copy
 import json
 import subprocess
 import sys
@@ -21,7 +22,8 @@ from benchmarks.tuning_cases import CASES, Case
 from benchmarks.tuning_sides import build
 
 NAMES = ["MobileNetV2", "HiFi-GAN"]
-MAX_SLOWDOWN, MAX_FIRST_ANSWER_S, MAX_ERROR = 1.05, 2, 0.01
+MAX_SLOWDOWN, MAX_FIRST_ANSWER_S = 1.05, 2
+MAX_ERROR_RATIO = 1.5  # Both errors are against float64, since float16 is itself up to 2% off.
 
 
 @torch.no_grad()
@@ -33,7 +35,8 @@ def check(case: Case, folder: Path) -> bool:
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1
     model.train()(x)
-    expected, plan = model.eval()(x), folder / f"{case.name}.json"
+    expected, plan = copy.deepcopy(model.eval()).double()(x.double()), folder / f"{case.name}.json"
+    own_error = float((model(x) - expected).norm() / expected.norm())
     if not plan.exists():
         profiler.tune(model, x).save(plan)
     tuned: Any = profiler.apply(model, plan, x)
@@ -45,10 +48,10 @@ def check(case: Case, folder: Path) -> bool:
     print(
         f"{case.name} on {torch.cuda.get_device_name()}: the tuned model takes {tuned_us:.0f} µs, "
         f"and its package {found['gpu_us']:.0f}. That answers in {found['first_s']:.2f} s, with a "
-        f"relative error of {found['error']:.1e}."
+        f"relative error of {found['error']:.1e}, where eager mode's is {own_error:.1e}."
     )
     is_quick = found["gpu_us"] <= MAX_SLOWDOWN * tuned_us and found["first_s"] <= MAX_FIRST_ANSWER_S
-    return bool(is_quick and found["error"] <= MAX_ERROR)
+    return bool(is_quick and found["error"] <= MAX_ERROR_RATIO * own_error)
 
 
 if __name__ == "__main__":

@@ -73,10 +73,15 @@ def run_side(case: Case, side: str, plan: Path, count: int) -> dict[str, Any]:
             return {}
         if side == "tuned":
             profiler.apply(model, plan, ends[1])
-    if side == "compile":
-        model = torch.compile(model.to(memory_format=torch.channels_last), dynamic=True)
 
-    def seconds(x: torch.Tensor) -> float:
+    def compiled() -> Any:
+        fresh = case.make().to(DEVICE, dtype, memory_format=torch.channels_last)
+        return torch.compile(fresh.train(case.training), dynamic=True)
+
+    model = compiled() if side == "compile" else model
+    rival = compiled() if side == "tuned" and case.on_repetition else None
+
+    def seconds(x: torch.Tensor, model: Any = model) -> float:
         def call() -> None:
             with casting:
                 y = model(x)
@@ -87,12 +92,18 @@ def run_side(case: Case, side: str, plan: Path, count: int) -> dict[str, Any]:
 
     for x in ends * REPEATS:
         seconds(x)
-    graphs, held = _graphs(), torch.cuda.memory_allocated()
-    inputs = (torch.randn(it, device=DEVICE, dtype=dtype) for it in shapes_of(case, count))
+        seconds(x, rival or model)
+    shapes, graphs, held = shapes_of(case, count), _graphs(), torch.cuda.memory_allocated()
+    inputs = (torch.randn(it, device=DEVICE, dtype=dtype) for it in shapes)
     times = [(seconds(x), min(seconds(x) for _ in range(REPEATS))) for x in inputs]
     new, known = zip(*times, strict=True)
-    grown = torch.cuda.memory_allocated() - held
-    return {"new": new, "known": known, "compiles": _graphs() - graphs, "grown": grown}
+    grown, gains = torch.cuda.memory_allocated() - held, []
+    found = {"new": new, "known": known, "compiles": _graphs() - graphs, "grown": grown}
+    for shape in shapes if rival else ():  # The host's speed drifts, so the two take turns.
+        x = torch.randn(shape, device=DEVICE, dtype=dtype)
+        turns = [(seconds(x, rival), seconds(x)) for _ in range(2 * REPEATS)]
+        gains.append(min(it for it, _ in turns) / min(it for _, it in turns))
+    return found | {"gains": gains}
 
 
 def _graphs() -> int:
@@ -121,7 +132,7 @@ def check(name: str, plans: Path, count: int) -> bool:
     gain = min(median(it["new"]) for it in found.values()) / median(ours["new"])
     stall = max(a / b for a, b in zip(ours["new"], ours["known"], strict=True))
     if case.on_repetition:
-        gain = min(a / b for a, b in zip(found["compile"]["known"], ours["known"], strict=True))
+        gain = min(ours["gains"])
     print(f"{name}: {gain:.2f}× the rival. The worst first call takes {stall:.1f}× its later ones.")
     stalls = stall > MAX_STALL and case.least_gain > 1
     return bool(gain >= case.least_gain and not (ours["compiles"] or stalls))

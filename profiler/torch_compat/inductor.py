@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,19 +60,41 @@ def _copy_overwritten_inputs(graph: torch.fx.Graph) -> None:
                 reader.replace_input_with(x, copy)
 
 
-def with_own_passes(settings: dict[str, object]) -> dict[str, object]:
-    """Adds the two passes above to Inductor's settings.
+def _call_own_ops_directly(graph: torch.fx.Graph) -> None:
+    """Has the generated code call `torch.ops.fuseprof.NAME_directly` in the place of our ops."""
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
 
-    Each must run after Inductor's own passes, which can replace a clone by what it copied.
+    def lower(fallback: Callable[..., Any], name: str, *args: Any, **keywords: Any) -> Any:
+        y = fallback(*args, **keywords)
+        if V.graph.current_node.meta.get("is_called_directly"):  # Other compiles are left alone.
+            made = (it for it in reversed(V.graph.operations) if isinstance(it, ir.FallbackKernel))
+            next(made).python_kernel_name = f"torch.ops.fuseprof.{name}"
+        return y
+
+    for node in graph.nodes:
+        if getattr(op := node.target, "namespace", None) == "fuseprof":
+            node.meta["is_called_directly"] = True
+            if not isinstance(lowering.lowerings.get(op), partial):
+                name = f"{op.overloadpacket.__name__}_directly"
+                lowering.lowerings[op] = partial(lower, lowering.fallback_handler(op), name)
+                lowering.needs_realized_inputs.add(op)
+
+
+def with_own_passes(settings: dict[str, object]) -> dict[str, object]:
+    """Adds the passes above to Inductor's settings.
+
+    The copies must follow Inductor's own passes, which can replace a clone by what it copied.
     """
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
     class Pass(CustomGraphPass):
-        def __init__(self, change: Callable[[torch.fx.Graph], None]) -> None:
-            self._change = change
+        def __init__(self, *changes: Callable[[torch.fx.Graph], None]) -> None:
+            self._changes = changes
 
         def __call__(self, graph: torch.fx.Graph) -> None:
-            self._change(graph)
+            for change in self._changes:
+                change(graph)
 
         def uuid(self) -> bytes:
             return get_hash_for_files((__file__,))
@@ -79,7 +102,7 @@ def with_own_passes(settings: dict[str, object]) -> dict[str, object]:
     return {
         **settings,
         "joint_custom_post_pass": Pass(_copy_overwritten_inputs),
-        "post_grad_custom_post_pass": Pass(_copy_offset_views),
+        "post_grad_custom_post_pass": Pass(_copy_offset_views, _call_own_ops_directly),
     }
 
 
@@ -96,7 +119,9 @@ def compile_for_inference(
 
     Fake examples must be those of the graph that Dynamo is compiling, whose symbols they have.
     """
-    from torch._inductor import config, standalone_compile
+    from unittest.mock import patch
+
+    from torch._inductor import config, exc, standalone_compile
 
     if torch.__version__ < "2.13" and sum(map(is_random_op, graph.graph.nodes)) > 1:
         # Each of these would let it run the random ops in another order.
@@ -107,7 +132,13 @@ def compile_for_inference(
         }
     is_fake = any(hasattr(x, "fake_mode") for x in examples)
     shapes: Any = "from_tracing_context" if is_fake else "from_example_inputs"
-    with config.patch(with_own_passes(settings)):
+    # Inductor describes an op that it has not met, for a log that is off. That text holds each op
+    # before it once for every path, which among dense concatenations takes hours.
+    describe = staticmethod(lambda op, *_: str(op))
+    with (
+        config.patch(with_own_passes(settings)),
+        patch.object(exc.OperatorIssue, "operator_str", describe),
+    ):
         return standalone_compile(graph, [*examples], dynamic_shapes=shapes)
 
 

@@ -8,6 +8,9 @@ import torch
 
 from profiler.torch_compat.inductor import with_own_passes
 
+# This takes a condition on sizes. A package then refuses the inputs that break it.
+require_in_package = torch._check
+
 
 def lifted_inputs(program: Any) -> tuple[torch.fx.GraphModule, list[torch.Tensor | None]]:
     """Returns an exported program's graph, and its weight or constant for each of its inputs.
@@ -80,13 +83,21 @@ def compile_package(program: Any, file: PathLike[str]) -> None:
         write("}")
         write("#define __check_inputs_outputs(x, y) (__check_inputs_outputs(x, y), check_more(x))")
 
+    def example_descriptor(wrapper: Any, descriptor: Any, apply_size_hints: bool = False) -> str:
+        """Torch would write a view in C++ here, in the Python with which it tries the kernels."""
+        make = "triton.tools.tensor_descriptor.TensorDescriptor.from_tensor"
+        return f"{make}({descriptor.tensor.get_name()}, {[*descriptor.block_shape]})"
+
     settings: dict[str, object] = {
         "freezing": True,
         "layout_optimization": False,  # The plan has chosen the layouts.
         "fallback_random": True,
         "aot_inductor.check_lowerbound": False,  # This would refuse a size of 1.
     }
-    with patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", checks):
+    with (
+        patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", checks),
+        patch.object(CppWrapperCpu, "_generate_tma_descriptor_call", example_descriptor),
+    ):
         aoti_compile_and_package(
             program, package_path=fspath(file), inductor_configs=with_own_passes(settings)
         )

@@ -184,3 +184,17 @@ def test_a_search_finds_them_and_a_trace_shows_the_whole_input(monkeypatch):
     ops = [op for op in read_trace(Path("trace.json")).ops if "joined" in op.name]
     assert all(read_convolution(op.name, op.inputs).input[1] in (32, 48) for op in ops)
     assert ops or DEVICE == "cuda"  # There, a CUDA graph hides the ops.
+
+
+@torch.no_grad()
+def test_a_long_chain_of_dense_concatenations_compiles_at_once():
+    class Dense(nn.Conv1d):
+        def forward(self, x):
+            return super().forward(torch.cat([x, x], 1)) + x
+
+    net = nn.Sequential(*(Dense(32, 16, 1) for _ in range(24)), nn.Conv1d(16, 16, 1), nn.Mish())
+    net, x = net.to(DEVICE, torch.float16), torch.randn(1, 16, 2).to(DEVICE, torch.float16)
+    plan = plan_of([it.layer for it in matches_in(net, x)], [x], COMPILED, (*KERNEL, *NEIGHBOURS))
+    tuned, y = profiler.apply(copy.deepcopy(net), plan), net(x)
+    torch.testing.assert_close(tuned(x), y, atol=0.02 * y.abs().max(), rtol=0)
+    assert ops_run_by(tuned, x)["fuseprof::joined_convolution_add"] == 24

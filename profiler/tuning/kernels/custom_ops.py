@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Calling an op's function directly skips torch's dispatcher, so a trace does not show the op.
+from profiler.torch_compat import is_being_profiled
+
+# Each of these skips torch's dispatcher, which takes the host as long as a launch, unless a trace
+# is to show the op.
 FUNCTION_OF_OP: dict[Any, Callable[..., Tensor]] = {}
 
 
@@ -22,5 +25,14 @@ def custom_op(
         torch.library.impl(qualified, "default", function)
         torch.library.register_fake(qualified, fake)
     op = getattr(torch.ops.fuseprof, name).default
-    FUNCTION_OF_OP.setdefault(op, function)
+    if op not in FUNCTION_OF_OP:
+
+        def run_kernel_op(*arguments: Any) -> Tensor:
+            y: Tensor = (op if is_being_profiled() else function)(*arguments)
+            return y
+
+        FUNCTION_OF_OP[op] = run_kernel_op
+        setattr(
+            torch.ops.fuseprof, f"{name}_directly", run_kernel_op
+        )  # Inductor's code calls this.
     return op

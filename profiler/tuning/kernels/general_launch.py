@@ -1,9 +1,9 @@
 """Launches the general kernel, through a custom op that takes an input of any size."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from importlib import import_module
 from math import prod
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from profiler.torch_compat.packages import export_triton_launch
+from profiler.torch_compat.packages import export_triton_launch, require_in_package
 from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.kernels.epilogue import fused_op_name
 from profiler.tuning.kernels.general import SIZES
@@ -28,13 +28,13 @@ from profiler.tuning.layer import Layer, to_channels_last
 
 VECTOR_BYTES = 16  # A descriptor's address and strides must be multiples of this.
 
+_RECENT_SHAPES = 4
 _OPERANDS = f"Tensor x, Tensor weight, Tensor? bias, Tensor? residual, {GEOMETRY_SCHEMA}"
 
 
 class Extent(NamedTuple):
     """All in a launch that follows from the input's shape. Its numbers may be symbols."""
 
-    input_shape: Sequence[int]
     output_shape: list[int]
     output_strides: list[int]
     sizes: list[int]  # These are the kernel's arguments.
@@ -63,9 +63,9 @@ class GeneralLaunch(Launcher):
         return [1, 1, 1, *self._of("BLOCK_M", "BLOCK_K")]
 
     @cached_property
-    def latest(self) -> list[Extent | None]:
-        """Holds the extent of the latest launch, since the next one often has the same."""
-        return [None]
+    def recent_extent(self) -> Callable[[torch.Size], Extent]:
+        """Is `extent` with a memory of the last few shapes, since launches often repeat them."""
+        return lru_cache(_RECENT_SHAPES)(self.extent)
 
     def _of(self, *names: str) -> list[int]:
         return [self.constants[name] for name in names]
@@ -91,7 +91,7 @@ class GeneralLaunch(Launcher):
             blocks = _blocks(rows * columns, constants["BLOCK_M"])
         programs = blocks * prod(phases) * groups * _blocks(channels, constants["BLOCK_N"])
         arguments = [batch, *self.in_three_axes(sizes), *outputs]
-        return Extent(input_shape, shape, dense_strides(shape, True), arguments, programs)
+        return Extent(shape, dense_strides(shape, True), arguments, programs)
 
     def tiled_layout(self, x: Tensor) -> tuple[list[int], list[int]]:
         """Returns the input's shape and strides as batch, depth, height, width and channels."""
@@ -179,13 +179,13 @@ def _run(
 ) -> Tensor:
     """At batch 1 the host's time in here is much of a whole call's, so it does little."""
     launch, shape, dtype = _parse(rest[-1]), x.shape, weight.dtype
-    if not ((extent := launch.latest[0]) and extent.input_shape == shape):
-        extent = launch.latest[0] = launch.extent(shape)
+    extent = launch.recent_extent(shape)
     fits = shape[1] == launch.part_channels[0] and x.dtype == dtype and [*weight.shape] == rest[0]
     parts = [to_channels_last(x)]
-    for part, channels in zip(later_parts, launch.part_channels[1:], strict=True):
-        fits &= (part.shape, part.dtype) == ((shape[0], channels, *shape[2:]), dtype)
-        parts.append(to_channels_last(part))
+    if launch.constants["PART_STARTS"]:
+        parts += map(to_channels_last, later_parts)
+        wanted = [((shape[0], channels, *shape[2:]), dtype) for channels in launch.part_channels]
+        fits &= [(it.shape, it.dtype) for it in parts] == wanted
     if residual is not None:
         fits &= [*(residual := to_channels_last(residual)).shape] == extent.output_shape
     if not fits or min(extent.output_shape[2:]) < 1:
@@ -204,10 +204,12 @@ def _empty_output(later_parts: Sequence[Tensor], x: Tensor, *arguments: Any) -> 
 
 def _exported(launch: GeneralLaunch, x: Tensor, weight: Tensor, bias: Any, residual: Any) -> Tensor:
     """A package holds the kernel itself, since it runs where our op is not defined."""
+    if not all(type(size) is int for size in x.shape):  # Torch cannot describe such a tensor.
+        launch = replace(launch, has_descriptor=False)
     x, extent = to_channels_last(x), launch.extent(x.shape)
     y = x.new_empty_strided(extent.output_shape, extent.output_strides)
     for it in (x, y):
-        torch._check(it.numel() <= MAX_KERNEL_ELEMENTS)
+        require_in_package(it.numel() <= MAX_KERNEL_ELEMENTS)
     residual = None if residual is None else to_channels_last(residual)
     tiles = x.as_strided(*launch.tiled_layout(x)) if launch.has_descriptor else None
     values = x, launch.laid_out(weight), bias, residual, y, tiles, None, *extent.sizes

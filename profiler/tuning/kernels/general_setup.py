@@ -24,7 +24,7 @@ from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import require
 
 _BLOCKS = "BLOCK_M", "BLOCK_N", "BLOCK_K"
-_SPARE_SHARED_BYTES = 4 << 10
+_SPARE_SHARED_BYTES, _ROW_STEP_BYTES = 4 << 10, 64
 
 
 def can_use_descriptor(layer: Layer) -> bool:
@@ -103,7 +103,7 @@ def _fitted(layer: Layer, constants: dict[str, Any]) -> dict[str, Any]:
     Two programs should fit a multiprocessor, so that one multiplies while the other stores.
     """
     pixels, channels, step, rows = (constants[it] for it in (*_BLOCKS, "ROWS"))
-    warps = 8 if rows * pixels * channels >= 128 * 128 and pixels >= 128 else 4
+    warps = 8 if pixels * channels >= 128 * 128 else 4
     if constants["DEPTHWISE"]:
         return constants | {"num_warps": warps, "num_stages": 1}
     column = constants["TAPS_H"] if rows > 1 else 1
@@ -114,8 +114,10 @@ def _fitted(layer: Layer, constants: dict[str, Any]) -> dict[str, Any]:
         taps = (blocks_of(constants[f"TAPS_{it}"], constants[f"TAP_STEP_{it}"]) for it in "DHW")
         return prod(taps) // column * blocks_of(constants["CHANNELS"], step)
 
+    if rows > 1:
+        step = min(step, _ROW_STEP_BYTES // layer.weight.itemsize)
     # With a single step, nothing would be loaded while the tensor cores work.
-    while rows > 1 and step > MIN_DOT_SIZE and (5 * step * line_bytes > room or steps() == 1):
+    while rows > 1 and step > MIN_DOT_SIZE and (4 * step * line_bytes > room or steps() == 1):
         step //= 2
     require(2 * step * line_bytes <= room, "blocks that fit the shared memory")
     wanted = 2 + (steps() > 9) if rows > 1 else 2 + (steps() > 4) + (steps() > 12)

@@ -56,7 +56,9 @@ class Launcher:
         key = device, *[x is None or (x.dtype, x.data_ptr() % 16) for x in tensors]
         if (found := self.binaries.get(key)) and (stream := stream_if_current(device)) is not None:
             binary, constexprs = found
-            binary[programs, 1, 1](*arguments, *constexprs, stream=stream)
+            # This is what `binary[grid](…)` ends in, less Triton's hooks for its own profiler.
+            loaded = binary.function, binary.packed_metadata, None, None, None
+            binary.run(programs, 1, 1, stream, *loaded, *arguments, *constexprs)
             return
         with torch.cuda.device(device):
             binary = kernel[(programs,)](*arguments, **self.constants)

@@ -27,7 +27,7 @@ def _constants_of(layer: Layer) -> dict[str, int]:
     return layer.compute.launch.constants
 
 
-@layer_rewrite(takes_any_size=True)
+@layer_rewrite(generated=True, takes_any_size=True)
 def fuse_input_activation(layer: Layer) -> Layer:
     """Applies the activation before the layer to each block that the kernel loads."""
     require(layer.input_activation and _constants_of(layer), "an activation before it")
@@ -35,7 +35,7 @@ def fuse_input_activation(layer: Layer) -> Layer:
     return with_constants(replace(layer, input_activation=()), constants)
 
 
-@layer_rewrite(takes_any_size=True)
+@layer_rewrite(generated=True, takes_any_size=True)
 def fuse_pixel_shuffle(layer: Layer) -> Layer:
     """Stores each pixel's outputs as a square of the large image."""
     require(layer.shuffle > 1 and layer.groups == 1, "one group, and a pixel shuffle after it")
@@ -61,7 +61,7 @@ def _join_channels(parts: Sequence[Tensor], *channels: int) -> Tensor:
     return torch.cat([*parts], 1)
 
 
-@layer_rewrite(takes_any_size=True)
+@layer_rewrite(generated=True, takes_any_size=True)
 def fuse_concatenation(layer: Layer) -> Layer:
     """Reads each part of a concatenation where it lies, so that the whole is never written."""
     require(layer.input_parts and layer.groups == 1, "one group, and a concatenation before it")

@@ -113,7 +113,8 @@ def with_rewrites(
     rewritten = RewrittenGraph(traced.graph, partial(_steps_for, plan))
     if any(lifted[at] is None for at in rewritten.weight_positions):
         raise ValueError("a convolution's weight is computed from an input")
-    frozen = _Frozen(rewritten.graph, [*rewritten.prepared(inputs), *lifted], program, guards)
+    constants = [*rewritten.prepared(inputs), *rewritten.read(lifted)]
+    frozen = _Frozen(rewritten.graph, constants, program, guards)
     return _export(frozen, example, varying)
 
 

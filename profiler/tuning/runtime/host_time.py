@@ -4,14 +4,12 @@ A rewrite adds dozens of small ops around its kernel. With no CUDA graph to repl
 keep the GPU waiting for longer than the rewrite saves.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from profiler.torch_compat import is_being_profiled
 from profiler.tuning.kernels.custom_ops import FUNCTION_OF_OP
 from profiler.tuning.layer import restride
 from profiler.tuning.runtime.nodes import writes_in_place
@@ -35,7 +33,7 @@ def with_less_host_time(source: GraphModule) -> GraphModule:
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             if node.target in FUNCTION_OF_OP:
-                copies[node].target = _without_dispatcher(node.target)
+                copies[node].target = FUNCTION_OF_OP[node.target]
     graph.eliminate_dead_code()
     return GraphModule({node.name: constants[node] for node in constants}, graph)
 
@@ -75,12 +73,3 @@ def _one_view(graph: Graph, base: Node, traced_base: Tensor, view: Tensor) -> No
 def _strided_view(base: Tensor, base_strides: Any, shape: Any, strides: Any, offset: int) -> Tensor:
     base = restride(base, base_strides)  # A library may choose another layout than tracing did.
     return base.as_strided(shape, strides, base.storage_offset() + offset)
-
-
-def _without_dispatcher(op: Any) -> Callable[..., Tensor]:
-    function = FUNCTION_OF_OP[op]
-
-    def run_kernel_op(*arguments: Any) -> Tensor:
-        return (op if is_being_profiled() else function)(*arguments)
-
-    return run_kernel_op

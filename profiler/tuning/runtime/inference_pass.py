@@ -73,16 +73,28 @@ class RewrittenGraph:
         self._inputs = [node.meta["val"] for node in source.graph.find_nodes(op="placeholder")]
         self.weight_positions = self._weights.input_positions
         self.graph = rewire(source, self._weights)
+        # Inductor checks each input on every call, even a weight that only the other part reads.
+        inputs = self.graph.graph.find_nodes(op="placeholder")[self._weights.count :]
+        self._read_positions = [*range(len(inputs))]
+        for at, node in enumerate(inputs):
+            if at in self.weight_positions and not node.users:
+                self.graph.graph.erase_node(node)
+                self._read_positions.remove(at)
+        self.graph.recompile()
         self.weights_graph = with_less_host_time(self._weights.graph)
         self._prepare: Callable[..., Any] = self.weights_graph.forward
         self._run: Callable[..., Any] = self.graph.forward
 
     def __call__(self, *inputs: Any) -> Any:
         """Returns what the source does."""
-        return self._run(*self.prepared(inputs), *inputs)
+        return self._run(*self.prepared(inputs), *self.read(inputs))
+
+    def read(self, inputs: Sequence[Any]) -> list[Any]:
+        """Returns those of the source's inputs that `graph` takes."""
+        return [inputs[at] for at in self._read_positions]
 
     def prepared(self, inputs: Sequence[Any]) -> Any:
-        """Returns the weights that `graph` takes before the source's inputs."""
+        """Returns the weights that `graph` takes before those."""
         return self._prepare(*[inputs[at] for at in self.weight_positions])
 
     def weights_call(self) -> Callable[[], object] | None:
@@ -93,7 +105,7 @@ class RewrittenGraph:
     def compile(self, **settings: object) -> None:
         """Compiles both parts for fixed sizes, so that norms, activations and copies are fused."""
         prepared = self.compile_weights(**settings)
-        examples = [*prepared, *map(zeros_like, self._inputs)]
+        examples = [*prepared, *map(zeros_like, self.read(self._inputs))]
         self._run = _compiled(make_fx(self._retraced, "fake")(*examples), examples, settings)
 
     def compile_weights(self, **settings: object) -> Sequence[Tensor]:
@@ -109,7 +121,9 @@ class RewrittenGraph:
 
     def compile_for_symbols(self, prepared: Sequence[Tensor], **settings: object) -> None:
         """Compiles the other part, while Dynamo can still take the guards that Inductor adds."""
-        self._run = _compiled(*trace_with_symbols(self._retraced, prepared, self._inputs), settings)
+        self._run = _compiled(
+            *trace_with_symbols(self._retraced, prepared, self.read(self._inputs)), settings
+        )
 
     def _zero_weights(self) -> list[Tensor]:
         return [zeros_like(self._inputs[at]) for at in self.weight_positions]

@@ -38,7 +38,7 @@ from profiler.workload.passes import Call
 NEW_SIZE = "at a new size"  # The name of such a timing ends with this.
 
 _NEW_SIZES, _LAYER_SHARE = 3, 0.8
-_LAUNCH_US = 10  # A GPU's host takes about this long for a kernel, and again for its descriptor.
+_LAUNCH_US = 15  # A GPU's host takes about this long for a kernel, and again for its descriptor.
 
 
 def first_call_cost_us(

@@ -48,6 +48,7 @@ from profiler.workload.scenario import Workload
 _FEW_SIZES = 128  # A program soon knows each of so few sizes, so a new one's cost does not count.
 _STEPS = (1, 2, 4, 8, 16, 32, 64)  # A model may need its sizes to be multiples of one of these.
 _PROBES, _NEW_SIZES_OF_A_CALL = 4, 5
+_HOPELESS = 2  # A plan that seems this many times slower than another is not raced.
 
 
 class _Entry(NamedTuple):
@@ -116,9 +117,9 @@ class AnySizeSearch:
         self._counts_new_sizes &= all(
             it.new_size_us for it in (original, *(it.result for it in entries))
         )
-        program, best, choices = min(entries, key=lambda it: self._cost_us(it.result))
-        if not self._wins(original, best, program):
+        if not (winner := self._race(original, entries)):
             return None
+        program, best, choices = winner
         best.outcome, record.kept_original = "won", False
         record.rewrites, record.relative_error = [*program.plan.call_rewrites], best.relative_error
         record.blocks = {name: counts[name] for name in program.plan.blocks}
@@ -182,10 +183,15 @@ class AnySizeSearch:
         calls = Counter((call, Pass.OUTPUT) for it in graphs for call in calls_in(it))
         return groups_of_calls(calls, "{layer}")
 
-    def _wins(self, original: Try, best: Try, program: Program) -> bool:
-        """Races the two at the known size, and adds to each what a new size has cost it."""
+    def _race(self, original: Try, entries: Sequence[_Entry]) -> _Entry | None:
+        """Races the likely plans at the known size, and adds what a new size has cost each.
+
+        These calls have no CUDA graph, so one timing of them can be far off on a busy host.
+        """
         self._log.announce("racing the best against the original")
-        pairs, record = [(original, None), (best, program)], self._record
+        least_us, record = min(self._cost_us(it.result) for it in entries), self._record
+        finalists = [it for it in entries if self._cost_us(it.result) < _HOPELESS * least_us]
+        pairs = [(original, None), *((it.result, it.program) for it in finalists)]
         sides = [
             Side(self._call(each, self._known), it.rewrites, 1e-6 * (it.time_us or 0))
             for it, each in pairs
@@ -195,10 +201,11 @@ class AnySizeSearch:
             if result.new_size_us:
                 result.new_size_us += 1e6 * seconds - (result.time_us or 0)
             result.time_us = 1e6 * seconds
+        best = (winner := min(finalists, key=lambda it: self._cost_us(it.result))).result
         record.original_us, record.original_new_size_us = original.time_us, original.new_size_us
         record.tuned_us, record.tuned_new_size_us = best.time_us, best.new_size_us
         record.gain, record.noise = self._cost_us(original) / self._cost_us(best), outcome.noise
-        return record.gain > MIN_GAIN + outcome.noise
+        return winner if record.gain > MIN_GAIN + outcome.noise else None
 
     def _sizes_that_it_takes(self) -> Iterator[Workload]:
         """Returns calls at new sizes, with the finest spacing that the model takes.
@@ -226,9 +233,15 @@ class AnySizeSearch:
     def _call(self, program: Program | None, workload: Workload) -> Call:
         self._state.restore()
         workload = replace(workload, inputs=copy_of_inputs(workload.inputs))
-        if program:
+        if not program:
+            return call_of(workload.fn, workload)
+        call = call_of(self._tuned, workload)
+
+        def under_program() -> object:
             self._runner.any_size = program
-        return call_of(self._tuned if program else workload.fn, workload)
+            return call()
+
+        return under_program
 
     def _cost_us(self, result: Try) -> float:
         return (self._counts_new_sizes and result.new_size_us) or result.time_us or 0
