@@ -79,7 +79,8 @@ def run_side(case: Case, side: str, plan: Path, count: int) -> dict[str, Any]:
         return torch.compile(fresh.train(case.training), dynamic=True)
 
     model = compiled() if side == "compile" else model
-    rival = compiled() if side == "tuned" and case.on_repetition else None
+    has_rival = side == "tuned" and case.on_repetition
+    rival = compiled() if has_rival else model
 
     def seconds(x: torch.Tensor, model: Any = model) -> float:
         def call() -> None:
@@ -92,14 +93,14 @@ def run_side(case: Case, side: str, plan: Path, count: int) -> dict[str, Any]:
 
     for x in ends * REPEATS:
         seconds(x)
-        seconds(x, rival or model)
+        seconds(x, rival)
     shapes, graphs, held = shapes_of(case, count), _graphs(), torch.cuda.memory_allocated()
     inputs = (torch.randn(it, device=DEVICE, dtype=dtype) for it in shapes)
     times = [(seconds(x), min(seconds(x) for _ in range(REPEATS))) for x in inputs]
     new, known = zip(*times, strict=True)
     grown, gains = torch.cuda.memory_allocated() - held, []
     found = {"new": new, "known": known, "compiles": _graphs() - graphs, "grown": grown}
-    for shape in shapes if rival else ():  # The host's speed drifts, so the two take turns.
+    for shape in shapes if has_rival else ():  # The host's speed drifts, so the two take turns.
         x = torch.randn(shape, device=DEVICE, dtype=dtype)
         turns = [(seconds(x, rival), seconds(x)) for _ in range(2 * REPEATS)]
         gains.append(min(it for it, _ in turns) / min(it for _, it in turns))

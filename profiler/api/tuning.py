@@ -12,7 +12,7 @@ from rich.console import Console
 
 from profiler.api.tuned import Tuned
 from profiler.errors import InputError, check_seconds
-from profiler.jobs.caller_state import preserve_process_state, preserve_tensors
+from profiler.jobs.caller_state import outside_autocast, preserve_process_state, preserve_tensors
 from profiler.measure.environment import describe_environment
 from profiler.runs.tuning import Allowed
 from profiler.tuning.copies import copy_of_inputs, copy_of_model
@@ -190,7 +190,7 @@ def _own_calls(
     with (
         preserve_process_state(device),
         torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
+        outside_autocast(device),
     ):
         try:
             yield

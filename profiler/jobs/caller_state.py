@@ -31,6 +31,23 @@ def preserve_process_state(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def outside_autocast(device: torch.device, cache_enabled: bool | None = None) -> Iterator[None]:
+    """Leaves the caller's autocast, so that each one in the block drops its casts when it ends.
+
+    Otherwise a weight's cached cast would outlast a change of the weight.
+    """
+    with torch.autocast(device.type, enabled=False, cache_enabled=cache_enabled):
+        depth = 1
+        while torch.autocast_decrement_nesting():
+            depth += 1
+        try:
+            yield
+        finally:
+            for _ in range(depth):
+                torch.autocast_increment_nesting()
+
+
+@contextmanager
 def quiet_profiler() -> Iterator[None]:
     """Silences the profiler's log, and restores the variables that recording a trace sets."""
     with ExitStack() as stack:

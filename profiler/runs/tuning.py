@@ -134,7 +134,7 @@ class Tuning(msgspec.Struct, kw_only=True):
     @property
     def used(self) -> list[str]:
         """The name of each rewrite that won somewhere."""
-        steps = [step for layer in self.layers for step in layer.rewrites]
+        steps = [step.split()[0] for layer in self.layers for step in layer.rewrites]
         return list(dict.fromkeys([*self.blocks, *steps, *self.rewrites]))
 
 

@@ -37,28 +37,6 @@ def input_guards(program: Any) -> Callable[..., None]:
     return guards
 
 
-def export_triton_launch(
-    kernel: Any, programs: int, arguments: dict[str, Any], descriptors: dict[str, list[int]]
-) -> None:
-    """Does what `torch.library.wrap_triton` does, which cannot trace a tensor descriptor.
-
-    `descriptors` has the block of each tensor among the arguments that is to be passed as one.
-    """
-    from unittest.mock import patch
-
-    from torch._higher_order_ops import triton_kernel_wrap as wrapping
-
-    launch: Any = wrapping.triton_kernel_wrapper_mutation
-    blocks = {name: wrapping.create_tma_stable_metadata([*it]) for name, it in descriptors.items()}
-
-    def with_descriptors(**keywords: Any) -> None:
-        wrapping.triton_kernel_wrapper_mutation = launch  # The tracer looks this name up too.
-        launch(**keywords | {"tma_descriptor_metadata": blocks})
-
-    with patch.object(wrapping, "triton_kernel_wrapper_mutation", with_descriptors):
-        torch.library.wrap_triton(kernel)[(programs,)](**arguments)
-
-
 def compile_package(program: Any, file: PathLike[str]) -> None:
     """Writes an AOTInductor package, which refuses inputs that it was not compiled for."""
     from unittest.mock import patch
@@ -83,21 +61,13 @@ def compile_package(program: Any, file: PathLike[str]) -> None:
         write("}")
         write("#define __check_inputs_outputs(x, y) (__check_inputs_outputs(x, y), check_more(x))")
 
-    def example_descriptor(wrapper: Any, descriptor: Any, apply_size_hints: bool = False) -> str:
-        """Torch would write a view in C++ here, in the Python with which it tries the kernels."""
-        make = "triton.tools.tensor_descriptor.TensorDescriptor.from_tensor"
-        return f"{make}({descriptor.tensor.get_name()}, {[*descriptor.block_shape]})"
-
     settings: dict[str, object] = {
         "freezing": True,
         "layout_optimization": False,  # The plan has chosen the layouts.
         "fallback_random": True,
         "aot_inductor.check_lowerbound": False,  # This would refuse a size of 1.
     }
-    with (
-        patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", checks),
-        patch.object(CppWrapperCpu, "_generate_tma_descriptor_call", example_descriptor),
-    ):
+    with patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", checks):
         aoti_compile_and_package(
             program, package_path=fspath(file), inductor_configs=with_own_passes(settings)
         )

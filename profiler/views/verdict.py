@@ -28,6 +28,7 @@ _ACTIONS = {
     "separate_bias": "Drop or fuse the bias",
     "not_fused": "Fuse the adds and activations",
     "upsampled_input": "Convolve the small image",
+    "concatenated_input": "Convolve the parts where they lie",
     "slow_norms": "Take the norms' statistics by channel",
     "no_tensor_cores": "Get onto the tensor cores",
     "native_fallback": "Reach a library's kernel",

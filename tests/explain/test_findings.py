@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from profiler.explain.ops.onednn import read_primitives
-from tests.support import DATA, PUBLIC, codes, explained, fused, load, recorded, save
+from tests.support import DATA, PUBLIC, codes, event, explained, fused, load, recorded, save
 
 # Exact sets: a false alarm fails as surely as a miss.
 FINDINGS = {
@@ -142,6 +142,22 @@ def test_an_upsampled_input_costs_the_upsampling_and_the_repeated_products(betwe
         )
     else:
         assert "upsampled_input" not in codes(explained("trace.json"))
+
+
+@pytest.mark.parametrize("is_convolved", [True, False])
+def test_a_concatenation_before_a_convolution_costs_its_copy(is_convolved):
+    x, weight = torch.randn(1, 8, 8, 8), torch.randn(4, 16, 3, 3)
+    with torch.profiler.profile(record_shapes=True) as recording:
+        joined = torch.cat([x, x], 1)
+        F.conv2d(joined if is_convolved else joined.relu(), weight)
+    recording.export_chrome_trace("trace.json")
+    trace = json.loads(Path("trace.json").read_text())
+    for op in [e for e in trace["traceEvents"] if e["name"] in ("aten::cat", "aten::_convolution")]:
+        link = {"External id": op["args"]["External id"]}
+        trace["traceEvents"].append(event("kernel", "work", op["ts"], 7, device=0, **link))
+    found = explained(save(trace))["findings"]
+    costs = [it["cost_us"] for it in found if it["code"] == "concatenated_input"]
+    assert costs == [7] * is_convolved
 
 
 def test_slow_norms_cost_the_kernels_of_their_statistics():

@@ -13,7 +13,14 @@ from profiler.jobs.loops.tuning import rehearsal
 from profiler.jobs.loops.tuning.modules import ModuleSet
 from profiler.jobs.loops.tuning.targets import CallLog, Targets
 from profiler.tuning.runtime.in_place import runners_of
-from tests.tuning.support import clock, is_rewritten, program_of
+from tests.tuning.support import (
+    by_name,
+    clock,
+    is_rewritten,
+    ops_run_by,
+    program_of,
+    skip_code_generation,
+)
 
 X = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -142,6 +149,44 @@ def test_with_little_memory_it_takes_single_layers_or_gives_up(monkeypatch, free
     assert is_rewritten(net, x) == bool(single_layers)
     assert single_layers or "and 269 MB is free" in row.reason
     torch.testing.assert_close(net(x), expected)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_script_compiles_nothing_again_after_a_search_or_a_check(training, monkeypatch):
+    skip_code_generation(monkeypatch)
+    net = convolutions().train(training)
+
+    def step():
+        casting = torch.autocast("cpu", enabled=training, cache_enabled=not training)
+        with torch.set_grad_enabled(training), casting:
+            return net(X)
+
+    def compiles_in_a_step():
+        before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        step()
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"] - before
+
+    modules, calls = ModuleSet(lambda _: None), calls_in(step)
+    with clock(by_name("inductor")):
+        modules.search(calls, torch.device("cpu"), 1000)
+    modules.apply()
+    assert ("inductor" in modules.plan.examples[0].call_rewrites, compiles_in_a_step()) == (True, 0)
+    modules.undo()
+    following = ModuleSet(lambda _: None)
+    assert following.follow(calls, modules.plan)
+    following.apply()
+    assert (compiles_in_a_step(), "aten::conv2d" in ops_run_by(step)) == (0, False)
+
+
+def test_our_calls_inside_the_scripts_autocast_keep_no_cast_of_a_weight():
+    net = nn.Conv2d(3, 1, 1, bias=False)
+    [call] = calls_in(lambda: net(X))
+    with torch.autocast("cpu"), rehearsal.own_calls(call), torch.enable_grad():
+        for value in (1, 0):
+            nn.init.constant_(net.weight, value)
+            with torch.autocast("cpu"):
+                assert bool(net(X).any()) == bool(value)
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
 
 
 def test_a_compiled_model_is_raced_as_it_is():

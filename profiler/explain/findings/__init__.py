@@ -17,6 +17,7 @@ _KERNEL_CHECKS = [
     helpers.separate_bias,
     helpers.not_fused,
     blocks.upsampled_input,
+    blocks.concatenated_input,
     blocks.slow_norms,
     maths.no_tensor_cores,
     maths.native_fallback,

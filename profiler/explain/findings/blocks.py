@@ -14,6 +14,7 @@ from profiler.trace.events import Op
 from profiler.trace.memory_ops import NEAREST_UPSAMPLING
 
 _CONVERSIONS = {"aten::to", "aten::_to_copy", "aten::contiguous"}
+_CONCATENATION = re.compile("aten::cat")
 _NORMS = {"aten::group_norm", "aten::instance_norm", "aten::native_group_norm_backward"}
 _COMPILED_STATISTICS = re.compile(r"triton_(red|per)_fused\w*group_norm")
 _LEAST_SHARE_OF_NORMS = 0.1
@@ -40,6 +41,22 @@ def upsampled_input(evidence: Evidence) -> Finding | None:
     )
 
 
+def concatenated_input(evidence: Evidence) -> Finding | None:
+    """A convolution's input is copied together from parts that it could read where they lie."""
+    if not (evidence.trace.uses_device and "aten::cat" in evidence.trace.op_names):
+        return None
+    copies = {op for op, _ in _before_convolutions(evidence, _CONCATENATION)}
+    cost = evidence.micros(_times_of(evidence, copies).total())
+    if not matters(evidence, cost):
+        return None
+    return Finding(
+        "concatenated_input",
+        f"{share(evidence, cost)} concatenates tensors for the convolution that follows.",
+        cost,
+        "In inference, a kernel can read the parts where they lie. --tune tries that.",
+    )
+
+
 def slow_norms(evidence: Evidence) -> Finding | None:
     """Group and instance norms convert channels last, or read it out of order."""
     if not evidence.trace.uses_device:
@@ -62,15 +79,23 @@ def slow_norms(evidence: Evidence) -> Finding | None:
 
 def _upsampled_convolutions(evidence: Evidence) -> Iterator[tuple[Op, ConvCall, float]]:
     """Yields each upsampling that a convolution reads next, and the arithmetic that is needed."""
-    pending: dict[str, Op] = {}  # This is each thread's last upsampling.
+    for op, call in _before_convolutions(evidence, NEAREST_UPSAMPLING):
+        small = read_shape(op.inputs.decode()[0].dims) if op.inputs else None
+        if kept := small and _share_needed(small, call.conv):
+            yield op, call, kept
+
+
+def _before_convolutions(
+    evidence: Evidence, name: re.Pattern[str]
+) -> Iterator[tuple[Op, ConvCall]]:
+    """Yields each op of this name whose thread runs a convolution next, and that convolution."""
+    pending: dict[str, Op] = {}  # This is each thread's last such op.
     for op in evidence.trace.ops:
-        if NEAREST_UPSAMPLING.fullmatch(op.name):
+        if name.fullmatch(op.name):
             pending[op.thread] = op
         elif (last := pending.get(op.thread)) and op.start >= last.end:
             if call := evidence.owners.get(op):
-                small = read_shape(last.inputs.decode()[0].dims) if last.inputs else None
-                if kept := small and _share_needed(small, call.conv):
-                    yield last, call, kept
+                yield last, call
             elif not op.name.startswith("aten::") or _only_converts(op):
                 continue
             del pending[op.thread]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from profiler.torch_compat.packages import export_triton_launch, require_in_package
+from profiler.torch_compat.packages import require_in_package
 from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.kernels.epilogue import fused_op_name
 from profiler.tuning.kernels.general import SIZES
@@ -93,18 +93,18 @@ class GeneralLaunch(Launcher):
         arguments = [batch, *self.in_three_axes(sizes), *outputs]
         return Extent(shape, dense_strides(shape, True), arguments, programs)
 
-    def tiled_layout(self, x: Tensor) -> tuple[list[int], list[int]]:
-        """Returns the input's shape and strides as batch, depth, height, width and channels."""
+    def descriptor(self, x: Tensor) -> Any:
+        """Describes the input as batch, depth, height, width and channels, if that is wanted."""
+        if not self.has_descriptor:
+            return None
         batch, channels, *sizes = x.shape
         depth, height, width = self.in_three_axes(sizes)
         plane = height * (row := width * channels)
-        return [batch, depth, height, width, channels], [depth * plane, plane, row, channels, 1]
-
-    def descriptor(self, x: Tensor) -> Any:
-        """Returns the input's tensor descriptor, if the kernel takes one."""
-        if not self.has_descriptor:
-            return None
-        return _descriptor_class()(x, *self.tiled_layout(x), self.tile_shape)
+        shape, strides = (
+            [batch, depth, height, width, channels],
+            [depth * plane, plane, row, channels, 1],
+        )
+        return _descriptor_class()(x, shape, strides, self.tile_shape)
 
     def laid_out(self, weight: Tensor) -> Tensor:
         """Returns the weight with the channels that a program reads together last in memory."""
@@ -135,6 +135,11 @@ class GeneralCall:
         y: Tensor = self.op(*inputs, layer.weight, layer.bias, residual, *self.op_arguments)
         return y
 
+    def computing(self, layer: Layer) -> Layer:
+        """Returns a layer like the one that this was made for, as computed by it."""
+        bias = None if layer.bias is None else layer.bias.contiguous()
+        return replace(layer, weight=self.launch.laid_out(layer.weight), bias=bias, compute=self)
+
     def compile(self, dtype: torch.dtype, device: torch.device) -> None:
         """Compiles the kernel for a card. Triton takes a dtype in the place of a tensor."""
         launch = self.launch
@@ -154,9 +159,7 @@ def with_launch(layer: Layer, launch: GeneralLaunch) -> Layer:
         name, run, fake = "general_convolution", partial(_run, ()), partial(_empty_output, ())
         op = custom_op(fused_op_name(name, layer), f"({_OPERANDS}", run, fake)
     arguments = *op_geometry(layer), json.dumps(astuple(launch))
-    call = GeneralCall(op, arguments, layer.bias is not None, layer.has_residual)
-    bias = None if layer.bias is None else layer.bias.contiguous()
-    return replace(layer, weight=launch.laid_out(layer.weight), bias=bias, compute=call)
+    return GeneralCall(op, arguments, layer.bias is not None, layer.has_residual).computing(layer)
 
 
 def launch_general_into(
@@ -203,19 +206,18 @@ def _empty_output(later_parts: Sequence[Tensor], x: Tensor, *arguments: Any) -> 
 
 
 def _exported(launch: GeneralLaunch, x: Tensor, weight: Tensor, bias: Any, residual: Any) -> Tensor:
-    """A package holds the kernel itself, since it runs where our op is not defined."""
-    if not all(type(size) is int for size in x.shape):  # Torch cannot describe such a tensor.
-        launch = replace(launch, has_descriptor=False)
-    x, extent = to_channels_last(x), launch.extent(x.shape)
+    """A package holds the kernel itself, since it runs where our op is not defined.
+
+    An export cannot trace a tensor descriptor, so the kernel does without.
+    """
+    extent = replace(launch, has_descriptor=False).extent(x.shape)
     y = x.new_empty_strided(extent.output_shape, extent.output_strides)
     for it in (x, y):
         require_in_package(it.numel() <= MAX_KERNEL_ELEMENTS)
     residual = None if residual is None else to_channels_last(residual)
-    tiles = x.as_strided(*launch.tiled_layout(x)) if launch.has_descriptor else None
-    values = x, launch.laid_out(weight), bias, residual, y, tiles, None, *extent.sizes
-    arguments = dict(zip(kernel.arg_names, values, strict=False)) | launch.constants
-    descriptors = {"x_tiles": launch.tile_shape} if launch.has_descriptor else {}
-    export_triton_launch(kernel, extent.programs, arguments, descriptors)
+    arguments = to_channels_last(x), launch.laid_out(weight), bias, residual, y, None, None
+    start = torch.library.wrap_triton(kernel)[(extent.programs,)]
+    start(*arguments, *extent.sizes, **launch.constants)
     return y
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from profiler.torch_compat import autocast_disabled, convolutions_allow_tf32
+from profiler.tuning.kernels.general_launch import GeneralCall
 from profiler.tuning.layer import CHANNELS_LAST_FORMATS, Layer, to_channels_last, transform_operands
 from profiler.tuning.plan import ExamplePlan, NamedSteps, Plan, SitePlan
 from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, is_generated
@@ -79,13 +80,20 @@ class AnySizeConvolution:
     steps: Steps
     is_channels_last: bool
 
+    def __post_init__(self) -> None:
+        """Sets a kernel up once, since that takes the host longer than a call does."""
+        self._kernel = apply_steps(self.layer, self.steps).compute
+        self._first_steps = [step for step in self.steps if not is_generated((step,))]
+
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Computes the convolution, with a backward pass."""
         x, weight, bias = autocast_to(self.layer.weight.dtype, x, weight, bias)
         with autocast_disabled():
-            layer = apply_steps(replace(self.layer, weight=weight, bias=bias), self.steps)
+            layer = apply_steps(replace(self.layer, weight=weight, bias=bias), self._first_steps)
+            if isinstance(self._kernel, GeneralCall):
+                layer = self._kernel.computing(layer)
             [x] = transform_operands(layer, [x])
-            if is_generated(self.steps) and torch.is_grad_enabled():
+            if isinstance(self._kernel, GeneralCall) and torch.is_grad_enabled():
                 y: Tensor = ByPasses.apply(_Kernel(layer), x, *layer.tensors)
             else:
                 y = layer(x)

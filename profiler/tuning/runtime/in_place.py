@@ -73,6 +73,14 @@ def hand_over(model: Any, runner: Runner) -> Any:
     return model
 
 
+def take_over_classes(runner: Runner, earlier: Runner) -> None:
+    """Gives a runner another's classes. What Dynamo has compiled holds for those classes alone."""
+    for (base, own, *_), cls in earlier.classes.items():
+        live = getattr(cls, _RUNNERS)
+        live |= {name: runner for name in live if live[name] is earlier}
+        runner.classes[base, own, *live.values()] = cls
+
+
 def detach(model: Any) -> None:
     """Undoes `attach`."""
     for runner in runners_of(model).values():

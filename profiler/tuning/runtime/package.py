@@ -15,7 +15,7 @@ from profiler.torch_compat.packages import compile_package, load_package
 from profiler.tuning.checks.call_check import CallCheck, wider_dtypes
 from profiler.tuning.checks.comparison import WrongResult
 from profiler.tuning.copies import without_outside_hooks
-from profiler.tuning.plan import ExamplePlan, NamedSteps, resolve
+from profiler.tuning.plan import ExamplePlan, resolve
 from profiler.tuning.rewrite import is_generated
 from profiler.tuning.runtime.any_size import any_size_plan
 from profiler.tuning.runtime.exporting import export_as_written, with_rewrites
@@ -48,18 +48,13 @@ def make_package(model: Any, runner: Runner, device: torch.device) -> bytes:
     elif examples[1:]:
         raise InputError("The examples differ in more than their sizes. Tune for one of them.")
     with torch.no_grad(), without_outside_hooks(copy):
-        for name, without in [
-            ("tensor descriptors", _without_tiles),
-            ("generated kernels", _without_kernels),
-        ]:
-            if without(plan) != plan:
-                try:
-                    return _checked_package(traced, examples, sizes, plan, device)
-                except _CannotCompile as error:
-                    warnings.warn(f"The package goes without {name}. {error}.", stacklevel=3)
-                    plan = without(plan)
+        if _has_kernels(plan):
+            try:
+                return _checked_package(traced, examples, sizes, plan, device)
+            except _CannotCompile as error:
+                warnings.warn(f"The package goes without generated kernels. {error}.", stacklevel=3)
         try:
-            return _checked_package(traced, examples, sizes, plan, device)
+            return _checked_package(traced, examples, sizes, _without_kernels(plan), device)
         except _CannotCompile as error:
             raise InputError(f"{error}. Save the plan as .json instead.") from None
 
@@ -120,12 +115,8 @@ def _check(
     check.error(package)
 
 
-def _without_tiles(plan: ExamplePlan) -> ExamplePlan:
-    def plain(steps: NamedSteps) -> NamedSteps:
-        return tuple(tuple("plain" if it == "tiles" else it for it in step) for step in steps)
-
-    sites = (msgspec.structs.replace(it, steps=plain(it.steps)) for it in plan.sites)
-    return msgspec.structs.replace(plan, sites=tuple(sites))
+def _has_kernels(plan: ExamplePlan) -> bool:
+    return any(is_generated(resolve(site.steps)) for site in plan.sites)
 
 
 def _without_kernels(plan: ExamplePlan) -> ExamplePlan:

@@ -39,7 +39,7 @@ class Runner:
         self.found: Any = None  # After a search, this is its record and environment as JSON.
         self.examples: list[Workload] = []  # `refresh` prepares these again.
         self.fallbacks = Counter[str]()
-        self.classes: dict[object, type] = {}
+        self.classes: dict[tuple[Any, ...], type] = {}
         self.programs: dict[Shapes, Program] = {}
         self._uncompiled: dict[object, Program] = {}
         self._first_calls_left: dict[Shapes, int] = {}

@@ -19,7 +19,7 @@ from profiler.runs.tuning import TunedModule
 from profiler.torch_compat import is_recomputed
 from profiler.tuning.plan import Plan
 from profiler.tuning.plan_files import read_plan
-from profiler.tuning.runtime.in_place import hand_over
+from profiler.tuning.runtime.in_place import hand_over, take_over_classes
 from profiler.tuning.runtime.placing import part_for
 from profiler.tuning.runtime.preparing import checked_runner, require_weights
 from profiler.tuning.runtime.program import Program
@@ -49,6 +49,7 @@ class GuestRunner(Runner):
                 tracer.compiling_calls = 0
                 self.use(Program(example, plan.training, self.fall_back, tracer))
             self.any_size, compiled.any_size.on_fallback = compiled.any_size, self.fall_back
+            take_over_classes(self, compiled)
             compiled.close()
 
     def __call__(

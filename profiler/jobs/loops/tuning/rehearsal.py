@@ -10,7 +10,7 @@ from torch import Tensor
 
 from profiler import units
 from profiler.errors import InputError, summarise
-from profiler.jobs.caller_state import preserve_process_state
+from profiler.jobs.caller_state import outside_autocast, preserve_process_state
 from profiler.jobs.loops.tuning.outer_state import preserve_variables
 from profiler.jobs.loops.tuning.targets import ScriptCall
 from profiler.jobs.memory.room import free_bytes
@@ -125,10 +125,7 @@ def own_calls(call: ScriptCall) -> Iterator[None]:
             stack.enter_context(preserve_process_state(call.device))
             stack.enter_context(preserve_variables(call.module))
             stack.enter_context(torch.no_grad())
-            # Inside the script's own autocast, cached casts would outlast a change of the weights.
-            stack.enter_context(
-                torch.autocast(call.device.type, enabled=False, cache_enabled=False)
-            )
+            stack.enter_context(outside_autocast(call.device, call.caches_casts))
             yield
     except CannotTune:
         raise

@@ -35,6 +35,7 @@ class ScriptCall:
     example: Workload
     shapes: Shapes
     device: torch.device
+    caches_casts: bool  # Dynamo compiles again if this setting of autocast's changes.
     failure: str = ""  # This says why its inputs could not be kept.
     count: int = 1
     # If its sizes vary, these are the smallest inputs, and `example` has the largest.
@@ -104,7 +105,8 @@ class Targets:
             autocast=torch.get_autocast_dtype(device.type) if casting else None,
         )
         shapes = sorted_shapes(() if x.is_nested else x.shape for x in given)
-        self._on_call(ScriptCall(module, name, example, shapes, device))
+        caches_casts = torch.is_autocast_cache_enabled()
+        self._on_call(ScriptCall(module, name, example, shapes, device, caches_casts))
         return False
 
 
