@@ -23,6 +23,7 @@ CallRewrite = Literal["dynamo", "inductor", "cudnn_benchmark", "cuda_graph"]
 BlockName = Literal["fold_upsampling", "fold_scale", "channel_statistics", "one_row_images"]
 Sizes = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 Shapes = tuple[Sizes, ...]
+Layouts = tuple[tuple[int, Sizes, Sizes], ...]
 NamedSteps = tuple[tuple[str | int, ...], ...]  # Each is a rewrite's name, and its arguments.
 
 
@@ -92,7 +93,7 @@ class ExamplePlan(_Record, frozen=True, kw_only=True):
     sites: tuple[SitePlan, ...] = ()
     # Where a size is 1, tracing can give an output another layout than eager mode does. Each of
     # these has the output's place among the call's tensors, its shape, and eager mode's strides.
-    output_layouts: tuple[tuple[int, Sizes, Sizes], ...] = ()
+    output_layouts: Layouts = ()
 
     @property
     def changes_nothing(self) -> bool:

@@ -309,7 +309,7 @@ laid_out_otherwise.register_fake(lambda x: x.new_empty(x.shape))
 
 
 @torch.no_grad()
-def test_an_output_has_the_layout_of_eager_mode_and_not_that_of_tracing():
+def test_an_output_has_the_layout_of_eager_mode_and_not_that_of_tracing(monkeypatch):
     class Net(nn.Sequential):
         def forward(self, x):
             return laid_out_otherwise(super().forward(x)) + 1
@@ -321,6 +321,13 @@ def test_an_output_has_the_layout_of_eager_mode_and_not_that_of_tracing():
     assert tuned.report.to_dict()["blocks"] == {"fold_upsampling": 1}
     [[exported]] = export_as_written(Workload(net, (x,)), []).graph.output_node().args
     assert tuned(x).stride() == net(x).stride() == exported.meta["val"].stride()
+
+    skip_code_generation(monkeypatch)
+    with clock(by_name("blocks", "inductor")):
+        tuned = profiler.tune(net, x, also=[x.repeat(1, 1, 3, 3)], budget=900)
+    assert "inductor" in tuned.report.to_dict()["any_size"]["rewrites"]
+    other = x[..., :5].clone()
+    assert tuned(other).stride() == net(other).stride()
 
 
 def test_a_wrong_block_never_wins(monkeypatch):

@@ -75,11 +75,10 @@ class RewrittenGraph:
         self.graph = rewire(source, self._weights)
         # Inductor checks each input on every call, even a weight that only the other part reads.
         inputs = self.graph.graph.find_nodes(op="placeholder")[self._weights.count :]
-        self._read_positions = [*range(len(inputs))]
-        for at, node in enumerate(inputs):
-            if at in self.weight_positions and not node.users:
-                self.graph.graph.erase_node(node)
-                self._read_positions.remove(at)
+        unread = {at for at in self.weight_positions if not inputs[at].users}
+        self._read_positions = [at for at in range(len(inputs)) if at not in unread]
+        for at in unread:
+            self.graph.graph.erase_node(inputs[at])
         self.graph.recompile()
         self.weights_graph = with_less_host_time(self._weights.graph)
         self._prepare: Callable[..., Any] = self.weights_graph.forward
@@ -121,9 +120,8 @@ class RewrittenGraph:
 
     def compile_for_symbols(self, prepared: Sequence[Tensor], **settings: object) -> None:
         """Compiles the other part, while Dynamo can still take the guards that Inductor adds."""
-        self._run = _compiled(
-            *trace_with_symbols(self._retraced, prepared, self.read(self._inputs)), settings
-        )
+        graph, examples = trace_with_symbols(self._retraced, prepared, self.read(self._inputs))
+        self._run = _compiled(graph, examples, settings)
 
     def _zero_weights(self) -> list[Tensor]:
         return [zeros_like(self._inputs[at]) for at in self.weight_positions]

@@ -166,9 +166,9 @@ def _joins_channels(node: Node) -> bool:
 
 
 def _parts_of(node: Any) -> list[Node]:
-    return (
-        [it for part in node.args[0] for it in _parts_of(part)] if _joins_channels(node) else [node]
-    )
+    if not _joins_channels(node):
+        return [node]
+    return [it for part in node.args[0] for it in _parts_of(part)]
 
 
 def _only_feeds_layers(node: Node) -> bool:

@@ -21,7 +21,7 @@ from profiler.tuning.runtime.any_size_pass import AnySizeRegion
 from profiler.tuning.runtime.convolutions import PlannedConvolutions
 from profiler.tuning.runtime.cuda_graphs import Graphed
 from profiler.tuning.runtime.regions import Function, Region
-from profiler.tuning.sites import intercepting
+from profiler.tuning.sites import Operand, intercepting
 from profiler.workload.building import tensors_in
 
 OnFallback = Callable[[str, str], None]  # This is told how a call ran, and why.
@@ -165,8 +165,11 @@ class Program:
     def _laid_out(self, result: Any) -> Any:
         for index, shape, strides in self.plan.output_layouts:
             for y in tensors_in(result)[index : index + 1]:
-                if y.shape == shape and not y.requires_grad:
-                    y.data = restride(y, strides)  # This reaches it in any container.
+                if y.requires_grad or [n == 1 for n in y.shape] != [n == 1 for n in shape]:
+                    continue
+                in_order = Operand(shape, strides).with_its_order(y)
+                # This reaches it in any container.
+                y.data = restride(in_order, strides) if y.shape == shape else in_order
         return result
 
     def fall_back(self, how: str, why: str) -> None:

@@ -13,7 +13,7 @@ import torch
 from profiler.runs.tuning import Try, Tuning
 from profiler.tuning.checks.call_check import CallCheck, settle_model, wider_dtypes
 from profiler.tuning.copies import copy_of_inputs
-from profiler.tuning.plan import BlockName, CallRewrite, ExamplePlan, SitePlan
+from profiler.tuning.plan import BlockName, CallRewrite, ExamplePlan, Layouts, SitePlan
 from profiler.tuning.rewrite import Pass
 from profiler.tuning.runtime.any_size import calls_in
 from profiler.tuning.runtime.any_size_pass import AnySizeRegion
@@ -34,7 +34,7 @@ from profiler.tuning.search.layer_group import (
     groups_of_matches,
 )
 from profiler.tuning.search.log import COMPILE_LIMIT_S, SearchLog, default_budget_s
-from profiler.tuning.search.plan_search import RECIPE, Blocks, refuse
+from profiler.tuning.search.plan_search import RECIPE, Blocks, missed_layouts, refuse
 from profiler.tuning.search.proposals import Choices
 from profiler.tuning.search.race import Side, race
 from profiler.tuning.search.timing import MIN_GAIN, quick_seconds
@@ -76,6 +76,7 @@ class AnySizeSearch:
         self._record, self._runner, self._why_uncompiled = record, runner, why_uncompiled
         self._counts_new_sizes = sizes.count > _FEW_SIZES
         self._taken = list[Workload]()
+        self._layouts: Layouts = ()
         log.compiles_for_free = device.type == "cuda" and not record.budget_s
 
     def run(self) -> Program | None:
@@ -164,15 +165,17 @@ class AnySizeSearch:
     def _trace(self, blocks: Blocks) -> tuple[list[LayerGroup], Counter[AnySizeRegion]]:
         """Returns the layers in Dynamo's graphs for inference, and the runs of all its graphs."""
         self._log.announce(f"tracing the model{' with its blocks rewritten' if blocks else ''}")
-        plan = ExamplePlan(input_shapes=(), call_rewrites=("dynamo",), blocks=blocks)
-        program = Program(plan, self._record.training, refuse, any_size=True)
+        program, forward = self._program([], ("dynamo",), blocks), replace(self._known, pass_=None)
         try:
             with self._log.compiling():
                 for _ in range(2):  # A model's first call may differ from the later ones.
-                    self._call(program, replace(self._known, pass_=None))()
-        except Unusable:  # Each compiled plan will fail with this reason.
+                    traced = self._call(program, forward)()
+        except (torch.AcceleratorError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # Each compiled plan's try will fail with this reason.
             return [], Counter()
         runs = program.tracer.runs
+        self._layouts += missed_layouts(traced, self._call(None, forward)())
         graphs = [(it.aten_graph, count) for it, count in runs.items() if it.aten_graph]
         return groups_of_matches(it for graph, n in graphs for it in find_layers(graph) * n), runs
 
@@ -230,6 +233,18 @@ class AnySizeSearch:
             return False
         return True
 
+    def _program(
+        self, sites: Sequence[SitePlan], rewrites: tuple[CallRewrite, ...], blocks: Blocks
+    ) -> Program:
+        plan = ExamplePlan(
+            input_shapes=(),
+            call_rewrites=rewrites,
+            blocks=blocks,
+            sites=tuple(sites),
+            output_layouts=self._layouts,
+        )
+        return Program(plan, self._record.training, refuse, any_size=True)
+
     def _call(self, program: Program | None, workload: Workload) -> Call:
         self._state.restore()
         workload = replace(workload, inputs=copy_of_inputs(workload.inputs))
@@ -267,10 +282,7 @@ class AnySizeSearch:
         self, name: str, sites: Sequence[SitePlan], is_compiled: bool, blocks: Blocks
     ) -> tuple[Program, Try] | None:
         rewrites: tuple[CallRewrite, ...] = ("dynamo", "inductor") if is_compiled else ()
-        plan = ExamplePlan(
-            input_shapes=(), call_rewrites=rewrites, blocks=blocks, sites=tuple(sites)
-        )
-        program = Program(plan, bool(self._workload.pass_), refuse, any_size=True)
+        program = self._program(sites, rewrites, blocks)
 
         def measure(result: Try) -> None:
             with self._log.compiling():

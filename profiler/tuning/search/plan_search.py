@@ -14,7 +14,7 @@ from profiler.torch_compat import is_deterministic
 from profiler.tuning.checks.call_check import CallCheck
 from profiler.tuning.checks.comparison import WrongResult
 from profiler.tuning.copies import copy_of_inputs
-from profiler.tuning.plan import BlockName, CallRewrite, ExamplePlan, SitePlan, Sizes
+from profiler.tuning.plan import BlockName, CallRewrite, ExamplePlan, Layouts, SitePlan
 from profiler.tuning.runtime.in_place import attach, sharing_state
 from profiler.tuning.runtime.matching import LayerMatch, find_layers
 from profiler.tuning.runtime.preparing import shapes_of
@@ -68,7 +68,7 @@ class PlanSearch:
         self._log, self._workload, self._device, self._runner = log, workload, device, runner
         self.state, self.tracer, self.entries = Snapshot(workload.fn), Tracer(), list[Entry]()
         self._tuned = attach(sharing_state(workload.fn), runner)
-        self._layouts: tuple[tuple[int, Sizes, Sizes], ...] = ()
+        self._layouts: Layouts = ()
         self._memory = PeakMemory(workload, device)
         self._tried: set[ExamplePlan] = set()
 
@@ -107,14 +107,9 @@ class PlanSearch:
         """Has Dynamo trace a call for inference, and returns a match for each layer in it."""
         call = self.call(self.program([], "dynamo", blocks=blocks))
         call()  # A model's first call may differ from the later ones.
-        traced, runs = tensors_in(call()), self.tracer.runs
-        pairs = enumerate(zip(traced, tensors_in(self.call(None)()), strict=False))
+        traced, runs = call(), self.tracer.runs
         # The call that was just made had the layouts of any earlier trace already.
-        self._layouts += tuple(
-            (index, tuple(y.shape), torch.empty_like(y, device="meta").stride())
-            for index, (ours, y) in pairs
-            if y.layout == torch.strided and ours.squeeze().stride() != y.squeeze().stride()
-        )
+        self._layouts += missed_layouts(traced, self.call(None)())
         graphs = [(region.aten_graph(blocks), count) for region, count in runs.items()]
         return [match for graph, count in graphs if graph for match in find_layers(graph) * count]
 
@@ -242,6 +237,16 @@ class PlanSearch:
         self._runner.use(program)
         program.on_fallback = refuse
         return self._tuned
+
+
+def missed_layouts(traced: Any, as_written: Any) -> Layouts:
+    """Returns the layouts in which a call's outputs differ from those of the traced call."""
+    pairs = enumerate(zip(tensors_in(traced), tensors_in(as_written), strict=False))
+    return tuple(
+        (index, tuple(y.shape), torch.empty_like(y, device="meta").stride())
+        for index, (ours, y) in pairs
+        if y.layout == torch.strided and ours.squeeze().stride() != y.squeeze().stride()
+    )
 
 
 def kept_bytes(program: Program) -> int:
