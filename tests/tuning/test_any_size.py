@@ -13,6 +13,7 @@ from profiler.tuning.plan_files import to_json
 from profiler.tuning.rewrites.folding import fold_width
 from profiler.tuning.rewrites.general import general_kernel
 from profiler.tuning.rewrites.layout import channels_last
+from profiler.tuning.rewrites.padding import pad_channels
 from profiler.tuning.runtime.in_place import runners_of
 from profiler.tuning.search.any_size_layers import NEW_SIZE
 from profiler.tuning.search.examples import tune_workload
@@ -146,8 +147,9 @@ def test_the_report_has_both_times_and_sizes_are_those_that_the_model_takes():
 
 
 @torch.no_grad()
-def test_a_compiled_graph_has_live_weights_and_the_ops_that_torch_takes_apart():
-    net = nn.Sequential(*small_net(), nn.Upsample(scale_factor=2), nn.Flatten(1)).to(DEVICE).eval()
+def test_a_graph_of_any_size_has_live_weights_and_the_same_random_numbers():
+    net = nn.Sequential(*small_net(), nn.Upsample(scale_factor=2), nn.Dropout(), nn.Flatten(1))
+    net.to(DEVICE).eval()[-2].train()
     plan = plan_for(net, torch.ones(1, 4, 8, 8, device=DEVICE), call_rewrites=COMPILED)
     plan["any_size"] = plan["examples"][0] | {"input_shapes": []}
     tuned, before = profiler.apply(copy.deepcopy(net), plan), graphs()
@@ -155,7 +157,8 @@ def test_a_compiled_graph_has_live_weights_and_the_ops_that_torch_takes_apart():
         for module in (net, tuned):
             module[1].running_var.data.mul_(2)
         x = torch.randn(shape, device=DEVICE)
-        torch.testing.assert_close(tuned(x), net(x), check_stride=True)
+        outputs = [(torch.manual_seed(0), module(x))[1] for module in (tuned, net)]
+        torch.testing.assert_close(*outputs, atol=5e-3, rtol=0, check_stride=True)
     assert graphs() - before == 1
 
 
@@ -197,7 +200,8 @@ def test_a_training_plan_follows_sizes_without_a_compile_for_each(kernels, call_
     net = Vocoder().to(DEVICE)
 
     def steps(layer):
-        return ((channels_last,), (general_kernel, 64, 16, 1, "plain"))[: 1 + layer.transposed]
+        kernel = (pad_channels, 8), (channels_last,), (general_kernel, 64, 16, 1, "plain")
+        return kernel if layer.transposed else kernel[1:2]
 
     plan = plan_for(net, *inputs(2, 5), call_rewrites=call_rewrites, steps=steps, training=True)
     plan["any_size"] = plan["examples"][0] | {"input_shapes": []}

@@ -53,7 +53,9 @@ def layers_and_shapes(draw, with_tiles, kind):
     if kind == "depthwise":
         groups, inputs, outputs = max(inputs, 2), 1, 1
     taps, dilation = each(1, most + (rank == 1) * 2), each(1, most)
-    stride = each(1, most if transposed or not with_tiles else 1)
+    stride = each(1, most)
+    if with_tiles and not transposed:
+        stride[-1] = 1
     if kind == "rows":
         axis = draw(st.sampled_from([[-1], [-2, -1], [-2]][rank - 1]))
         taps[axis], stride[axis] = max(taps[axis], 2), 1
@@ -113,9 +115,10 @@ def test_one_kernel_is_right_at_any_size(loads, kind, data, offset):
     programs = launch.extent(x.shape).programs
     # The interpreter takes a hundredth of a second for each product.
     assume(DEVICE == "cuda" or programs * layer.weight[0, 0].numel() * x.size(1) <= 16 * 120)
+    before = len(launch.binaries)
     for shape in shapes:
         assert_right_and_in_bounds(layer, rewritten, shape, offset)
-    assert len(rewritten.compute.launch.binaries) <= 2  # These are for the two alignments.
+    assert len(launch.binaries) <= before + 1
 
 
 @pytest.mark.parametrize(

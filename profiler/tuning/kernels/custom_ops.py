@@ -32,7 +32,6 @@ def custom_op(
             return y
 
         FUNCTION_OF_OP[op] = run_kernel_op
-        setattr(
-            torch.ops.fuseprof, f"{name}_directly", run_kernel_op
-        )  # Inductor's code calls this.
+        # The code that Inductor generates calls it by this name.
+        setattr(torch.ops.fuseprof, f"{name}_directly", run_kernel_op)
     return op

@@ -33,7 +33,7 @@ _OPERANDS = f"Tensor x, Tensor weight, Tensor? bias, Tensor? residual, {GEOMETRY
 
 
 class Extent(NamedTuple):
-    """All in a launch that follows from the input's shape. Its numbers may be symbols."""
+    """The sizes of one launch, which follow from its input's shape. They may be symbols."""
 
     output_shape: list[int]
     output_strides: list[int]
@@ -64,7 +64,7 @@ class GeneralLaunch(Launcher):
 
     @cached_property
     def recent_extent(self) -> Callable[[torch.Size], Extent]:
-        """Is `extent` with a memory of the last few shapes, since launches often repeat them."""
+        """`extent`, which remembers the last few shapes, since launches often repeat them."""
         return lru_cache(_RECENT_SHAPES)(self.extent)
 
     def _of(self, *names: str) -> list[int]:
@@ -100,10 +100,8 @@ class GeneralLaunch(Launcher):
         batch, channels, *sizes = x.shape
         depth, height, width = self.in_three_axes(sizes)
         plane = height * (row := width * channels)
-        shape, strides = (
-            [batch, depth, height, width, channels],
-            [depth * plane, plane, row, channels, 1],
-        )
+        shape = [batch, depth, height, width, channels]
+        strides = [depth * plane, plane, row, channels, 1]
         return _descriptor_class()(x, shape, strides, self.tile_shape)
 
     def laid_out(self, weight: Tensor) -> Tensor:
@@ -180,7 +178,7 @@ def launch_general_into(
 def _run(
     later_parts: Sequence[Tensor], x: Tensor, weight: Tensor, bias: Any, residual: Any, *rest: Any
 ) -> Tensor:
-    """At batch 1 the host's time in here is much of a whole call's, so it does little."""
+    """Computes the op. At batch 1, a model spends much of its time in this function."""
     launch, shape, dtype = _parse(rest[-1]), x.shape, weight.dtype
     extent = launch.recent_extent(shape)
     fits = shape[1] == launch.part_channels[0] and x.dtype == dtype and [*weight.shape] == rest[0]

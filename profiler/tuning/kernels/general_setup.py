@@ -24,6 +24,7 @@ from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import require
 
 _BLOCKS = "BLOCK_M", "BLOCK_N", "BLOCK_K"
+_MAX_BLOCK_PIXELS = 512  # The kernel's `_divide` holds up to here.
 _SPARE_SHARED_BYTES, _ROW_STEP_BYTES = 4 << 10, 64
 
 
@@ -55,6 +56,7 @@ def as_general_product(
     """Returns the layer as computed by the kernel, in `rows` blocks of pixels × channels."""
     require_kernel_dtype(layer)
     require(layer.weight.numel() <= MAX_KERNEL_ELEMENTS, "a weight that 32 bits can index")
+    require(pixels <= _MAX_BLOCK_PIXELS, f"at most {_MAX_BLOCK_PIXELS} pixels in a block")
     require(rows == 1 or row_axis(layer), "an axis with several taps and no stride")
     is_upright = rows > 1 and row_axis(layer) == -1
     with_descriptor &= can_use_descriptor(layer) and not is_upright and pixels >= 64

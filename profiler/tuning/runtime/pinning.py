@@ -3,6 +3,9 @@
 It stores a tensor that it computes in any order, unless that tensor is read through `as_strided`.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -20,19 +23,19 @@ def pin_layouts(graph: Graph) -> None:
         for operand in _operands_to_pin(node):
             x = operand.meta["val"]
             with graph.inserting_before(node):
-                sizes, strides = (
-                    [
-                        it if type(it) is int else graph.call_function(op, (operand, axis))
-                        for axis, it in enumerate(numbers)
-                    ]
-                    for op, numbers in [
-                        (aten.sym_size.int, x.shape),
-                        (aten.sym_stride.int, x.stride()),
-                    ]
-                )
+                sizes = _as_arguments(x.shape, aten.sym_size.int, operand)
+                strides = _as_arguments(x.stride(), aten.sym_stride.int, operand)
                 pinned = graph.call_function(aten.as_strided.default, (operand, sizes, strides))
             pinned.meta = operand.meta.copy()
             node.replace_input_with(operand, pinned)
+
+
+def _as_arguments(numbers: Sequence[Any], read: Any, operand: Node) -> list[int | Node]:
+    """A number that is a symbol must be read from the operand, by a node of its own."""
+    return [
+        it if type(it) is int else operand.graph.call_function(read, (operand, axis))
+        for axis, it in enumerate(numbers)
+    ]
 
 
 def _operands_to_pin(node: Node) -> list[Node]:
