@@ -35,8 +35,6 @@ autocast_disabled = torch._C._DisableAutocast
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 # Inside a backward pass's hook, this returns the node that the hook is on.
 running_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
-# This says whether torch's profiler is recording this thread's ops.
-is_being_profiled = torch._C._autograd._profiler_enabled
 # This reads the counter that most in-place updates of a tensor increment.
 version_of = attrgetter("_version")
 

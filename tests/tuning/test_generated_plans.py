@@ -4,6 +4,7 @@ import json
 import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 
 import profiler
 from profiler.runs.tuning import Allowed, Try
+from profiler.torch_compat import all_threads_config
 from profiler.tuning.rewrite import is_generated, step_names
 from profiler.tuning.search.candidates import candidates
 from profiler.tuning.search.generated import SWITCH
@@ -118,6 +120,15 @@ def test_kernels_run_inside_compiled_plans_and_cuda_graphs(call_rewrites):
     net.load_state_dict(state), tuned.load_state_dict(state)
     torch.testing.assert_close(tuned(fresh), net(fresh), **TOLERANCE)
     assert ops_run_by(tuned, x) == (set() if "cuda_graph" in call_rewrites else OPS)
+
+
+def test_a_trace_of_all_threads_shows_a_compiled_plans_kernels_on_another():
+    net, x = example()
+    tuned = profiler.with_plan(net, first_choices(net, x, *COMPILED), x)
+    recording = torch.profiler.profile(experimental_config=all_threads_config())
+    with recording, ThreadPoolExecutor(1) as thread:
+        thread.submit(torch.no_grad()(tuned), x).result()
+    assert sum(it.name.startswith("fuseprof::") for it in recording.events()) == len(OPS)
 
 
 def test_kernels_follow_new_weights_and_new_shapes():
@@ -234,7 +245,9 @@ assert "batch_norm" not in ops and "fuseprof" not in ops
 
 COMPILING = """
 import torch, triton
+from profiler.torch_compat import all_threads_config
 from profiler.tuning.layer import Layer
+from profiler.torch_compat import all_threads_config
 from profiler.tuning.rewrites import REWRITES
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource

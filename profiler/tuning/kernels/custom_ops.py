@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from profiler.torch_compat import is_being_profiled
+from profiler.torch_compat import is_profiling
 
 # Each of these skips torch's dispatcher, which takes the host as long as a launch, unless a trace
 # is to show the op.
@@ -28,7 +28,7 @@ def custom_op(
     if op not in FUNCTION_OF_OP:
 
         def run_kernel_op(*arguments: Any) -> Tensor:
-            y: Tensor = (op if is_being_profiled() else function)(*arguments)
+            y: Tensor = (op if is_profiling() else function)(*arguments)
             return y
 
         FUNCTION_OF_OP[op] = run_kernel_op
