@@ -244,7 +244,8 @@ class Critic(nn.Module):
 
     def __init__(self):
         super().__init__()
-        first = nn.utils.parametrizations.spectral_norm(nn.Conv2d(2, 4, 3, padding=1))
+        # Before a batch norm, a bias would get a gradient that is all rounding error.
+        first = nn.utils.parametrizations.spectral_norm(nn.Conv2d(2, 4, 3, padding=1, bias=False))
         nn.init.normal_(first.parametrizations.weight.original)
         self.body = nn.Sequential(first, nn.BatchNorm2d(4), nn.Tanh(), nn.Dropout())
         self.head = nn.utils.spectral_norm(nn.Conv2d(4, 3, 3))
@@ -256,6 +257,7 @@ class Critic(nn.Module):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_penalty_on_the_gradient_is_that_of_its_own_forward_pass(tune, autocast):
+    torch.manual_seed(0)
     net, tuned, x = tune(Critic())
     dtype = torch.float32 if autocast else torch.float64
 
