@@ -121,9 +121,11 @@ def layers(
 
 
 def exact(layer, x, residual=None):
-    bias = None if layer.bias is None else layer.bias.double()
-    wide = replace(layer, weight=layer.weight.double(), bias=bias)
-    return wide(x.double(), None if residual is None else residual.double())
+    """It is computed on the CPU, so that no library of the card's is part of the reference."""
+    weight, bias, *operands = (
+        it if it is None else it.cpu().double() for it in (layer.weight, layer.bias, x, residual)
+    )
+    return replace(layer, weight=weight, bias=bias)(*operands).to(x.device)
 
 
 def guarded(values, strides, offset):

@@ -44,6 +44,8 @@ _MEETING_S, _MEETING_STEPS, _MAX_SEARCH_S = 10, 5, 4 * 3600
 _TIMING_S, _MAX_TIMING_S, _MAX_SETTLING_STEPS = 1.5, 15, 30
 _MIN_TIMED_STEPS, _TIMED_STEPS, _MAX_TIMED_STEPS = 3, 16, 1000
 _WAITING_SHARE = 0.2
+# A loader that is a fifth slower than the steps runs out after this many times its lead.
+_LEADS_TO_WATCH = 6
 _NONE, _KEEP = b"none", b"keep"
 
 Phase = Iterator[None]
@@ -201,20 +203,29 @@ class Tuner:
         self._team.settle("plan", to_json(modules.plan))
 
     def _time(self) -> Phase:
-        """Lets the plan settle and the workers' lead be used up, and then times whole cycles."""
+        """Lets the plan settle and the workers' lead be used up, and then times whole cycles.
+
+        A loader that is too slow for the plan shows only once it has run out of what it loaded
+        during the search. The timing then starts afresh.
+        """
         period, self._use = self.raw.period or 1, Use.SETTLING
-        least = max(FIRST_CALLS + 1, self._clock.loading.batches_ahead + 1, period + 1)
-        entries = self._log.entries
+        lead, entries = self._clock.loading.batches_ahead, self._log.entries
+        least = max(FIRST_CALLS + 1, lead + 1, period + 1)
         while len(entries) < least or (
             entries[-1].on_host.compiled and len(entries) < least + _MAX_SETTLING_STEPS
         ):
             yield
         self._use, first, began = Use.TIMING, len(entries), time.monotonic()
         cycle = self.raw.period or self._clock.loading.workers or 1
+        has_lead = bool(lead) and not any(map(_waits_for_data, entries))
         while True:
             yield
+            if has_lead and _waits_for_data(entries[-1]):
+                entries[:] = [it._replace(use=Use.SETTLING) for it in entries]
+                has_lead, first, began = False, len(entries), time.monotonic()
             steps, seconds = len(entries) - first, time.monotonic() - began
             is_enough = steps >= _MAX_TIMED_STEPS or (steps >= _TIMED_STEPS and seconds > _TIMING_S)
+            is_enough &= not has_lead or len(entries) >= _LEADS_TO_WATCH * lead
             is_late = steps >= _MIN_TIMED_STEPS and seconds > _MAX_TIMING_S
             if (is_enough or is_late) and steps % cycle == 0:
                 return
@@ -251,6 +262,10 @@ class Tuner:
     def _show(self, text: str) -> None:
         with suppress(OSError):
             (self._scratch / markers.PROGRESS).write_text(text, "utf-8", "replace")
+
+
+def _waits_for_data(entry: Entry) -> bool:
+    return entry.on_host.data_wait_s > _WAITING_SHARE / 2 * entry.on_host.seconds
 
 
 def _wait_for_other_threads_draws() -> None:
