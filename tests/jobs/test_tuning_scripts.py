@@ -240,19 +240,19 @@ def test_any_plan_serves_a_script_that_has_a_profiler_of_its_own_and_several_thr
 
 
 def test_the_batches_that_were_loaded_during_the_search_do_not_shorten_the_step():
-    """With the plan a step could take 45 ms, but its loader needs 60 ms for each batch."""
+    """With the plan a step could take 45 ms, but its loader needs 72 ms for each batch."""
     body = """
     class Slow(torch.utils.data.IterableDataset):
         def __iter__(self):
             while True:
-                time.sleep(0.06)
+                time.sleep(0.072)
                 yield torch.randn(3, 8, 8)
     net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU())
     optimiser = torch.optim.SGD(net.parameters(), 0.01)
-    loader = torch.utils.data.DataLoader(Slow(), num_workers=1, prefetch_factor=9)
+    loader = torch.utils.data.DataLoader(Slow(), num_workers=1, prefetch_factor=16)
     for step, x in zip(steps(), loader):
         optimiser.zero_grad(), net(x).mean().backward(), optimiser.step()
-        time.sleep(0.042), pause_unless_tuned(net)
+        time.sleep(0.042), pause_unless_tuned(net, 0.06)
     """
     result, _ = run("--tune", "--out=o", script(HEAD + body), env=environment(SET_CLOCK="1"))
     assert result["tuned_step_us"] > 55_000

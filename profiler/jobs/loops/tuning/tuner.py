@@ -44,7 +44,7 @@ _MEETING_S, _MEETING_STEPS, _MAX_SEARCH_S = 10, 5, 4 * 3600
 _TIMING_S, _MAX_TIMING_S, _MAX_SETTLING_STEPS = 1.5, 15, 30
 _MIN_TIMED_STEPS, _TIMED_STEPS, _MAX_TIMED_STEPS = 3, 16, 1000
 _WAITING_SHARE = 0.2
-# A loader that is a fifth slower than the steps runs out after this many times its lead.
+# A loader that is a quarter slower than the steps shows within this many times its lead.
 _LEADS_TO_WATCH = 6
 _NONE, _KEEP = b"none", b"keep"
 
@@ -217,10 +217,10 @@ class Tuner:
             yield
         self._use, first, began = Use.TIMING, len(entries), time.monotonic()
         cycle = self.raw.period or self._clock.loading.workers or 1
-        has_lead = bool(lead) and not any(map(_waits_for_data, entries))
+        has_lead = bool(lead) and not _are_starved(entries[-lead:])
         while True:
             yield
-            if has_lead and _waits_for_data(entries[-1]):
+            if has_lead and _are_starved(entries[-lead:]):
                 entries[:] = [it._replace(use=Use.SETTLING) for it in entries]
                 has_lead, first, began = False, len(entries), time.monotonic()
             steps, seconds = len(entries) - first, time.monotonic() - began
@@ -264,8 +264,11 @@ class Tuner:
             (self._scratch / markers.PROGRESS).write_text(text, "utf-8", "replace")
 
 
-def _waits_for_data(entry: Entry) -> bool:
-    return entry.on_host.data_wait_s > _WAITING_SHARE / 2 * entry.on_host.seconds
+def _are_starved(entries: list[Entry]) -> bool:
+    """Returns whether these steps wait for their loader. On a busy host, any single one may."""
+    steps = [it.on_host for it in entries]
+    wait_s = sum(it.data_wait_s for it in steps)
+    return wait_s > _WAITING_SHARE / 2 * sum(it.seconds for it in steps)
 
 
 def _wait_for_other_threads_draws() -> None:
