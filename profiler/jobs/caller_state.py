@@ -32,7 +32,7 @@ def preserve_process_state(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def outside_autocast(device: torch.device, cache_enabled: bool | None = None) -> Iterator[None]:
-    """Leaves the caller's autocast, so that each one in the block drops its casts when it ends.
+    """Leaves the caller's autocast, so that an inner autocast clears its cached casts on exit.
 
     Otherwise a weight's cached cast would outlast a change of the weight.
     """

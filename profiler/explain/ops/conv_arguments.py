@@ -110,7 +110,8 @@ def read_convolution(op_name: str, inputs: Inputs | None) -> Convolution:
     weight = read_shape(args.get("weight", _ABSENT).dims) or numbers("weight_sizes", axes + 2)
     transposed = _boolean(args.get("transposed")) if has_flag else "transpose" in op_name
     if shape and weight and op_name.startswith("fuseprof::joined_"):
-        shape = shape[0], weight[0 if transposed else 1], *shape[2:]  # That was the first part's.
+        # The trace records the shape of the first part only, so the weight gives the channels.
+        shape = shape[0], weight[0 if transposed else 1], *shape[2:]
     groups = numbers("groups", 1, least=1)
     mask = ["False", "True"] if op_name.endswith("_weight_backward") else mask
     gradients = tuple(g for g, on in zip(("data", "weight"), mask, strict=False) if on == "True")

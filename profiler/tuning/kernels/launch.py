@@ -47,9 +47,10 @@ class Launcher:
     def start(
         self, kernel: Any, programs: int, tensors: Sequence[Any], arguments: Sequence[Any]
     ) -> None:
-        """Launches the kernel. `tensors` are all that its `arguments` point to, or None for none.
+        """Launches the kernel. `tensors` are all that its `arguments` point to.
 
-        Later launches reuse its binary, since Triton's own lookup is slow.
+        An optional tensor that is absent is None. Later launches reuse the binary, since Triton's
+        own lookup is slow.
         """
         device = tensors[0].get_device()
         # Triton compiles for each pointer's type, and for whether it is aligned.

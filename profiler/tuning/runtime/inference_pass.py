@@ -93,7 +93,7 @@ class RewrittenGraph:
         return [inputs[at] for at in self._read_positions]
 
     def prepared(self, inputs: Sequence[Any]) -> Any:
-        """Returns the weights that `graph` takes before those."""
+        """Returns the prepared weights, which are the first arguments of `graph`."""
         return self._prepare(*[inputs[at] for at in self.weight_positions])
 
     def weights_call(self) -> Callable[[], object] | None:

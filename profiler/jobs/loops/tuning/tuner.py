@@ -44,7 +44,8 @@ _MEETING_S, _MEETING_STEPS, _MAX_SEARCH_S = 10, 5, 4 * 3600
 _TIMING_S, _MAX_TIMING_S, _MAX_SETTLING_STEPS = 1.5, 15, 30
 _MIN_TIMED_STEPS, _TIMED_STEPS, _MAX_TIMED_STEPS = 3, 16, 1000
 _WAITING_SHARE = 0.2
-# A loader that is a quarter slower than the steps shows within this many times its lead.
+# Watching for this many times the batches that a loader has prefetched reveals one that is a
+# quarter slower than the steps.
 _LEADS_TO_WATCH = 6
 _NONE, _KEEP = b"none", b"keep"
 
