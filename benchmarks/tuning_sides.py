@@ -3,6 +3,7 @@
 The side `earlier` finds an earlier release as `profiler`.
 """
 
+import gc
 import json
 import runpy
 import sys
@@ -81,6 +82,15 @@ def time_us(call: Callable[[], object]) -> float:
     return round(1e6 * median(block_s(max(count, 1)) for _ in range(blocks)), 1)
 
 
+def reserved_bytes(call: Callable[[], object]) -> int:
+    """Returns what the allocator holds during a call, the pools of CUDA graphs included."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_reserved()
+
+
 def take_turns_in_searches(turns: Turns) -> None:
     """Gives each search a clock that takes turns."""
     from profiler.tuning.search.clock import MAKE_CLOCK, Clock  # An earlier release has none.
@@ -138,6 +148,7 @@ def measure(case: Case, side: str, folder: Path, turns: Turns) -> None:
     ready_s = round(turns.now() - start_s)
     with turns.turn():
         times_us = {name: time_us(call) for name, call in calls.items()}
+    reserved = reserved_bytes(calls[side])
     rows = [
         {
             "group": case.group,
@@ -146,7 +157,7 @@ def measure(case: Case, side: str, folder: Path, turns: Turns) -> None:
             "dtype": str(case.dtype).removeprefix("torch."),
             "side": name,
             "time_us": times_us[name],
-            **({"ready_s": ready_s} if name == side else {}),
+            **({"ready_s": ready_s, "reserved_bytes": reserved} if name == side else {}),
             **(found_by_search(folder) if name in ("tuned", "earlier") else {}),
             "card": torch.cuda.get_device_name(),
             "torch": torch.__version__,

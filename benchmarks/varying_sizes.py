@@ -92,8 +92,8 @@ def run_side(case: Case, side: str, plan: Path, count: int) -> dict[str, Any]:
         return time_single_call(call, DEVICE).total_s
 
     for x in ends * REPEATS:
-        seconds(x)
-        seconds(x, rival)
+        for each in {model, rival}:
+            seconds(x, each)
     shapes, graphs, held = shapes_of(case, count), _graphs(), torch.cuda.memory_allocated()
     inputs = (torch.randn(it, device=DEVICE, dtype=dtype) for it in shapes)
     times = [(seconds(x), min(seconds(x) for _ in range(REPEATS))) for x in inputs]

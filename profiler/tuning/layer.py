@@ -24,6 +24,13 @@ class TensorTransform(NamedTuple):
     args: tuple[Any, ...] = ()  # Both functions get these after the tensor.
 
 
+class Transforms(NamedTuple):
+    """The transforms that turn a graph's tensors into those that a layer reads and writes."""
+
+    inputs: tuple[TensorTransform, ...]
+    outputs: tuple[TensorTransform, ...]
+
+
 def unchanged(x: Tensor, *_: object) -> Tensor:
     """The inverse of a transform that changes only strides."""
     return x
@@ -56,19 +63,24 @@ class Layer:
     norm: tuple[Any, ...] = ()  # A batch norm's mean, variance, scale, shift and epsilon.
     has_residual: bool = False
     activation: tuple[Any, ...] = ()  # An in-place op, its arguments and its keywords.
-    input_activation: tuple[Any, ...] = ()  # This comes first, and has the same form.
+    input_activation: tuple[Any, ...] = ()  # This is applied to the input, and has the same form.
     input_parts: tuple[int, ...] = ()  # Its input is a concatenation of so many channels each.
     shuffle: int = 1  # This is the factor of a pixel shuffle. `output_shape` is from before that.
+    feeds_norm: bool = (
+        False  # A norm needs the mean and the variance of each channel of its output.
+    )
+    has_sums: bool = False  # `compute` returns the sums for those after the output.
     input_transforms: tuple[TensorTransform, ...] = ()
     output_transforms: tuple[TensorTransform, ...] = ()  # The residual has these too.
     # Each is an axis, and the channels that are padding at its last position. They are set to zero,
     # since the next layer may read them.
     edge_masks: tuple[tuple[int, Tensor], ...] = ()
-    compute: Callable[["Layer", Tensor, Tensor | None], Tensor] = convolve
+    compute: Callable[["Layer", Tensor, Tensor | None], Any] = convolve
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """Computes the layer on tensors to which its transforms have been applied."""
-        y = self.compute(self, x, residual)
+        result = self.compute(self, x, residual)
+        y: Tensor = result[0] if self.has_sums else result
         for axis, channels in self.edge_masks:
             y.narrow(axis, -1, 1).masked_fill_(channels.view(-1, *[1] * len(self.stride)), 0)
         return y
@@ -90,8 +102,8 @@ class Layer:
         return y
 
     @property
-    def transforms(self) -> tuple[tuple[TensorTransform, ...], tuple[TensorTransform, ...]]:
-        """All that lies between the graph's input and the layer's, and the same for the output."""
+    def transforms(self) -> Transforms:
+        """Its own transforms, after those that stand for an activation before it or a shuffle."""
         inputs, outputs = self.input_transforms, self.output_transforms
         if self.input_activation:
             name, (_, args, keywords) = (
@@ -102,7 +114,7 @@ class Layer:
             inputs = first, *inputs
         if self.shuffle > 1:
             outputs = TensorTransform(F.pixel_unshuffle, F.pixel_shuffle, (self.shuffle,)), *outputs
-        return inputs, outputs
+        return Transforms(inputs, outputs)
 
     @property
     def is_depthwise(self) -> bool:
@@ -154,6 +166,7 @@ class Layer:
             f"{activation_name(self.input_activation)} before": self.input_activation,
             f"cat of {'+'.join(map(str, self.input_parts))} before": self.input_parts,
             f"pixel_shuffle {self.shuffle}": self.shuffle > 1,
+            "statistics": self.feeds_norm,
         }
         return tuple(name for name in has if has[name])
 
@@ -177,7 +190,7 @@ class Layer:
 
     @property
     def identity(self) -> tuple[str, ...]:
-        """What tells it from a layer that computes otherwise with the same tensors."""
+        """Two layers with the same identity and the same tensors compute the same."""
         return str(self), str(self.activation), str(self.input_activation), str(self.norm[4:])
 
 
@@ -219,7 +232,7 @@ def transform_operands(layer: Layer, operands: Sequence[Tensor]) -> list[Tensor]
 def call_with_conversions(layer: Layer, operands: Sequence[Tensor]) -> Tensor:
     """Computes a rewritten layer from ordinary tensors, and converts its output back."""
     y = layer(*transform_operands(layer, operands))
-    for transform in reversed(layer.transforms[1]):
+    for transform in reversed(layer.transforms.outputs):
         y = transform.inverse(y, *transform.args)
     return y
 

@@ -18,6 +18,7 @@ from profiler.tuning.kernels.general_setup import row_axis
 from profiler.tuning.kernels.launch import dense_strides
 from profiler.tuning.rewrite import Pass
 from profiler.tuning.rewrites.general import general_kernel
+from profiler.tuning.rewrites.weight_gradient import general_gradient_kernel
 from profiler.tuning.runtime.choosing import check_steps
 from profiler.tuning.search.candidates import candidates
 from tests.support import environment
@@ -26,6 +27,7 @@ from tests.tuning.test_kernels import (
     DEVICE,
     EPILOGUES,
     TOLERANCES,
+    assert_gradient_is_right_and_in_bounds,
     exact,
     exact_in_tf32,
     guarded,
@@ -121,6 +123,21 @@ def test_one_kernel_is_right_at_any_size(loads, kind, data, offset):
     assert len(launch.binaries) <= before + 1
 
 
+@settings(max_examples=15, suppress_health_check=[HealthCheck.filter_too_much])
+@given(layers_and_shapes(False, "dense"), st.sampled_from([64, 256]), st.booleans(), offsets)
+def test_the_weight_gradient_is_right_at_odd_sizes(drawn, block, is_long, offset):
+    small, [_, shape] = drawn
+    assume(not small.transposed)
+    batch = 1100 if is_long and shape[1] * small.weight[0, 0].numel() < 60 else shape[0]
+    shape = (batch, *drawn[1][batch < 1100][1:])  # So many pixels make several shares.
+    geometry = small.stride, small.padding, small.dilation, small.groups
+    layer = make_layer(shape, small.weight, *geometry)
+    assert_gradient_is_right_and_in_bounds(layer, general_gradient_kernel(layer, block), offset)
+    steps = ((general_gradient_kernel, block),)
+    check = LayerCheck(layer, Pass.WEIGHT_GRADIENT)
+    assert check_steps(check, Pass.WEIGHT_GRADIENT, steps) <= check.tolerance(steps)
+
+
 @pytest.mark.parametrize(
     "layers, is_tried",
     [
@@ -159,7 +176,7 @@ COMPILING = """
 import torch, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from profiler.tuning.kernels import general_setup
+from profiler.tuning.kernels import general_gradient, general_setup
 from profiler.tuning.kernels.card import Card
 from profiler.tuning.kernels.general import fuseprof_general_convolution as kernel
 from profiler.tuning.layer import Layer
@@ -184,6 +201,8 @@ for capability, kilobytes, transposed, blocks, dtype, instruction in [
     options = {k: v for k, v in launch.constants.items() if k.islower()}
     tiles = f"tensordesc<{dtype}{launch.tile_shape}>" if launch.has_descriptor else "constexpr"
     types = [f"*{dtype}"] * 5 + [tiles, "constexpr"] + ["i32"] * 7 + ["constexpr"] * len(constants)
+    types.append("*fp64" if transposed else "constexpr")  # These are a norm's sums.
+    constants |= {} if transposed else {"sums_ptr": None}
     constants |= {"later_parts": None} | ({} if launch.has_descriptor else {"x_tiles": None})
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(5)}
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, aligned)
@@ -191,6 +210,18 @@ for capability, kilobytes, transposed, blocks, dtype, instruction in [
     assert instruction in binary.asm["ptx"] and "st.global.v4" in binary.asm["ptx"], capability
     # A descriptor's tiles must not pass through registers.
     assert not (launch.has_descriptor and "local_load" in binary.asm["ttgir"]), capability
+    assert binary.metadata.shared <= kilobytes - 1 << 10, (capability, binary.metadata.shared)
+
+    general_gradient.card_of = general_setup.card_of
+    layer = Layer(shape, shape, weight[:, :32], None, [1, 1], [1, 1], [1, 1], [0, 0], False, 4)
+    call = general_gradient.as_general_gradient(layer, 256).compute
+    constants = {k: v for k, v in call.launch.constants.items() if k.isupper()}
+    options = {k: v for k, v in call.launch.constants.items() if k.islower()}
+    types = [f"*{dtype}"] * 2 + ["*fp32"] + ["constexpr"] * len(constants)
+    signature = dict(zip(call.kernel.arg_names, types, strict=True))
+    source = ASTSource(call.kernel, signature, constants, dict([*aligned.items()][:3]))
+    binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    assert "cp.async.cg" in binary.asm["ptx"] and "mma" in binary.asm["ptx"], capability
     assert binary.metadata.shared <= kilobytes - 1 << 10, (capability, binary.metadata.shared)
 """
 

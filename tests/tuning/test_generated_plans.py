@@ -266,6 +266,7 @@ for rewrite, groups, arguments, instruction in [
     constants = {k: v for k, v in call.launch.constants.items() if k.isupper()}
     options = {k: v for k, v in call.launch.constants.items() if k.islower()}
     types = ["*bf16"] * 5 + ["i32"] + ["constexpr"] * len(constants)
+    types += ["*fp64"] * (rewrite == "rolling_kernel")  # It also takes a norm's sums.
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(5)}
     signature = dict(zip(call.kernel.arg_names, types, strict=True))
     source = ASTSource(call.kernel, signature, constants, aligned)

@@ -58,6 +58,8 @@ RULES = [
     Rule(r"^(nccl|rccl)", "NCCL", Role.COMMUNICATION),
     # These are tuning's generated kernels.
     Rule(r"^fuseprof_(rolling|tiled)_convolution", "fuseprof", Role.FORWARD, None, BANDED),
+    Rule(r"^fuseprof_general_convolution", "fuseprof", Role.FORWARD, None, IMPLICIT_GEMM),
+    Rule(r"^fuseprof_general_conv_weight", "fuseprof", Role.WEIGHT_GRADIENT, None, IMPLICIT_GEMM),
     Rule(r"^fuseprof_pointwise_convolution", "fuseprof", Role.FORWARD, None, GEMM),
     Rule(r"^fuseprof_depthwise_convolution", "fuseprof", Role.FORWARD, None, DEPTHWISE, False),
     Rule(r"^fuseprof_sliding_conv", "fuseprof", Role.WEIGHT_GRADIENT, None, DEPTHWISE, False),

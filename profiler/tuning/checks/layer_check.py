@@ -14,7 +14,8 @@ from torch import Tensor
 
 from profiler.measure.accuracy import tolerance_of
 from profiler.torch_compat import convolutions_allow_tf32, cudnn_disabled
-from profiler.tuning.layer import Layer, call_with_conversions
+from profiler.tuning.kernels.channel_sums import moments_of_sums
+from profiler.tuning.layer import Layer, call_with_conversions, transform_operands
 from profiler.tuning.rewrite import Pass, Steps
 from profiler.tuning.rewrites.precision import lower_precision
 from profiler.tuning.work import direct_products, products, slowest_seconds
@@ -53,10 +54,15 @@ class LayerCheck:
         truth = self._truth[self._picks] if is_batch else self._truth.clone()
         if (result.shape, result.dtype) != (truth.shape, self._x.dtype):
             return inf
-        sizes = torch.stack([truth.norm(), truth.norm(inf)]).clamp(min=1e-30)
-        truth -= result
-        error = (torch.stack([truth.norm(), truth.norm(inf)]) / sizes).max()
-        return float(error.nan_to_num(inf, inf))
+        return _error(result, truth)
+
+    def error_of_sums(self, rewritten: Layer) -> float:
+        """Returns the error of the statistics that a layer's kernel takes of its own output."""
+        x, residual = [*transform_operands(rewritten, self.operands()), None][:2]
+        _, sums = rewritten.compute(rewritten, x, residual)
+        variances, means = torch.var_mean(self._truth.flatten(2), 2, correction=0)
+        moments = moments_of_sums(sums, self.layer.output_shape).flatten(2)
+        return _error(moments, torch.stack([means, variances])[:, self._picks])
 
     def tolerance(self, steps: Steps) -> float:
         """Returns the error that the rounding of one layer with these steps can explain."""
@@ -100,6 +106,14 @@ class LayerCheck:
                     leaf.requires_grad_()
                     [truth] = torch.autograd.grad(replace(layer, bias=None)(x), leaf, y)
         return truth.to(torch.promote_types(self._x.dtype, torch.float32))
+
+
+def _error(result: Tensor, truth: Tensor) -> float:
+    """This overwrites `truth`, which may be large."""
+    sizes = torch.stack([truth.norm(), truth.norm(inf)]).clamp(min=1e-30)
+    truth -= result
+    error = (torch.stack([truth.norm(), truth.norm(inf)]) / sizes).max()
+    return float(error.nan_to_num(inf, inf))
 
 
 def _window_elements(layer: Layer) -> int:

@@ -4,17 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from profiler.torch_compat import is_profiling
 
 # Each of these skips torch's dispatcher, which takes the host as long as a launch, unless a trace
 # is to show the op.
-FUNCTION_OF_OP: dict[Any, Callable[..., Tensor]] = {}
+FUNCTION_OF_OP: dict[Any, Callable[..., Any]] = {}
 
 
 def custom_op(
-    name: str, schema: str, function: Callable[..., Tensor], fake: Callable[..., Tensor]
+    name: str, schema: str, function: Callable[..., Any], fake: Callable[..., Any]
 ) -> Any:
     """Returns `torch.ops.fuseprof.NAME`. `fake` returns an empty tensor like its result."""
     # Files that version 0.1 emitted define ops too, and the first definition in a process stands.
@@ -27,9 +26,8 @@ def custom_op(
     op = getattr(torch.ops.fuseprof, name).default
     if op not in FUNCTION_OF_OP:
 
-        def run_kernel_op(*arguments: Any) -> Tensor:
-            y: Tensor = (op if is_profiling() else function)(*arguments)
-            return y
+        def run_kernel_op(*arguments: Any) -> Any:
+            return (op if is_profiling() else function)(*arguments)
 
         FUNCTION_OF_OP[op] = run_kernel_op
         # The code that Inductor generates calls it by this name.

@@ -23,7 +23,7 @@ _ACTIVATION_DEFAULTS: dict[str, tuple[float, ...]] = {
 def fused_op_name(kernel_name: str, layer: Layer) -> str:
     """Returns the name of an op with this epilogue, such as `tiled_convolution_add_relu`."""
     fused = ["add" if layer.has_residual else "", activation_name(layer.activation)]
-    return "_".join([kernel_name, *filter(None, fused)])
+    return "_".join([kernel_name, *filter(None, fused), *["statistics"] * layer.has_sums])
 
 
 def activation_constants(activation: tuple[Any, ...]) -> dict[str, str | float]:
@@ -82,9 +82,10 @@ def finish_and_store(
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
     SECOND_ARG: tl.constexpr,
-) -> None:
-    """Stores activation(sums + residual), computed in float32. The sums include the bias."""
+) -> tl.tensor:
+    """Stores activation(sums + residual), and returns what it stored. The sums include the bias."""
     if residual_ptr is not None:
         sums += tl.load(residual_ptr + offsets, mask).to(tl.float32)
-    y = activate(sums, ACTIVATION, FIRST_ARG, SECOND_ARG)
-    tl.store(y_ptr + offsets, y.to(y_ptr.dtype.element_ty), mask)
+    y = activate(sums, ACTIVATION, FIRST_ARG, SECOND_ARG).to(y_ptr.dtype.element_ty)
+    tl.store(y_ptr + offsets, y, mask)
+    return y.to(tl.float32)

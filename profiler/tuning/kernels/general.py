@@ -19,6 +19,7 @@ With a tensor descriptor, a block is part of one row, which the card copies by i
 zeros. Otherwise a block is a run of pixels through rows and images, which masked loads gather.
 """
 
+from profiler.tuning.kernels.channel_sums import sums_of_blocks
 from profiler.tuning.kernels.epilogue import activate, finish_and_store
 from profiler.tuning.kernels.language import tl, triton
 
@@ -132,6 +133,7 @@ def fuseprof_general_convolution(
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
     SECOND_ARG: tl.constexpr,
+    sums_ptr: tl.tensor = None,  # A norm's sums go here. Each block then stays within one image.
 ) -> None:
     """Computes BLOCK_N channels of ROWS blocks of one phase's pixels."""
     BLOCKS_N: tl.constexpr = (OUT_CHANNELS + BLOCK_N - 1) // BLOCK_N
@@ -161,13 +163,19 @@ def fuseprof_general_convolution(
         left, row, outer = block % across * BLOCK_M, block // across % rows, block // across // rows
         image, plane, column = outer // planes, outer % planes, left + m
     else:
-        outer, carried, column = _divide(block * BLOCK_M, m, columns)
+        first = block * BLOCK_M
+        if sums_ptr is not None:
+            in_image = (planes * rows * columns + BLOCK_M - 1) // BLOCK_M
+            first = block % in_image * BLOCK_M
+        outer, carried, column = _divide(first, m, columns)
         outer, carried, row = _divide(outer, carried, rows)
         if HAS_DEPTH:
             outer, carried, plane = _divide(outer, carried, planes)
         else:
             plane = 0
         image = outer + carried
+        if sums_ptr is not None:
+            image = tl.where(image == 0, block // in_image, batch)
     if ROWS > 1:
         row = row // DILATION_H * (ROWS * DILATION_H) + row % DILATION_H
     corner = (image * depth + plane * STRIDE_D) * height + row * STRIDE_H
@@ -255,16 +263,24 @@ def fuseprof_general_convolution(
         channel = channel // RUN * out_width * RUN + channel % RUN
     out_d, out_w = plane * PHASES_D + phase_d, column * PHASES_W + phase_w
     has_column = (image < batch) & (out_d < out_depth) & (out_w < out_width)
+    stored, has_pixel = (), ()
     for r in tl.static_range(ROWS):
         out_h = row * PHASES_H + phase_h + r * DILATION_H
         pixels = ((image * out_depth + out_d) * out_height + out_h) * SHUFFLE * out_width + out_w
-        finish_and_store(
+        has_pixel += (has_column & (out_h < out_height),)
+        y = finish_and_store(
             sums[r] + bias[None, :],
             residual_ptr,
             y_ptr,
             pixels[:, None] * RUN + channel[None, :],
-            (has_column & (out_h < out_height))[:, None] & has_channel[None, :],
+            has_pixel[r][:, None] & has_channel[None, :],
             ACTIVATION,
             FIRST_ARG,
             SECOND_ARG,
         )
+        stored += (y,)
+    if sums_ptr is not None:
+        own = ((block * PHASES_D + phase_d) * PHASES_H + phase_h) * PHASES_W + phase_w
+        total, squares = sums_of_blocks(stored, has_pixel)
+        tl.store(sums_ptr + 2 * own * RUN + channel, total, has_channel)
+        tl.store(sums_ptr + (2 * own + 1) * RUN + channel, squares, has_channel)

@@ -12,16 +12,19 @@ import torch
 from torch import Tensor
 
 from profiler.torch_compat.packages import require_in_package
+from profiler.tuning.kernels.channel_sums import empty_sums
 from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.kernels.epilogue import fused_op_name
 from profiler.tuning.kernels.general import SIZES
 from profiler.tuning.kernels.general import fuseprof_general_convolution as kernel
+from profiler.tuning.kernels.geometry import blocks_of
 from profiler.tuning.kernels.launch import (
-    GEOMETRY_SCHEMA,
     MAX_KERNEL_ELEMENTS,
     Launcher,
     dense_strides,
     op_geometry,
+    op_result,
+    op_schema_of,
     with_tuples,
 )
 from profiler.tuning.layer import Layer, to_channels_last
@@ -29,7 +32,7 @@ from profiler.tuning.layer import Layer, to_channels_last
 VECTOR_BYTES = 16  # A descriptor's address and strides must be multiples of this.
 
 _RECENT_SHAPES = 4
-_OPERANDS = f"Tensor x, Tensor weight, Tensor? bias, Tensor? residual, {GEOMETRY_SCHEMA}"
+_OPERANDS = "Tensor x, Tensor weight, Tensor? bias, Tensor? residual"
 
 
 class Extent(NamedTuple):
@@ -38,6 +41,9 @@ class Extent(NamedTuple):
     output_shape: list[int]
     output_strides: list[int]
     sizes: list[int]  # These are the kernel's arguments.
+    parts: (
+        int  # Each is one phase of a block of pixels, and has a program for each block of channels.
+    )
     programs: int
 
 
@@ -50,6 +56,7 @@ class GeneralLaunch(Launcher):
     growth: Sequence[Sequence[int]]
     has_descriptor: bool
     is_upright: bool  # The layer's width is the kernel's height, so that ROWS runs along it.
+    has_sums: bool = False
 
     @cached_property
     def part_channels(self) -> list[int]:
@@ -83,15 +90,23 @@ class GeneralLaunch(Launcher):
         depth, height, width = outputs = self.in_three_axes(outputs)
         phases = self._of("PHASES_D", "PHASES_H", "PHASES_W")
         apart = constants["DILATION_H"] if constants["ROWS"] > 1 else 1
-        rows = _blocks(height, phases[1] * constants["ROWS"] * apart) * apart
-        rows, columns = batch * _blocks(depth, phases[0]) * rows, _blocks(width, phases[2])
+        rows = blocks_of(height, phases[1] * constants["ROWS"] * apart) * apart
+        rows, columns = blocks_of(depth, phases[0]) * rows, blocks_of(width, phases[2])
         if self.has_descriptor:
-            blocks = rows * _blocks(columns, constants["BLOCK_M"])
+            blocks = batch * rows * blocks_of(columns, constants["BLOCK_M"])
+        elif self.has_sums:
+            blocks = batch * blocks_of(rows * columns, constants["BLOCK_M"])
         else:
-            blocks = _blocks(rows * columns, constants["BLOCK_M"])
-        programs = blocks * prod(phases) * groups * _blocks(channels, constants["BLOCK_N"])
+            blocks = blocks_of(batch * rows * columns, constants["BLOCK_M"])
+        parts = blocks * prod(phases)
+        programs = parts * groups * blocks_of(channels, constants["BLOCK_N"])
         arguments = [batch, *self.in_three_axes(sizes), *outputs]
-        return Extent(shape, dense_strides(shape, True), arguments, programs)
+        return Extent(shape, dense_strides(shape, True), arguments, parts, programs)
+
+    def empty_outputs(self, x: Tensor, extent: Extent) -> tuple[Tensor, Tensor | None]:
+        """Returns room for the output, and for its sums if those are wanted."""
+        y = x.new_empty_strided(extent.output_shape, extent.output_strides)
+        return y, empty_sums(y, extent.parts) if self.has_sums else None
 
     def descriptor(self, x: Tensor) -> Any:
         """Describes the input as batch, depth, height, width and channels, if that is wanted."""
@@ -125,13 +140,12 @@ class GeneralCall:
         """What its launches share."""
         return _parse(self.op_arguments[-1])
 
-    def __call__(self, layer: Layer, x: Any, residual: Tensor | None) -> Tensor:
+    def __call__(self, layer: Layer, x: Any, residual: Tensor | None) -> Any:
         """Computes the whole layer. `x` lists the parts of an input that has several."""
         if torch.compiler.is_exporting():
             return _exported(self.launch, x, layer.weight, layer.bias, residual)
         inputs = ([*x[1:]], x[0]) if self.launch.constants["PART_STARTS"] else (x,)
-        y: Tensor = self.op(*inputs, layer.weight, layer.bias, residual, *self.op_arguments)
-        return y
+        return self.op(*inputs, layer.weight, layer.bias, residual, *self.op_arguments)
 
     def computing(self, layer: Layer) -> Layer:
         """Returns a layer like the one that this was made for, as computed by it."""
@@ -144,40 +158,48 @@ class GeneralCall:
         x, *parts = (torch.empty(1, n, 1, dtype=dtype, device=device) for n in launch.part_channels)
         others = [dtype if has else None for has in (True, self.has_bias, self.has_residual, True)]
         arguments = dtype, *others, launch.descriptor(x), tuple(parts) or None, *[1] * len(SIZES)
+        sums = torch.float64 if launch.has_sums else None
         with torch.cuda.device(device):
-            kernel.warmup(*arguments, grid=(1,), **launch.constants)
+            kernel.warmup(*arguments, grid=(1,), **launch.constants, sums_ptr=sums)
 
 
 def with_launch(layer: Layer, launch: GeneralLaunch) -> Layer:
     """Returns the layer as computed by these launches."""
     if launch.constants["PART_STARTS"]:
-        name, schema = "joined_convolution", f"(Tensor[] later_parts, {_OPERANDS}"
-        op = custom_op(fused_op_name(name, layer), schema, _run, _empty_output)
+        schema = op_schema_of(f"Tensor[] later_parts, {_OPERANDS}", layer.has_sums)
+        op = custom_op(fused_op_name("joined_convolution", layer), schema, _run, _empty_result)
     else:
-        name, run, fake = "general_convolution", partial(_run, ()), partial(_empty_output, ())
-        op = custom_op(fused_op_name(name, layer), f"({_OPERANDS}", run, fake)
-    arguments = *op_geometry(layer), json.dumps(astuple(launch))
+        schema = op_schema_of(_OPERANDS, layer.has_sums)
+        run, fake = partial(_run, ()), partial(_empty_result, ())
+        op = custom_op(fused_op_name("general_convolution", layer), schema, run, fake)
+    arguments = *op_geometry(layer), json.dumps(astuple(replace(launch, has_sums=layer.has_sums)))
     return GeneralCall(op, arguments, layer.bias is not None, layer.has_residual).computing(layer)
 
 
 def launch_general_into(
-    y: Tensor, launch: GeneralLaunch, extent: Extent, parts: Sequence[Tensor], *others: Any
+    y: Tensor,
+    launch: GeneralLaunch,
+    extent: Extent,
+    parts: Sequence[Tensor],
+    *others: Any,
+    sums: Tensor | None = None,
 ) -> None:
-    """Fills `y` from an input's parts, the weight, the bias and the residual, all laid out."""
+    """Fills `y` and `sums`. `others` are the weight, the bias and the residual, all laid out."""
     x, *later_parts = parts
     if y.numel() > MAX_KERNEL_ELEMENTS or sum(map(Tensor.numel, parts)) > MAX_KERNEL_ELEMENTS:
+        assert sums is None  # `fuse_statistics` takes no such layer, whose parts would change.
         constants = launch.constants | {"IS_HUGE": True}
         launch = replace(launch, constants=constants, has_descriptor=False)
         extent = launch.extent(x.shape)
     elif launch.has_descriptor and x.data_ptr() % VECTOR_BYTES:
         x = x.clone()
     arguments = x, *others, y, launch.descriptor(x), tuple(later_parts) or None, *extent.sizes
-    launch.start(kernel, extent.programs, (x, *others, y, *later_parts), arguments)
+    launch.start(kernel, extent.programs, (x, *others, y, *later_parts), arguments, sums)
 
 
 def _run(
     later_parts: Sequence[Tensor], x: Tensor, weight: Tensor, bias: Any, residual: Any, *rest: Any
-) -> Tensor:
+) -> Any:
     """Computes the op. At batch 1, a model spends much of its time in this function."""
     launch, shape, dtype = _parse(rest[-1]), x.shape, weight.dtype
     extent = launch.recent_extent(shape)
@@ -192,35 +214,31 @@ def _run(
     if not fits or min(extent.output_shape[2:]) < 1:
         torch.convolution(torch.cat(parts, 1), weight, bias, *rest[1:-1])  # It says what is wrong.
         raise ValueError("a generated kernel was given other operands than it was built for")
-    y = x.new_empty_strided(extent.output_shape, extent.output_strides)
+    (y, sums), weight = launch.empty_outputs(x, extent), launch.laid_out(weight)
     if extent.programs:
-        launch_general_into(y, launch, extent, parts, launch.laid_out(weight), bias, residual)
-    return y
+        launch_general_into(y, launch, extent, parts, weight, bias, residual, sums=sums)
+    return op_result(y, sums)
 
 
-def _empty_output(later_parts: Sequence[Tensor], x: Tensor, *arguments: Any) -> Tensor:
-    extent = _parse(arguments[-1]).extent(x.shape)
-    return x.new_empty_strided(extent.output_shape, extent.output_strides)
+def _empty_result(later_parts: Sequence[Tensor], x: Tensor, *arguments: Any) -> Any:
+    launch = _parse(arguments[-1])
+    return op_result(*launch.empty_outputs(x, launch.extent(x.shape)))
 
 
-def _exported(launch: GeneralLaunch, x: Tensor, weight: Tensor, bias: Any, residual: Any) -> Tensor:
+def _exported(launch: GeneralLaunch, x: Tensor, weight: Tensor, bias: Any, residual: Any) -> Any:
     """A package holds the kernel itself, since it runs where our op is not defined.
 
     An export cannot trace a tensor descriptor, so the kernel does without.
     """
     extent = replace(launch, has_descriptor=False).extent(x.shape)
-    y = x.new_empty_strided(extent.output_shape, extent.output_strides)
+    y, sums = launch.empty_outputs(x, extent)
     for it in (x, y):
         require_in_package(it.numel() <= MAX_KERNEL_ELEMENTS)
     residual = None if residual is None else to_channels_last(residual)
     arguments = to_channels_last(x), launch.laid_out(weight), bias, residual, y, None, None
     start = torch.library.wrap_triton(kernel)[(extent.programs,)]
-    start(*arguments, *extent.sizes, **launch.constants)
-    return y
-
-
-def _blocks(size: int, block: int) -> int:
-    return (size + block - 1) // block
+    start(*arguments, *extent.sizes, **launch.constants, sums_ptr=sums)
+    return op_result(y, sums)
 
 
 @cache

@@ -28,7 +28,7 @@ _MAX_BLOCK_PIXELS = 512  # The kernel's `_divide` holds up to here.
 _SPARE_SHARED_BYTES, _ROW_STEP_BYTES = 4 << 10, 64
 
 
-def can_use_descriptor(layer: Layer) -> bool:
+def can_use_descriptor(layer: Layer, rows: int) -> bool:
     """Returns whether the card can copy this layer's tiles by itself.
 
     They must go from shared memory straight to the tensor cores. Where a tile passes through
@@ -38,7 +38,7 @@ def can_use_descriptor(layer: Layer) -> bool:
     is_aligned = channels * size % VECTOR_BYTES == 0
     # Past the end of a group lie the next one's channels, and not zeros.
     is_whole = layer.groups == 1 or channels // layer.groups % _channel_step(layer) == 0
-    is_dense = layer.transposed or layer.stride[-1] == 1
+    is_dense = (layer.transposed or layer.stride[-1] == 1) and not _is_upright(layer, rows)
     has_hardware = gets_tensor_cores(layer) and card_of(layer.weight.device).has_descriptors
     return is_aligned and is_whole and is_dense and has_hardware
 
@@ -50,6 +50,10 @@ def row_axis(layer: Layer) -> int | None:
     return next((axis for axis in axes if taps[axis] > 1 and layer.stride[axis] == 1), None)
 
 
+def _is_upright(layer: Layer, rows: int) -> bool:
+    return rows > 1 and row_axis(layer) == -1
+
+
 def as_general_product(
     layer: Layer, pixels: int, channels: int, rows: int, with_descriptor: bool
 ) -> Layer:
@@ -58,8 +62,8 @@ def as_general_product(
     require(layer.weight.numel() <= MAX_KERNEL_ELEMENTS, "a weight that 32 bits can index")
     require(pixels <= _MAX_BLOCK_PIXELS, f"at most {_MAX_BLOCK_PIXELS} pixels in a block")
     require(rows == 1 or row_axis(layer), "an axis with several taps and no stride")
-    is_upright = rows > 1 and row_axis(layer) == -1
-    with_descriptor &= can_use_descriptor(layer) and not is_upright and pixels >= 64
+    is_upright = _is_upright(layer, rows)
+    with_descriptor &= can_use_descriptor(layer, rows) and pixels >= 64
     launch = GeneralLaunch({}, _growth(layer), with_descriptor, is_upright)
     groups = 1 if layer.is_depthwise else layer.groups
     constants = {

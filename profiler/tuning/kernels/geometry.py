@@ -36,7 +36,7 @@ def height_and_width(layer: Layer) -> tuple[Axis, Axis]:
 
 def blocks_of(size: int, block: int) -> int:
     """Returns how many blocks it takes to cover this size."""
-    return -(-size // block)
+    return (size + block - 1) // block
 
 
 def round_up(number: int, multiple: int) -> int:

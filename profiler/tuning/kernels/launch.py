@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from profiler.torch_compat import convolutions_allow_tf32, stream_if_current
+from profiler.tuning.kernels.channel_sums import empty_sums
 from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.kernels.epilogue import activation_constants, fused_op_name
 from profiler.tuning.layer import Layer, restride
@@ -27,11 +28,11 @@ MAX_KERNEL_ELEMENTS = 2**30 - 2**20
 MIN_DOT_SIZE = 16
 
 # Every op's arguments end with `op_geometry`, and with its `Launch`.
-GEOMETRY_SCHEMA = (
+_GEOMETRY = (
     "int[] weight_sizes, int[] stride, int[] padding, int[] dilation, bool transposed, "
-    "int[] output_padding, int groups, str launch) -> Tensor"
+    "int[] output_padding, int groups, str launch"
 )
-_KERNEL_OP_SCHEMA = f"(Tensor x, Tensor packed, Tensor bias, Tensor? residual, {GEOMETRY_SCHEMA}"
+_OPERANDS = "Tensor x, Tensor packed, Tensor bias, Tensor? residual"
 
 
 class Launcher:
@@ -45,12 +46,17 @@ class Launcher:
         return {}
 
     def start(
-        self, kernel: Any, programs: int, tensors: Sequence[Any], arguments: Sequence[Any]
+        self,
+        kernel: Any,
+        programs: int,
+        tensors: Sequence[Any],
+        arguments: Sequence[Any],
+        sums: Tensor | None = None,
     ) -> None:
         """Launches the kernel. `tensors` are all that its `arguments` point to.
 
         An optional tensor that is absent is None. Later launches reuse the binary, since Triton's
-        own lookup is slow.
+        own lookup is slow. A kernel that can store `sums` takes them last.
         """
         device = tensors[0].get_device()
         # Triton compiles for each pointer's type, and for whether it is aligned.
@@ -59,13 +65,14 @@ class Launcher:
             binary, constexprs = found
             # This is what `binary[grid](…)` ends in, less Triton's hooks for its own profiler.
             loaded = binary.function, binary.packed_metadata, None, None, None
-            binary.run(programs, 1, 1, stream, *loaded, *arguments, *constexprs)
+            last = constexprs if sums is None else (*constexprs[:-1], sums)
+            binary.run(programs, 1, 1, stream, *loaded, *arguments, *last)
             return
         with torch.cuda.device(device):
-            binary = kernel[(programs,)](*arguments, **self.constants)
+            binary = kernel[(programs,)](*arguments, **self.constants, **sums_for(kernel, sums))
         if binary is not None:  # Triton's interpreter compiles nothing.
             names = kernel.arg_names[len(arguments) :]
-            self.binaries[key] = binary, [self.constants[name] for name in names]
+            self.binaries[key] = binary, [*map(self.constants.get, names)]
 
 
 @dataclass(frozen=True)
@@ -78,10 +85,12 @@ class Launch(Launcher):
     output_strides: Sequence[int]
     programs: int
     constants: dict[str, Any]
+    summed_parts: int = 0  # The kernel stores a norm's sums for so many parts of its output.
 
     def to_json(self) -> str:
         """Returns the text that `parse_launch` reads."""
-        return json.dumps(astuple(self))
+        # An op that a file of version 0.1 has defined reads it too, and knows of no sums.
+        return json.dumps(astuple(self)[: None if self.summed_parts else -1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,24 +103,41 @@ class KernelCall:
     op: Any
     op_arguments: tuple[Any, ...]  # These follow the tensors.
 
-    def __call__(self, layer: Layer, x: Tensor, residual: Tensor | None) -> Tensor:
+    def __call__(self, layer: Layer, x: Tensor, residual: Tensor | None) -> Any:
         """Computes the whole layer."""
-        if torch.compiler.is_exporting():  # A package runs where our op is not defined.
-            launch, result = self.launch, _empty_output(x, *self.op_arguments)
-            x = restride(x, tuple(launch.input_strides))
-            residual = None if residual is None else restride(residual, result.stride())
-            arguments = x, layer.weight, layer.bias, residual, result, launch.input_shape[0]
-            constants = {k: v for k, v in launch.constants.items() if k != "enable_fp_fusion"}
-            torch.library.wrap_triton(self.kernel)[(launch.programs,)](*arguments, **constants)
-            return result
-        y: Tensor = self.op(x, layer.weight, layer.bias, residual, *self.op_arguments)
-        return y
+        if not torch.compiler.is_exporting():
+            return self.op(x, layer.weight, layer.bias, residual, *self.op_arguments)
+        # A package runs where our op is not defined.
+        launch, (y, sums) = self.launch, _empty_outputs(x, self.launch)
+        x = restride(x, tuple(launch.input_strides))
+        residual = None if residual is None else restride(residual, y.stride())
+        arguments = x, layer.weight, layer.bias, residual, y, launch.input_shape[0]
+        constants = {k: v for k, v in launch.constants.items() if k != "enable_fp_fusion"}
+        start = torch.library.wrap_triton(self.kernel)[(launch.programs,)]
+        start(*arguments, **constants, **sums_for(self.kernel, sums))
+        return op_result(y, sums)
 
     def compile(self, dtype: torch.dtype, device: torch.device) -> None:
         """Compiles the kernel for a card. Triton takes a dtype in the place of a tensor."""
         pointers = dtype, dtype, dtype, dtype if self.has_residual else None, dtype
+        sums = sums_for(self.kernel, torch.float64 if self.launch.summed_parts else None)
         with torch.cuda.device(device):
-            self.kernel.warmup(*pointers, 1, grid=(1,), **self.launch.constants)
+            self.kernel.warmup(*pointers, 1, grid=(1,), **self.launch.constants, **sums)
+
+
+def op_schema_of(operands: str, has_sums: bool = False) -> str:
+    """Returns the schema of an op that takes these tensors first."""
+    return f"({operands}, {_GEOMETRY}) -> {'(Tensor, Tensor)' if has_sums else 'Tensor'}"
+
+
+def op_result(y: Tensor, sums: Tensor | None) -> Any:
+    """Returns what an op with that schema does."""
+    return y if sums is None else (y, sums)
+
+
+def sums_for(kernel: Any, sums: Any) -> dict[str, Any]:
+    """Returns the keyword that gives a kernel its sums, if it takes any."""
+    return {"sums_ptr": sums} if kernel.arg_names[-1] == "sums_ptr" else {}
 
 
 def require_plain_convolution(layer: Layer, may_be_transposed: bool = False) -> None:
@@ -160,14 +186,20 @@ def with_kernel(
         # Triton has announced that it will stop fusing multiplies and adds by default.
         constants | activation_constants(layer.activation) | {"enable_fp_fusion": True},
     )
-    name = fused_op_name(kernel.__name__.removeprefix("fuseprof_"), layer)
-    op = custom_op(name, _KERNEL_OP_SCHEMA, partial(_run_kernel_op, kernel), _empty_output)
-    arguments = *op_geometry(layer), launch.to_json()
-    call = KernelCall(kernel, launch, layer.has_residual, op, arguments)
     weight, bias = layer.weight, layer.bias
     if bias is None:  # Unlike `weight.new_zeros`, this is traced as a constant, and so made once.
         bias = torch.zeros(layer.output_shape[1], dtype=weight.dtype, device=weight.device)
-    return replace(layer, weight=packed_weight, bias=bias.contiguous(), compute=call)
+    packed = replace(layer, weight=packed_weight, bias=bias.contiguous())
+    return with_kernel_launch(packed, kernel, launch, op_geometry(layer))
+
+
+def with_kernel_launch(layer: Layer, kernel: Any, launch: Launch, geometry: Sequence[Any]) -> Layer:
+    """Returns a layer whose weight is packed already, as computed by this launch."""
+    name = fused_op_name(kernel.__name__.removeprefix("fuseprof_"), layer)
+    schema = op_schema_of(_OPERANDS, layer.has_sums)
+    op = custom_op(name, schema, partial(_run_kernel_op, kernel), _empty_result)
+    arguments = *geometry, launch.to_json()
+    return replace(layer, compute=KernelCall(kernel, launch, layer.has_residual, op, arguments))
 
 
 def op_geometry(layer: Layer) -> tuple[Any, ...]:
@@ -184,8 +216,9 @@ def launch_into(
     packed_weight: Tensor,
     bias: Tensor,
     residual: Tensor | None,
+    sums: Tensor | None = None,
 ) -> None:
-    """Fills `y`. Operands are copied only if their strides are not the kernel's."""
+    """Fills `y` and `sums`. Operands are copied only if their strides are not the kernel's."""
     # The kernel has its sizes compiled in, so other ones would take it out of bounds.
     fits = [*x.shape] == launch.input_shape and x.dtype == packed_weight.dtype
     if not fits or (residual is not None and residual.shape != y.shape):
@@ -193,7 +226,7 @@ def launch_into(
     x = restride(x, tuple(launch.input_strides))
     residual = None if residual is None else restride(residual, y.stride())
     tensors = x, packed_weight, bias, residual, y
-    launch.start(kernel, launch.programs, tensors, (*tensors, launch.input_shape[0]))
+    launch.start(kernel, launch.programs, tensors, (*tensors, launch.input_shape[0]), sums)
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
@@ -206,15 +239,20 @@ def dense_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
     return [strides[-1], 1, *strides[-2::-1]]
 
 
-def _run_kernel_op(kernel: Any, x: Tensor, *arguments: Any) -> Tensor:
-    y = _empty_output(x, *arguments)
-    launch_into(y, kernel, parse_launch(arguments[-1]), x, *arguments[:3])
-    return y
+def _run_kernel_op(kernel: Any, x: Tensor, *arguments: Any) -> Any:
+    y, sums = _empty_outputs(x, launch := parse_launch(arguments[-1]))
+    packed_weight, bias, residual = arguments[:3]
+    launch_into(y, kernel, launch, x, packed_weight, bias, residual, sums)
+    return op_result(y, sums)
 
 
-def _empty_output(x: Tensor, *arguments: Any) -> Tensor:
-    launch = parse_launch(arguments[-1])
-    return x.new_empty_strided(launch.output_shape, launch.output_strides)
+def _empty_result(x: Tensor, *arguments: Any) -> Any:
+    return op_result(*_empty_outputs(x, parse_launch(arguments[-1])))
+
+
+def _empty_outputs(x: Tensor, launch: Launch) -> tuple[Tensor, Tensor | None]:
+    y = x.new_empty_strided(launch.output_shape, launch.output_strides)
+    return y, empty_sums(y, launch.summed_parts) if launch.summed_parts else None
 
 
 @cache

@@ -14,21 +14,30 @@ next row by a banded weight, which has a block of columns for each slot and stay
 So no zero is multiplied along the height. With a stride, a step takes that many input rows.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch.nn.functional as F
 
 from profiler.tuning.kernels.bands import Window, banded_weight, require_band, window_across
 from profiler.tuning.kernels.card import card_of
+from profiler.tuning.kernels.channel_sums import around_zero
 from profiler.tuning.kernels.epilogue import finish_and_store
 from profiler.tuning.kernels.geometry import Axis, blocks_of, height_and_width, power_of_two
 from profiler.tuning.kernels.language import tl, triton
-from profiler.tuning.kernels.launch import MIN_DOT_SIZE, dot_precision, with_kernel
+from profiler.tuning.kernels.launch import (
+    MIN_DOT_SIZE,
+    KernelCall,
+    dot_precision,
+    with_kernel,
+    with_kernel_launch,
+)
 from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import require
 
 _MIN_SLOT_WIDTH = 8  # With this many columns, a slot moves within each thread's own registers.
 _MAX_SUMS, _MAX_STEP_DEPTH = 256, 256  # These are a strip's sums, and its inputs in one step.
+_AXES = "HEIGHT", "WIDTH"
 _SMALL_PRODUCT = 64  # A second product costs more than padding one to this many columns.
 # The cost model counts clock cycles. These figures are fitted to an H100.
 _PRODUCT_BYTES_PER_CYCLE, _LOADED_BYTES_PER_CYCLE, _STEP_CYCLES, _STARTING_STEPS = 4096, 50, 700, 3
@@ -93,6 +102,7 @@ def fuseprof_rolling_convolution(
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
     SECOND_ARG: tl.constexpr,
+    sums_ptr: tl.tensor = None,  # A norm's sums go here. Each block then stays within one image.
 ) -> None:
     """Computes BLOCK_M strips of one group."""
     STRIPS_DOWN: tl.constexpr = (OUT_HEIGHT + STRIP_HEIGHT - 1) // STRIP_HEIGHT
@@ -103,8 +113,13 @@ def fuseprof_rolling_convolution(
     group = tl.program_id(0) // blocks
     # The strips of all images are numbered in reading order.
     strip = (tl.program_id(0) % blocks * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    if sums_ptr is not None:
+        IN_IMAGE: tl.constexpr = (STRIPS_DOWN * STRIPS_ACROSS + BLOCK_M - 1) // BLOCK_M
+        group, strip = 0, (tl.program_id(0) % IN_IMAGE * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     across, y_top = strip % STRIPS_ACROSS, strip // STRIPS_ACROSS % STRIPS_DOWN * STRIP_HEIGHT
     image = strip // (STRIPS_DOWN * STRIPS_ACROSS)
+    if sums_ptr is not None:
+        image = tl.where(image == 0, tl.program_id(0) // IN_IMAGE, batch)
     plane = image * GROUPS + group
 
     # The band is stored as (group, slot, element of the strip, input of the step).
@@ -122,6 +137,8 @@ def fuseprof_rolling_convolution(
     bias = tl.load(bias_ptr + group * OUT_CHANNELS + n % OUT_CHANNELS).to(tl.float32)
     y_column = across * STRIP_WIDTH + n
     has_output = (image < batch) & (n < STRIP_WIDTH) & (y_column < OUT_WIDTH)
+    pivot = tl.zeros((BLOCK_M, SLOT_WIDTH), tl.float32)  # This is a strip's first row of outputs.
+    distances, squares = pivot, pivot
     for step in tl.range(FIRST_STEP, STRIP_HEIGHT + SLOTS - 1, num_stages=STAGES):
         inputs, slots, moved = (), (), ()
         for i in tl.static_range(PIECES):
@@ -144,13 +161,26 @@ def fuseprof_rolling_convolution(
         y_row = y_top + step - (SLOTS - 1)
         mask = has_output & (step >= SLOTS - 1) & (y_row < OUT_HEIGHT)
         offsets = (plane * OUT_HEIGHT + y_row) * OUT_WIDTH + y_column
-        finish_and_store(
+        y = finish_and_store(
             slots[0] + bias, residual_ptr, y_ptr, offsets, mask, ACTIVATION, FIRST_ARG, SECOND_ARG
         )
+        if sums_ptr is not None:
+            pivot = tl.where(step == SLOTS - 1, y, pivot)
+            distance = tl.where((step >= SLOTS - 1) & (y_row < OUT_HEIGHT), y - pivot, 0.0)
+            distances, squares = distances + distance, squares + distance * distance
         slots += (tl.zeros((BLOCK_M, SLOT_WIDTH), tl.float32),)
         for p in tl.static_range(PARTS):
             moved += (_join_slots(slots, SLOT_CUTS[p] + 1, SLOT_CUTS[p + 1] - SLOT_CUTS[p]),)
         sums = moved
+
+    if sums_ptr is not None:
+        count = tl.minimum(OUT_HEIGHT - y_top, STRIP_HEIGHT)
+        both = around_zero(pivot, count, distances, squares)
+        own = tl.program_id(0) * (STRIP_WIDTH // OUT_CHANNELS) + n // OUT_CHANNELS
+        for i in tl.static_range(2):
+            total = tl.sum(tl.where(has_output, both[i], 0.0), 0, keep_dims=True)
+            place = (2 * own + i) * OUT_CHANNELS + n % OUT_CHANNELS
+            tl.store(sums_ptr + place, total, n < STRIP_WIDTH)
 
 
 def _two_powers(size: int, least: int) -> tuple[int, ...]:
@@ -288,3 +318,21 @@ def as_rolling_strips(layer: Layer, width: int, block: int, stages: int, program
         PRECISION=dot_precision(),
         num_warps=block // 16,  # Four warps work together on 64 rows of a product.
     )
+
+
+def is_rolling(layer: Layer) -> bool:
+    """Returns whether this kernel computes the layer."""
+    call = layer.compute
+    return isinstance(call, KernelCall) and call.kernel is fuseprof_rolling_convolution
+
+
+def with_sums_of_strips(layer: Layer) -> Layer:
+    """Has the kernel of a layer with one group store sums, for each column of a block's strips."""
+    call = layer.compute
+    assert isinstance(call, KernelCall)
+    sizes = call.launch.constants
+    down, across = (blocks_of(sizes[f"OUT_{it}"], sizes[f"STRIP_{it}"]) for it in _AXES)
+    programs = layer.input_shape[0] * blocks_of(down * across, sizes["BLOCK_M"])
+    parts = programs * sizes["STRIP_WIDTH"] // sizes["OUT_CHANNELS"]
+    launch = replace(call.launch, programs=programs, summed_parts=parts)
+    return with_kernel_launch(layer, call.kernel, launch, call.op_arguments[:-1])

@@ -1,11 +1,12 @@
-"""Makes a kernel compute a depthwise layer's weight gradient, through a custom op.
+"""Makes a kernel compute a layer's weight gradient, through a custom op.
 
-Several programs share each channel's positions, and each stores its own sums. Torch adds those up,
+Several programs share the pixels, and each stores its own sums. Torch adds those up,
 so the kernels need no atomics and give the same bits on every run.
 """
 
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -14,14 +15,14 @@ from torch import Tensor
 from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.kernels.geometry import height_and_width
 from profiler.tuning.kernels.launch import (
-    GEOMETRY_SCHEMA,
     Launch,
     dense_strides,
     op_geometry,
+    op_schema_of,
     parse_launch,
     require_plain_convolution,
 )
-from profiler.tuning.layer import Layer, restride
+from profiler.tuning.layer import Layer, restride, to_channels_last
 from profiler.tuning.rewrite import require
 
 
@@ -37,7 +38,8 @@ class GradientCall:
     def __call__(self, layer: Layer, x: Tensor, grad: Tensor | None) -> Tensor:
         """Returns the weight's gradient."""
         assert grad is not None
-        result: Tensor = self.op(grad.contiguous(), x.contiguous(), *self.op_arguments)
+        operands = (_laid_out(it, self.launch.constants) for it in (grad, x))
+        result: Tensor = self.op(*operands, *self.op_arguments)
         return result
 
     def compile(self, dtype: torch.dtype, device: torch.device) -> None:
@@ -72,14 +74,21 @@ def with_gradient_kernel(
         "LEFT": across.padding,
         "SHARES": shares,
     }
-    input_shape, sums_shape = [*layer.input_shape], [shares, *layer.weight.shape]
+    return with_gradient_launch(layer, kernel, programs, sizes | constants)
+
+
+def with_gradient_launch(
+    layer: Layer, kernel: Any, programs: int, constants: dict[str, Any]
+) -> Layer:
+    """Returns a layer that runs `kernel(x, grad, sums)` with all these constants."""
+    is_last, weight = _takes_channels_last(constants), layer.weight
     launch = Launch(
-        input_shape,
-        dense_strides(input_shape, channels_last=False),
-        sums_shape,
-        dense_strides(sums_shape, channels_last=False),
+        [*layer.input_shape],
+        dense_strides(layer.input_shape, is_last),
+        [constants["SHARES"], *weight.shape],
+        [weight.numel(), *dense_strides(weight.shape, is_last)],
         programs,
-        sizes | constants | {"enable_fp_fusion": True},
+        constants | {"enable_fp_fusion": True},
     )
     arguments = *op_geometry(layer), launch.to_json()
     return replace(layer, compute=GradientCall(kernel, launch, _gradient_op(kernel), arguments))
@@ -89,27 +98,38 @@ def launch_gradient_into(
     sums: Tensor, kernel: Any, launch: Launch, x: Tensor, grad: Tensor
 ) -> None:
     """Fills `sums`."""
-    outputs = launch.constants["OUT_HEIGHT"] * launch.constants["OUT_WIDTH"]
+    sizes = launch.constants
+    pixels = prod(sizes.get("OUT_SIZES") or [sizes["OUT_HEIGHT"], sizes["OUT_WIDTH"]])
     fits = [*x.shape] == launch.input_shape and x.dtype == grad.dtype
-    if not fits or grad.numel() != x.size(0) * x.size(1) * outputs:
+    if not fits or grad.numel() != x.size(0) * sums.size(1) * pixels:
         raise ValueError("a generated kernel was given other operands than it was built for")
     x = restride(x, tuple(launch.input_strides))
-    tensors = x, grad.contiguous(), sums
+    tensors = x, _laid_out(grad, sizes), sums
     launch.start(kernel, launch.programs, tensors, tensors)
+
+
+def _takes_channels_last(constants: dict[str, Any]) -> bool:
+    """The kernel for dense and grouped layers does. It alone has its sizes as tuples."""
+    return "OUT_SIZES" in constants
+
+
+def _laid_out(x: Tensor, constants: dict[str, Any]) -> Tensor:
+    return to_channels_last(x) if _takes_channels_last(constants) else x.contiguous()
 
 
 def _gradient_op(kernel: Any) -> Any:
     name = kernel.__name__.removeprefix("fuseprof_")
-    schema = f"(Tensor grad, Tensor x, {GEOMETRY_SCHEMA}"
+    schema = op_schema_of("Tensor grad, Tensor x")
     return custom_op(name, schema, partial(_run_gradient_op, kernel), _empty_gradient)
 
 
 def _run_gradient_op(kernel: Any, grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
     launch = parse_launch(arguments[-1])
-    sums = grad.new_empty(launch.output_shape, dtype=torch.float32)
+    sums = grad.new_empty_strided(launch.output_shape, launch.output_strides, dtype=torch.float32)
     launch_gradient_into(sums, kernel, launch, x, grad)
-    return (sums.sum(0) if launch.output_shape[0] > 1 else sums[0]).to(x.dtype)
+    return _empty_gradient(grad, x, *arguments).copy_(sums.sum(0) if len(sums) > 1 else sums[0])
 
 
-def _empty_gradient(grad: Tensor, x: Tensor, weight_sizes: list[int], *arguments: Any) -> Tensor:
-    return grad.new_empty(weight_sizes)
+def _empty_gradient(grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
+    launch = parse_launch(arguments[-1])
+    return grad.new_empty_strided(launch.output_shape[1:], launch.output_strides[1:])

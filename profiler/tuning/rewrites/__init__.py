@@ -17,6 +17,7 @@ _FILES = [
     "pointwise",
     "general",
     "neighbours",
+    "statistics",
     "fft",
     "matmul",
     "overlap_add",

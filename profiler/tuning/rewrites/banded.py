@@ -19,10 +19,12 @@ from profiler.tuning.rewrite import (
     apply_steps,
     generated_rewrite,
 )
+from profiler.tuning.rewrites.depth import stack_depth
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.rewrites.padding import pad_channels
 
 _MAX_BANDED_INPUTS, _MAX_BANDED_OUTPUTS, _BANDED_CHANNEL_MULTIPLE = 32, 64, 4
+_MAX_STACKED_INPUTS = 16
 _MIN_TOEPLITZ_WIDTH = 7  # In 2-d, the ordinary cores do better on a narrower depthwise kernel.
 _MANY_TAPS = 100  # With more, the ordinary cores cannot keep up with memory.
 
@@ -30,8 +32,13 @@ _MANY_TAPS = 100  # With more, the ordinary cores cannot keep up with memory.
 def _steps_before_band(layer: Layer) -> Steps:
     """Returns the layout that a banded kernel needs, or nothing if it is not worth trying."""
     kernel, counts = layer.weight.shape[2:], (layer.input_shape[1], layer.output_shape[1])
-    if layer.transposed or len(kernel) > 2 or layer.norm:
+    if layer.transposed or layer.norm:
         return ()
+    if len(kernel) > 2:  # Stacking frames costs a copy of the input, which pays if that is narrow.
+        frames = (channels_last,), (stack_depth,)
+        is_narrow = layer.groups == 1 and counts[0] * kernel[0] <= _MAX_STACKED_INPUTS
+        later = _steps_before_band(apply_steps(layer, frames)) if is_narrow else ()
+        return later and (*frames, *later)
     if layer.is_depthwise:
         return ((contiguous,),) if len(kernel) == 1 or kernel[1] >= _MIN_TOEPLITZ_WIDTH else ()
     if layer.groups > 1 or counts[0] > _MAX_BANDED_INPUTS or counts[1] > _MAX_BANDED_OUTPUTS:

@@ -30,6 +30,11 @@ def _batch_to_depth(x: Tensor, depth: int) -> Tensor:
     return frames.transpose(1, 2)
 
 
+def moves_depth_to_batch(transform: TensorTransform) -> bool:
+    """Returns whether a transform makes each frame an image, and keeps the frames in order."""
+    return transform.forward is _depth_to_batch
+
+
 def _stack_frames(x: Tensor, taps: int, stride: int, padding: int, dilation: int) -> Tensor:
     """Gives each output frame the input frames that it reads, as its channels."""
     frames = F.pad(x.movedim(1, -1), (0, 0, 0, 0, 0, 0, padding, padding))

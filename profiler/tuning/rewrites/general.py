@@ -68,8 +68,7 @@ def _blocks(layer: Layer) -> tuple[_Block, _Block]:
 def _suits_descriptor(layer: Layer, block: _Block) -> bool:
     width = layer.input_shape[-1] if layer.transposed else layer.output_shape[-1]
     is_filled = round_up(width, block[0]) <= _MAX_ROUNDING_UP * width
-    is_upright = block[2] > 1 and row_axis(layer) == -1
-    return is_filled and can_use_descriptor(layer) and not (is_upright or layer.input_parts)
+    return is_filled and can_use_descriptor(layer, block[2]) and not layer.input_parts
 
 
 def _candidates(layer: Layer) -> Iterator[Candidate]:

@@ -19,7 +19,8 @@ from profiler.tuning.rewrite import layer_rewrite, require
 from profiler.tuning.rewrites.layout import changes_only_layout
 
 
-def _constants_of(layer: Layer) -> dict[str, int]:
+def _require_general_kernel(layer: Layer) -> dict[str, int]:
+    """Raises `NotExact` unless the kernel has the model's own channels. Returns its constants."""
     require(isinstance(layer.compute, GeneralCall), "the general kernel")
     transforms = *layer.input_transforms, *layer.output_transforms
     require(all(map(changes_only_layout, transforms)), "a layer with its own channels")
@@ -30,7 +31,8 @@ def _constants_of(layer: Layer) -> dict[str, int]:
 @layer_rewrite(generated=True, takes_any_size=True)
 def fuse_input_activation(layer: Layer) -> Layer:
     """Applies the activation before the layer to each block that the kernel loads."""
-    require(layer.input_activation and _constants_of(layer), "an activation before it")
+    require(layer.input_activation, "an activation before it")
+    _require_general_kernel(layer)
     constants = input_activation_constants(layer.input_activation)
     return with_constants(replace(layer, input_activation=()), constants)
 
@@ -39,7 +41,8 @@ def fuse_input_activation(layer: Layer) -> Layer:
 def fuse_pixel_shuffle(layer: Layer) -> Layer:
     """Stores each pixel's outputs as a square of the large image."""
     require(layer.shuffle > 1 and layer.groups == 1, "one group, and a pixel shuffle after it")
-    require(_constants_of(layer)["HAS_DEPTH"] == 0, "rows of outputs that lie along the height")
+    is_upright = _require_general_kernel(layer)["HAS_DEPTH"]
+    require(not is_upright, "rows of outputs that lie along the height")
 
     def by_place(x: Tensor, axis: int) -> Tensor:
         """Torch has a pixel's place in its square last among the channels, and the kernel first."""
@@ -53,7 +56,7 @@ def fuse_pixel_shuffle(layer: Layer) -> Layer:
 
 
 def split_channels(x: Tensor, *channels: int) -> list[Tensor]:
-    """Returns the parts of a concatenation. In a graph, those that it was made of serve."""
+    """Returns the parts of a concatenation. A graph uses the original parts instead."""
     return [*map(to_channels_last, x.split_with_sizes(channels, 1))]
 
 
@@ -65,7 +68,7 @@ def _join_channels(parts: Sequence[Tensor], *channels: int) -> Tensor:
 def fuse_concatenation(layer: Layer) -> Layer:
     """Reads each part of a concatenation where it lies, so that the whole is never written."""
     require(layer.input_parts and layer.groups == 1, "one group, and a concatenation before it")
-    step = gcd(_constants_of(layer)["BLOCK_K"], *layer.input_parts)
+    step = gcd(_require_general_kernel(layer)["BLOCK_K"], *layer.input_parts)
     require(step >= MIN_DOT_SIZE, f"parts whose channels are multiples of {MIN_DOT_SIZE}")
     split = TensorTransform(split_channels, _join_channels, layer.input_parts)
     constants = {"PART_STARTS": [*accumulate(layer.input_parts)], "BLOCK_K": step}

@@ -97,7 +97,7 @@ class AnySizeConvolution:
                 y: Tensor = ByPasses.apply(_Kernel(layer), x, *layer.tensors)
             else:
                 y = layer(x)
-        for transform in reversed(layer.transforms[1]):
+        for transform in reversed(layer.transforms.outputs):
             y = transform.inverse(y, *transform.args)
         return to_channels_last(y) if self.is_channels_last else y.contiguous()
 

@@ -16,7 +16,8 @@ from profiler.tuning.checks.layer_check import LayerCheck
 from profiler.tuning.kernels.card import runs_kernels
 from profiler.tuning.layer import Layer, call_with_conversions
 from profiler.tuning.plan import ExamplePlan, resolve
-from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, is_generated
+from profiler.tuning.rewrite import Pass, Steps, apply_steps, exact_steps, is_generated, rewrites_in
+from profiler.tuning.rewrites.statistics import fuse_statistics
 from profiler.tuning.runtime.passes import LayerPass
 from profiler.tuning.sites import Operand, Site
 
@@ -71,6 +72,8 @@ def check_steps(
             site = Site(layer, Operand.of(x), Operand.of(y))
             result = LayerPass(site, pass_, steps)(*check.operands())
         error, tolerance = check.error(result), check.tolerance(steps)
+        if fuse_statistics in rewrites_in(steps):
+            error = max(error, check.error_of_sums(apply_steps(layer, steps)))
     if steps and not error <= tolerance:
         raise WrongResult(f"relative error {error:.2g}, tolerance {tolerance:g}")
     _passed.add(_identity(layer, pass_, steps))

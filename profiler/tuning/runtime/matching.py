@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from profiler.torch_compat import CONVOLUTION_OPS, example_sizes, op_schema
 from profiler.tuning.layer import Layer
+from profiler.tuning.runtime.moments import CHANNEL_MOMENTS
 from profiler.tuning.runtime.nodes import has_fixed_sizes, op_name
 from profiler.tuning.sites import layer_of
 
@@ -46,7 +47,7 @@ def find_layers(graph: GraphModule) -> list[LayerMatch]:
             layer = layer_of(node, *map(zeros_for, weights))
             match = LayerMatch(layer, [x], [*filter(None, weights)], node, node)
             match = _extend_with_residual(_extend_with_batch_norm(match, zeros_for), claimed_adds)
-            matches.append(_extend_with_activation(_extend_with_shuffle(match)))
+            matches.append(_with_its_norm(_extend_with_activation(_extend_with_shuffle(match))))
     outputs = {it.output for it in matches}
     return [_extend_with_parts(_extend_with_input_activation(it, outputs)) for it in matches]
 
@@ -123,8 +124,14 @@ def _extend_with_activation(match: LayerMatch) -> LayerMatch:
     return match._replace(layer=replace(match.layer, activation=_activation_of(node)), output=node)
 
 
+def _with_its_norm(match: LayerMatch) -> LayerMatch:
+    is_read = any(user.target is CHANNEL_MOMENTS for user in match.output.users)
+    feeds_norm = is_read and match.layer.shuffle == 1
+    return match._replace(layer=replace(match.layer, feeds_norm=feeds_norm))
+
+
 def _extend_with_input_activation(match: LayerMatch, outputs: set[Node]) -> LayerMatch:
-    """Any other op than a layer can apply the activation as it writes its result."""
+    """Takes only an activation of another layer's output. After any other op, Inductor fuses it."""
     node, *residual = match.operands
     if node in outputs or not _is_activation(node):
         return match

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import getitem
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from profiler.torch_compat import example_sizes
+from profiler.tuning.kernels.channel_sums import moments_of_sums
 from profiler.tuning.layer import Layer, TensorTransform, restride, to_channels_last, unchanged
 from profiler.tuning.rewrites.neighbours import split_channels
 from profiler.tuning.runtime.matching import LayerMatch
+from profiler.tuning.runtime.moments import CHANNEL_MOMENTS, channel_moments
 from profiler.tuning.runtime.nodes import has_fixed_sizes, op_name
 from profiler.tuning.runtime.origins import inherit_origin
 from profiler.tuning.runtime.weights import PreparedWeights
@@ -32,11 +35,12 @@ def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
     # For each old node, these are its new nodes, by the transforms that have been applied to them.
     # The first entry is the one that was computed. The others were converted from it.
     versions: dict[Node, dict[tuple[TensorTransform, ...], Node]] = {}
+    sums_of: dict[Node, Node] = {}  # These are the sums that a kernel has taken of an old node.
 
     read_in_channels_last = {
         match.operands[0]
         for match in weights.matches
-        if _CHANNELS_LAST in weights.of(match).layer.transforms[0][:1]
+        if _CHANNELS_LAST in weights.of(match).layer.transforms.inputs[:1]
     }
 
     def transformed(node: Node, wanted: tuple[TensorTransform, ...] = ()) -> Node:
@@ -72,11 +76,20 @@ def rewire(source: GraphModule, weights: PreparedWeights) -> GraphModule:
         operands = x, *(transformed(it, outputs) for it in residual)
         tensors = [prepared[at] for at in positions] or [*map(with_traced_strides, match.weights)]
         node = graph.call_function(_as_function(rewrite), (tensors, *operands))
+        if layer.has_sums:
+            node, sums_of[match.output] = (graph.call_function(getitem, (node, i)) for i in (0, 1))
         versions[match.output] = {outputs: node}
+
+    def moments_of(x: Node) -> Node:
+        if x in sums_of:
+            return graph.call_function(moments_of_sums, (sums_of[x], tuple(x.meta["val"].shape)))
+        return graph.call_function(channel_moments, (transformed(x),))
 
     for node in source.graph.nodes:
         if match := planned.get(node):
             call_layer(match)
+        elif node.target is CHANNEL_MOMENTS:
+            versions[node] = {(): moments_of(node.all_input_nodes[0])}
         elif node.op == "output":
             graph.output(map_arg(node.args[0], with_traced_strides))
         else:
@@ -125,8 +138,9 @@ def _with_effects(token: Tensor, op: Any, *args: Any, **keywords: Mapping[str, A
     return token, *(result if isinstance(result, tuple) else [result])
 
 
-def _as_function(rewrite: Callable[[Sequence[Tensor]], Layer]) -> Callable[..., Tensor]:
-    def rewritten_layer(tensors: Sequence[Tensor], *operands: Tensor) -> Tensor:
-        return rewrite(tensors)(*operands)
+def _as_function(rewrite: Callable[[Sequence[Tensor]], Layer]) -> Callable[..., Any]:
+    def rewritten_layer(tensors: Sequence[Tensor], x: Any, residual: Tensor | None = None) -> Any:
+        layer = rewrite(tensors)
+        return layer.compute(layer, x, residual) if layer.has_sums else layer(x, residual)
 
     return rewritten_layer

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from profiler.tuning.plan import BlockName
@@ -25,7 +26,7 @@ class WithBlocks(NamedTuple):
         """A layer that the model has as it was written shares its tries with that one."""
         twins = {it.name: it for it in as_written}
         for group in groups:
-            if twin := twins.get(group.name):
+            if twin := twins.get(group.name) or twins.get(_name_without_norm(group)):
                 group.results = twin.results
             group.is_from_block = not twin
         return cls(names, groups)
@@ -34,6 +35,10 @@ class WithBlocks(NamedTuple):
     def new_groups(self) -> list[LayerGroup]:
         """The layers that the block rewrites make."""
         return [it for it in self.groups if it.is_from_block]
+
+
+def _name_without_norm(group: LayerGroup) -> str:
+    return str(replace(group.layer, feeds_norm=False))
 
 
 def blocks_in(runs: Counter[Region] | Counter[AnySizeRegion]) -> Counter[BlockName]:

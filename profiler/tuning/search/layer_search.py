@@ -10,8 +10,17 @@ from torch import Tensor
 from profiler.runs.tuning import Allowed, Try
 from profiler.tuning.checks.layer_check import LayerCheck
 from profiler.tuning.layer import call_with_conversions, convolve, restride, transform_operands
-from profiler.tuning.rewrite import Pass, Steps, apply_steps, is_generated, rewrites_in, step_names
+from profiler.tuning.rewrite import (
+    Pass,
+    Steps,
+    apply_steps,
+    is_exact,
+    is_generated,
+    rewrites_in,
+    step_names,
+)
 from profiler.tuning.rewrites.layout import channels_last, contiguous
+from profiler.tuning.rewrites.statistics import fuse_statistics
 from profiler.tuning.runtime.autotuning import may_autotune, with_cudnn_benchmark
 from profiler.tuning.runtime.choosing import check_steps
 from profiler.tuning.runtime.passes import LayerPass
@@ -55,11 +64,7 @@ class LayerSearch:
                     (rank > 1, rank / cost_us, group, it) for rank, it in enumerate(options, 1)
                 ]
         ranked.sort(key=lambda entry: entry[:2])
-        if generated := [(group, steps) for *_, group, steps in ranked if is_generated(steps)]:
-            self.log.announce(f"compiling {len(generated)} generated kernels")
-            layers = (group.rewritten(steps) for group, steps in generated)
-            with self.log.compiling():
-                compile_side_by_side(layers, _COMPILING_SHARE * self.log.budget_s)
+        self._compile([(group, steps) for *_, group, steps in ranked])
         for index, (*_, group, steps) in enumerate(ranked):
             # The time spent so far is wasted unless at least one candidate follows it.
             self._try(group, steps, share if index else OVERRUN)
@@ -68,6 +73,27 @@ class LayerSearch:
                 best = min(group.results, key=partial(group.cost_us, with_conversions=False))
                 self._try(group, without_fusion(best), share)
         self._checks.clear()
+
+    def add_statistics(self, groups: Sequence[LayerGroup]) -> None:
+        """Tries each layer's best kernel again, with the sums for the norm that follows it."""
+        wanted = []
+        for group in (it for it in groups if it.layer.feeds_norm):
+            group.results = {**group.results}  # It shared them with the same layer without a norm.
+            ranked = sorted(group.results, key=partial(group.cost_us, with_conversions=True))
+            fused = ((*steps, (fuse_statistics,)) for steps in ranked if is_generated(steps))
+            if steps := next((it for it in fused if is_exact(group.layer, it)), None):
+                wanted.append((group, steps))
+        self._compile(wanted)
+        for group, steps in wanted:
+            self._try(group, steps, OVERRUN)
+        self._checks.clear()
+
+    def _compile(self, wanted: Sequence[tuple[LayerGroup, Steps]]) -> None:
+        if generated := [(group, steps) for group, steps in wanted if is_generated(steps)]:
+            self.log.announce(f"compiling {len(generated)} generated kernels")
+            layers = (group.rewritten(steps) for group, steps in generated)
+            with self.log.compiling():
+                compile_side_by_side(layers, _COMPILING_SHARE * self.log.budget_s)
 
     def _options(self, group: LayerGroup) -> list[Steps]:
         x = torch.empty_strided(*group.site.x, device="meta")

@@ -7,6 +7,7 @@ from math import prod
 import torch
 from torch.fx import Node
 
+from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import Steps, is_generated, rewrites_in
 from profiler.tuning.rewrites.batch_norm import fold_batch_norm
 from profiler.tuning.rewrites.layout import channels_last, contiguous
@@ -18,6 +19,7 @@ from profiler.tuning.search.timing import MIN_GAIN, LayerTimer
 Choices = dict[LayerGroup, Steps]
 
 _LARGE = 1 << 24  # In a pass over this many bytes, its launch no longer counts.
+_STATISTICS = 0.8  # Reading a tensor for a norm's statistics costs about this share of a pass.
 _FUSED_COPY = 0.5  # A conversion inside another kernel costs about this share of a pass.
 
 
@@ -87,19 +89,28 @@ class CompilerCosts:
             chosen[group] = _without_needless_folding(group, best) if is_written else best
         return chosen
 
+    def saved_us(self, choices: Choices) -> float:
+        """Estimates what these steps save beside the recipe, which has channels last alone."""
+        recipe = {it: it.channels_last_steps() for it in choices if it.results}
+        return sum(
+            self._cost_us(it, steps if steps in it.results else ()) - self._cost_us(it, choices[it])
+            for it, steps in recipe.items()
+        )
+
     def _cost_us(self, group: LayerGroup, steps: Steps) -> float:
         layer = group.layer
         input_us, output_us = (
             self._pass_us(prod(shape) * layer.weight.itemsize, group.device) + self._launch_us
             for shape in (layer.input_shape, layer.output_shape)
         )
-        passes = [_extra_passes(group, steps, match, self._operands) for match in group.matches]
+        after = group.rewritten(steps)
+        passes = [_extra_passes(group, steps, after, it, self._operands) for it in group.matches]
         bare_us = group.results[steps].bare_us or 0
         layers_us = self._surcharge_us(group, steps) + sum(
             bare_us + inputs * input_us + outputs * output_us for inputs, outputs in passes
         )
         # Each call writes the rewritten weights, side by side with those of the other layers.
-        written = group.rewritten(steps).weight.nbytes if steps else 0
+        written = after.weight.nbytes if steps else 0
         weights = len({match.weights[0] for match in group.matches})
         return layers_us + weights * written / _LARGE * self._pass_us(_LARGE, group.device)
 
@@ -126,14 +137,14 @@ def _reshapes(group: LayerGroup, steps: Steps) -> bool:
 
 
 def _extra_passes(
-    group: LayerGroup, steps: Steps, match: LayerMatch, operands: set[Node]
+    group: LayerGroup, steps: Steps, after: Layer, match: LayerMatch, operands: set[Node]
 ) -> tuple[float, float]:
     """Estimates the passes over the input and the output that the compiler must add to a layer.
 
     A conversion or an epilogue costs a whole pass beside a library's op, and less where it can be
     fused into a neighbouring kernel. Tensors inside the model are taken to be channels last.
     """
-    rewrites, source, after = rewrites_in(steps), match.operands[0], group.rewritten(steps)
+    rewrites, source = rewrites_in(steps), match.operands[0]
     is_last = channels_last in rewrites or (not steps and is_channels_last(match.output))
     copies_input = any(it.copies_input for it in rewrites)
     copies_output = any(it.copies_output for it in rewrites)
@@ -154,7 +165,7 @@ def _extra_passes(
         output_passes = 1.5 if group.layer.has_residual else 1
     elif copies_output and match.output not in inputs:
         output_passes = 1 if is_written else _FUSED_COPY
-    return input_passes, output_passes
+    return input_passes, output_passes + _STATISTICS * after.feeds_norm
 
 
 def _must_be_written(node: Node, operands: set[Node]) -> bool:

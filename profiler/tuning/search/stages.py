@@ -85,16 +85,22 @@ def _try_compiled_graphs(
 ) -> None:
     timer = LayerTimer(tries.log.clock, tries.device)
     costs = CompilerCosts(groups, timer)
-    proposed = {"layers chosen for the compiler": (own := costs.propose())}
-    without = costs.propose(with_kernels=False)
+    own, without, with_blocks = costs.propose(), costs.propose(with_kernels=False), None
     if blocks.names:
+        tries.layer_search(compiles=True).add_statistics(blocks.groups)
         block_costs = CompilerCosts(blocks.groups, timer)
         choices = block_costs.propose()
         # The plan keeps the layers as written too, for a call in which a block is not found.
         sites = tries.sites(own | choices, without | block_costs.propose(with_kernels=False))
         name = "blocks and layers chosen for the compiler"
-        tries.try_compiled(name, choices, sites, is_free=True, blocks=blocks.names)
-    proposed[RECIPE] = {it: it.channels_last_steps() for it in groups}
+        with_blocks = tries.try_compiled(name, choices, sites, is_free=True, blocks=blocks.names)
+    plain = {it: it.channels_last_steps() for it in groups}
+    proposed = {"layers chosen for the compiler": own, RECIPE: plain}
+    if with_blocks and not is_small:
+        sites = tries.sites(proposed.pop(RECIPE), without)
+        recipe = tries.try_compiled(RECIPE, plain, sites, is_free=True)
+        if _is_out_of_reach(with_blocks, recipe, costs.saved_us(own)):
+            return
     # With many layers, each compile is slow, and a plan that was not made for it seldom wins.
     if is_small:
         # A rewrite that is made of several ops may be slow until a compiler has fused them.
@@ -106,6 +112,11 @@ def _try_compiled_graphs(
         proposed |= propose_plans(groups)
     for index, (name, choices) in enumerate(proposed.items()):
         tries.try_compiled(name, choices, tries.sites(choices, without), is_free=index < 2)
+
+
+def _is_out_of_reach(with_blocks: Entry, recipe: Entry | None, layers_save_us: float) -> bool:
+    """Returns whether a plan without the block rewrites is too unlikely to win for a compile."""
+    return recipe is not None and with_blocks.cost_us < recipe.cost_us - layers_save_us
 
 
 def search_step(tries: Tries, found: Survey, may_trace: bool) -> None:
@@ -151,7 +162,9 @@ def _try_compiled_steps(tries: Tries, found: Survey, recipe: Entry) -> None:
     if blocks.names:
         title = "blocks and passes chosen for the compiler"
         sites = tries.sites(own | choices, without)
-        tries.try_compiled(title, choices, sites, is_free=True, blocks=blocks.names)
+        with_blocks = tries.try_compiled(title, choices, sites, is_free=True, blocks=blocks.names)
+        if with_blocks and _is_out_of_reach(with_blocks, recipe, saved_us(own)):
+            return
     if saved_us(own) >= _MIN_SAVING_TO_COMPILE * 1e6 * recipe_s:
         sites = tries.sites(own, without)
         tries.try_compiled("passes chosen for the compiler", own, sites, is_free=True)

@@ -58,8 +58,12 @@ class Tries:
             compiles and not self.log.compiles_for_free
         ):  # Half of what is left is kept for compiling.
             share = (1 + log.elapsed_s / log.budget_s) / 2
-        timer = LayerTimer(log.clock, self.device)
-        LayerSearch(log, timer, self.allowed, self.limit_s, compiles).run(groups, share, step_s)
+        self.layer_search(compiles).run(groups, share, step_s)
+
+    def layer_search(self, compiles: bool) -> LayerSearch:
+        """Returns a search of single layers, which may be for a plan that `compiles`."""
+        timer = LayerTimer(self.log.clock, self.device)
+        return LayerSearch(self.log, timer, self.allowed, self.limit_s, compiles)
 
     def sites(self, choices: Choices, without_kernels: Choices) -> list[SitePlan]:
         """Returns a record for each layer, with these steps for a graph and its best for none."""

@@ -14,8 +14,8 @@ from profiler.tuning.sites import Operand
 class Builder:
     """Adds the nodes that take the place of one block. `last` is the block's last node."""
 
-    def __init__(self, last: Node) -> None:
-        self._last = last
+    def __init__(self, last: Node, keeps_layouts: bool) -> None:
+        self._last, self.keeps_layouts = last, keeps_layouts
 
     def call(
         self, fn: Callable[..., Any], *args: Any, value: Any = None, at: Node | None = None
@@ -32,11 +32,11 @@ class Builder:
         node.meta = {**self._last.meta, value_key(self._last): value}
         return node
 
-    def finish(self, result: Node, keeps_layout: bool) -> None:
+    def finish(self, result: Node) -> None:
         """Puts the result in the place of the block, and removes what only the block used."""
-        if keeps_layout:
+        if self.keeps_layouts:
             y = value_of(self._last)
-            result = self.call(_in_order_of(Operand.of_example(y)), result, value=y)
+            result = self.call(_in_traced_order(Operand.of_example(y)), result, value=y)
         self._last.replace_all_uses_with(result)
         first = self._last.all_input_nodes[0]
         result.graph.erase_node(self._last)
@@ -44,7 +44,7 @@ class Builder:
             result.graph.erase_node(first)
 
 
-def _in_order_of(like: Operand) -> Callable[[Tensor], Tensor]:
+def _in_traced_order(like: Operand) -> Callable[[Tensor], Tensor]:
     def in_traced_order(y: Tensor) -> Tensor:
         return like.with_its_order(y)
 
@@ -61,7 +61,7 @@ class BlockRewrite(NamedTuple):
     step_settings: Mapping[str, object] = {}  # Inductor gets these for a training step.
 
 
-def has_fixed_sizes(x: object, least_dimensions: int) -> bool:
+def is_fixed_float(x: object, least_dimensions: int) -> bool:
     """Returns whether this is a floating-point tensor whose sizes are plain numbers above zero."""
     if not (isinstance(x, Tensor) and x.is_floating_point() and x.dim() >= least_dimensions):
         return False

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder, has_fixed_sizes, per_axis
+from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder, is_fixed_float, per_axis
 from profiler.tuning.runtime.nodes import value_of
 from profiler.tuning.sites import split_arguments
 
@@ -25,7 +25,7 @@ _DEFAULTS = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "gro
 
 
 def _ends_block(node: Node) -> bool:
-    return node.target in _FORMS and has_fixed_sizes(value_of(node), 3)
+    return node.target in _FORMS and is_fixed_float(value_of(node), 3)
 
 
 def _replace(node: Node, builder: Builder) -> Node:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder, has_fixed_sizes, per_axis
+from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder, is_fixed_float, per_axis
 from profiler.tuning.runtime.nodes import op_name, value_of
 from profiler.tuning.sites import CONVOLUTION_FUNCTIONS
 
@@ -48,7 +48,7 @@ def _ends_block(node: Node) -> bool:
     if {*node.all_input_nodes} - {*conv[:3]} or len(conv.input.users) > 1:
         return False
     factors, weight = _factors(conv.input), value_of(conv.weight)
-    if not (factors and has_fixed_sizes(weight, 3) and weight.dim() == len(factors) + 2):
+    if not (factors and is_fixed_float(weight, 3) and weight.dim() == len(factors) + 2):
         return False
     steps = [*per_axis(conv.stride, 1), *per_axis(conv.dilation, 1)]
     return max(steps) == 1 and min(conv.reach) >= 0 and conv.input not in conv[1:3]
@@ -68,7 +68,7 @@ def _factors(node: Node) -> list[int]:
     small, large = value_of(node.all_input_nodes[0]), value_of(node)
     if scales is not None:  # The sizes would not tell, since 2.05 can double them too.
         ratios = per_axis(scales, small.dim() - 2)
-    elif has_fixed_sizes(small, 3):
+    elif is_fixed_float(small, 3):
         ratios = [a / b for a, b in zip(large.shape[2:], small.shape[2:], strict=True)]
     else:
         return []
