@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -82,10 +83,12 @@ def with_dynamo(
 
     def on_graph(graph: Any, examples: Sequence[Any]) -> Callable[..., Any]:
         is_whole = outermost and not graph.compile_subgraph_reason.graph_break
-        if not (quick_guards and is_whole and all(map(torch.is_tensor, examples))):
+        is_plain = all(isinstance(x, torch.Tensor | torch.SymInt) for x in examples)
+        if not (quick_guards and is_whole and is_plain):
             return backend(graph, examples)  # type: ignore[no-any-return]
         outermost[0].enter_context(config.patch(skip_tensor_guards_with_matching_dict_tags=True))
-        return _with_tensor_guards(backend(graph, examples))
+        traced = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+        return _with_tensor_guards(backend(graph, examples), traced)
 
     context: Any = optimize(on_graph)
     convert = context.callback
@@ -148,15 +151,29 @@ def _breaking_at_custom_gradients() -> Any:
     return patch.object(AutogradFunctionApplyVariable, "call_function", refuse)
 
 
-def _with_tensor_guards(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _with_tensor_guards(fn: Callable[..., Any], traced: Sequence[Any]) -> Callable[..., Any]:
+    """Sizes and strides that were traced as symbols may change, within Dynamo's own guards."""
     guards: Any = None
+    is_tensor = [*map(torch.is_tensor, traced)]
+    varies = [
+        [any(type(it) is not int for it in axis) for axis in zip(x.shape, x.stride(), strict=True)]
+        for x in compress(traced, is_tensor)
+    ]
 
-    def guarded(*inputs: torch.Tensor) -> Any:
+    def fixed(tensors: Sequence[Any], read: Callable[..., Any]) -> list[list[int | None]]:
+        return [
+            [None if any(axes[at : at + 1]) else it for at, it in enumerate(read(x))]
+            for x, axes in zip(tensors, varies, strict=True)
+        ]
+
+    def guarded(*inputs: Any) -> Any:
         nonlocal guards
         if guards is None:
             make: Any = torch._C._dynamo.guards.TensorGuards
-            guards = make(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        elif not guards.check(*inputs):
+            tensors = [*compress(inputs, is_tensor)]
+            sizes, strides = fixed(tensors, torch.Tensor.size), fixed(tensors, torch.Tensor.stride)
+            guards = make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        elif not guards.check(*compress(inputs, is_tensor)):
             raise TensorChanged
         return fn(*inputs)
 

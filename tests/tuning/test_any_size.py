@@ -195,6 +195,39 @@ def test_the_backend_takes_sizes_that_vary_and_follows_the_flag_for_tf32(kernels
         assert ops_run_by(compiled, x)["fuseprof::general_convolution"] == tf32
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_each_change_to_the_weights_shows_at_any_size(device, monkeypatch):
+    if device == "cpu":
+        skip_code_generation(monkeypatch)
+    net = small_net().to(device)
+    plan = plan_for(net, torch.ones(2, 4, 5, 5, device=device), call_rewrites=COMPILED)
+    plan["any_size"] = plan["examples"][0] | {"input_shapes": []}
+    tuned = profiler.apply(copy.deepcopy(net), plan)
+
+    def assert_follows(change, compiles):
+        before = graphs()
+        for module in (net, tuned):
+            change(module)
+        for size in (7, 9, 6):
+            x = torch.randn(3, 4, size, size + 1).to(net[0].weight)
+            torch.testing.assert_close(tuned(x), net(x), atol=2e-3, rtol=0)
+        assert graphs() - before == compiles
+        replayed = runners_of(tuned)["forward"].any_size.replayed
+        assert any(it.graphs for it in replayed) == (device == "cuda")
+
+    assert_follows(lambda module: None, compiles=1)
+    assert_follows(lambda module: module[1].running_var.data.mul_(3), compiles=0)
+    assert_follows(lambda module: setattr(module[0].weight, "data", -module[0].weight), compiles=0)
+    if device == "cuda":
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert_follows(lambda module: module[0].bias.add_(1), compiles=0)
+        torch.cuda.synchronize()
+    every_other = lambda it: it[0].weight.repeat_interleave(2, -1)[..., ::2]  # noqa: E731
+    assert_follows(lambda it: setattr(it[0].weight, "data", every_other(it)), compiles=1)
+
+
 @pytest.mark.parametrize("call_rewrites", [(), COMPILED])
 def test_a_training_plan_follows_sizes_without_a_compile_for_each(kernels, call_rewrites):
     net = Vocoder().to(DEVICE)

@@ -114,7 +114,6 @@ LOOKALIKES = {
     "tiny scale": lambda x, w: F.conv2d(x, w) * 1e-3,
     "scale of a tensor": lambda x, w: F.conv2d(x, w) * x.mean(),
     "scaled and not": lambda x, w: (y := F.conv2d(x, w)) * 2 + y,
-    "eval mode": lambda x, w: F.batch_norm(x.repeat(1, 1, 3, 3), *x.new_ones(2, 2)) * w.sum(),
     "statistics": lambda x, w: F.instance_norm(x.repeat(1, 1, 3, 3), *x.new_ones(2, 2)) * w.sum(),
 }
 
@@ -143,23 +142,6 @@ def test_norms_are_computed_from_sums_by_channel(data, sizes, groups, is_affine)
 
     tensors = random_tensors(data, (2, 6, *sizes), *[(6,)] * 2 * is_affine)
     assert_blocks_match(block, tensors, {"channel_statistics": 1})
-
-
-@settings(max_examples=10)
-@given(
-    data=st.data(),
-    shape=st.sampled_from([(1, 3, 301), (3, 2, 37, 7), (2, 3, 5, 9, 7)]),
-    is_affine=st.booleans(),
-    has_state=st.booleans(),
-)
-def test_a_batch_norm_is_computed_from_sums_by_channel(data, shape, is_affine, has_state):
-    def block(x, weight=None, bias=None):
-        state = [x.new_full(shape[1:2], it) if has_state else None for it in (2, 3)]
-        y = F.batch_norm(x + 100, *state, weight, bias, True, 0.3, 0.01).relu_()
-        return y + (state[0] - 5 * state[1]).sum() if has_state else y
-
-    tensors = random_tensors(data, shape, *[shape[1:2]] * 2 * is_affine)
-    assert_blocks_match(block, tensors, {"batch_statistics": 1})
 
 
 @pytest.mark.parametrize("kind", ["large mean", "huge corner", "huge elsewhere", "flat", "zeros"])
@@ -205,11 +187,11 @@ class Decoder(nn.Module):
         super().__init__()
         self.up = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(2, 4, 3, padding=1))
         self.norm = nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU(inplace=True))
-        self.row, self.last = nn.Conv1d(4, 2, 3), nn.BatchNorm1d(2)
+        self.row = nn.Conv1d(4, 2, 3)
 
     def forward(self, x):
         y = checkpoint(self.up, x, use_reentrant=False) if self.training else self.up(x)
-        return self.last(self.row(self.norm(y).view(len(x), 4, -1)) * 0.5)
+        return self.row(self.norm(y).view(len(x), 4, -1)) * 0.5
 
 
 def decoder_and_input(device="cpu", dtype=torch.float64):
@@ -269,7 +251,6 @@ def test_blocks_hold_under_autocast(monkeypatch):
 def test_a_search_races_blocks_and_its_plan_applies_again(backward, monkeypatch):
     skip_code_generation(monkeypatch)
     net, x = decoder_and_input(dtype=torch.float32)
-    net.train(backward)
     with clock(by_name("blocks", "inductor", "subpixel")):
         tuned = profiler.tune(net, x, backward=backward, budget=1000)
     report = tuned.report.to_dict()

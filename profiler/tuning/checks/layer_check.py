@@ -58,8 +58,8 @@ class LayerCheck:
 
     def error_of_sums(self, rewritten: Layer) -> float:
         """Returns the error of the statistics that a layer's kernel takes of its own output."""
-        x, residual = [*transform_operands(rewritten, self.operands()), None][:2]
-        _, sums = rewritten.compute(rewritten, x, residual)
+        x, *residual = transform_operands(rewritten, self.operands())
+        _, sums = rewritten.compute(rewritten, x, residual[0] if residual else None)
         variances, means = torch.var_mean(self._truth.flatten(2), 2, correction=0)
         moments = moments_of_sums(sums, self.layer.output_shape).flatten(2)
         return _error(moments, torch.stack([means, variances])[:, self._picks])

@@ -39,6 +39,7 @@ class AnySizeRegion:
         needs_gradient = any(x.grad_fn for x in example_tensors_of(ops))
         tensors = filter(torch.is_tensor, examples)
         compiles_step = setting.training and "inductor" in setting.plan.call_rewrites
+        self._replayed = setting.replayed
         self._tf32 = convolutions_allow_tf32()
         self._compiled: Function = self._uncompiled
         if not all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors):
@@ -70,6 +71,7 @@ class AnySizeRegion:
             )
             with autocast_disabled():  # The graph has its casts already.
                 rewritten.compile_for_symbols(prepared, **settings)
+            self._replayed += filter(None, [rewritten.replay_weights()])
         return call
 
     def _compile_step(self, examples: Sequence[Any], part: GraphModule, _: object) -> Function:

@@ -19,6 +19,7 @@ from profiler.tuning.runtime.matching import find_layers, zeros_like
 from profiler.tuning.runtime.nodes import op_name
 from profiler.tuning.runtime.origins import Retracing
 from profiler.tuning.runtime.pinning import pin_layouts
+from profiler.tuning.runtime.replayed_weights import ReplayedWeights
 from profiler.tuning.runtime.rewiring import rewire
 from profiler.tuning.runtime.weights import PreparedWeights
 
@@ -117,6 +118,14 @@ class RewrittenGraph:
             self._prepare = compile_for_inference(self._weights.graph, weights, **settings)
         prepared: Sequence[Tensor] = self._prepare(*weights)
         return prepared
+
+    def replay_weights(self) -> ReplayedWeights | None:
+        """Has a CUDA graph prepare the weights, if that takes work and all are on one card."""
+        devices = {self._inputs[at].device for at in self.weight_positions}
+        if [it.type for it in devices] != ["cuda"] or not _does_work(self._weights.graph):
+            return None
+        self._prepare = replayed = ReplayedWeights(self._prepare)
+        return replayed
 
     def compile_for_symbols(self, prepared: Sequence[Tensor], **settings: object) -> None:
         """Compiles the other part, while Dynamo can still take the guards that Inductor adds."""

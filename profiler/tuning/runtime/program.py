@@ -21,6 +21,7 @@ from profiler.tuning.runtime.any_size_pass import AnySizeRegion
 from profiler.tuning.runtime.convolutions import PlannedConvolutions
 from profiler.tuning.runtime.cuda_graphs import Graphed
 from profiler.tuning.runtime.regions import Function, Region
+from profiler.tuning.runtime.replayed_weights import ReplayedWeights
 from profiler.tuning.sites import Operand, intercepting
 from profiler.workload.building import tensors_in
 
@@ -56,7 +57,7 @@ class Tracer:
         self.runs.clear()
         try:
             # A training step's host time is hidden behind the card's.
-            self._compiled = self._compiled or self._entry(not (program.training or self._any_size))
+            self._compiled = self._compiled or self._entry(quick_guards=not program.training)
             return self._compiled(function, self._uncompiled, module, *call)
         except TensorChanged:
             self._compiled = self._entry(quick_guards=False)
@@ -135,6 +136,7 @@ class Program:
         self.may_capture = False
         self.built: dict[object, Function] = {}
         self.graphed: list[Graphed] = []
+        self.replayed: list[ReplayedWeights] = []
         kind = AnySizeConvolutions if any_size else PlannedConvolutions
         self._convolutions = kind(plan, in_graph=False)
 
@@ -180,3 +182,5 @@ class Program:
         """Frees the CUDA graphs' memory."""
         for each in self.graphed:
             each.graphs.clear()
+        for weights in self.replayed:
+            weights.graphs.clear()

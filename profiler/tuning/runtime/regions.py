@@ -36,6 +36,7 @@ from profiler.tuning.runtime.nodes import (
 )
 from profiler.tuning.runtime.parts import compile_in_parts
 from profiler.tuning.runtime.recomputing import WrittenGraph
+from profiler.tuning.runtime.replayed_weights import ReplayedWeights
 from profiler.tuning.runtime.training_pass import compile_step_graph, passes_in
 from profiler.tuning.sites import CONVOLUTION_FUNCTIONS, ConvolutionCall
 
@@ -56,6 +57,7 @@ class Setting(Protocol):
     may_capture: bool
     built: dict[object, Function]
     graphed: list[Graphed]
+    replayed: list[ReplayedWeights]
 
     def uncompiled(self, fn: Function, /, *args: Any, **keywords: Any) -> Any:
         """Calls a function with the layers' rewrites alone."""

@@ -45,7 +45,7 @@ class Runner:
         self._first_calls_left: dict[Shapes, int] = {}
         self._last_shapes: Shapes | None = None
         self.only_any_size = False  # While this is set, even an example runs as any other size.
-        self.reset()
+        self._start()
 
     def __deepcopy__(self, memo: object) -> "Runner":
         """A copy builds its own programs."""
@@ -59,6 +59,10 @@ class Runner:
             program.tracer.release()
         self.programs.clear()
         self._uncompiled.clear()
+        self.any_size.release_graphs()
+        self._start()
+
+    def _start(self) -> None:
         self._warned = set[str]()
         self._has_served = self._sizes_vary = False
         plan = any_size_plan(self.plan)

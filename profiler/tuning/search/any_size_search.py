@@ -118,7 +118,10 @@ class AnySizeSearch:
         self._counts_new_sizes &= all(
             it.new_size_us for it in (original, *(it.result for it in entries))
         )
-        if not (winner := self._race(original, entries)):
+        winner = self._race(original, entries)
+        for entry in entries:
+            entry.program.release_graphs()
+        if not winner:
             return None
         program, best, choices = winner
         best.outcome, record.kept_original = "won", False

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from profiler.tuning.plan import BlockName
 from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder
-from profiler.tuning.runtime.blocks.norms import batch_statistics, channel_statistics
+from profiler.tuning.runtime.blocks.norms import channel_statistics
 from profiler.tuning.runtime.blocks.rows import one_row_images
 from profiler.tuning.runtime.blocks.scaling import fold_scale
 from profiler.tuning.runtime.blocks.upsampling import fold_upsampling
@@ -23,7 +23,6 @@ BLOCK_REWRITES: dict[BlockName, BlockRewrite] = {
     "fold_scale": fold_scale,
     "channel_statistics": channel_statistics,
     "one_row_images": one_row_images,
-    "batch_statistics": batch_statistics,
 }
 
 

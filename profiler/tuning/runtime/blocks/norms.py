@@ -1,12 +1,12 @@
-"""A group, instance or training-mode batch norm takes its statistics from sums by channel.
+"""A group or instance norm takes its statistics from sums by channel.
 
 In channels last, a group's elements lie far apart, and torch's own form reads them slowly. Sums by
 channel read the tensor in its order. Inductor joins them with whatever comes before, such as a
 convolution's bias, and the rest with the activation.
+
+A batch norm in training is left to Inductor, whose own form reads the tensor in order already.
 """
 
-from collections.abc import Callable
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -18,9 +18,6 @@ from torch.fx import Node
 from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder, is_fixed_float
 from profiler.tuning.runtime.moments import CHANNEL_MOMENTS, by_channel, channel_moments, stored
 from profiler.tuning.runtime.nodes import value_of
-
-# This gives each channel of each image the mean over all that are normalised together with it.
-Pool = Callable[[Tensor], Tensor]
 
 _MIN_PIXELS = 256  # A smaller image is not worth the further kernels.
 _GROUP_NORM = "input", "num_groups", "weight", "bias", "eps"
@@ -34,9 +31,8 @@ _ARGUMENT_NAMES: dict[object, tuple[str, ...]] = {
     F.instance_norm: ("input", *_STATE, "weight", "bias", *_INSTANCE_SETTINGS),
     torch.instance_norm: _INSTANCE_OP,
     torch.ops.aten.instance_norm.default: _INSTANCE_OP,
-    F.batch_norm: ("input", *_STATE, "weight", "bias", "training", "momentum", "eps"),
 }
-_DEFAULTS = dict.fromkeys(("weight", "bias", *_STATE, "training")) | {"momentum": 0.1, "eps": 1e-5}
+_DEFAULTS = {"weight": None, "bias": None, "eps": 1e-5}
 
 
 def _arguments(node: Node) -> dict[str, Any]:
@@ -44,36 +40,19 @@ def _arguments(node: Node) -> dict[str, Any]:
     return _DEFAULTS | given | node.kwargs
 
 
-def _is_large_norm(node: Node) -> bool:
+def _ends_block(node: Node) -> bool:
     if node.target not in _ARGUMENT_NAMES or not is_fixed_float(value_of(node), 3):
         return False
-    return bool(prod(value_of(node).shape[2:]) >= _MIN_PIXELS)
+    has_state = any(map(_arguments(node).get, _STATE))
+    return not has_state and prod(value_of(node).shape[2:]) >= _MIN_PIXELS
 
 
-def _is_group_norm(node: Node) -> bool:
-    """An instance norm without running statistics is one, with a group for each channel."""
-    is_other = node.target is not F.batch_norm and _is_large_norm(node)
-    return is_other and not any(map(_arguments(node).get, _STATE))
-
-
-def _is_batch_norm(node: Node) -> bool:
-    if not (node.target is F.batch_norm and _is_large_norm(node)):
-        return False
-    given = _arguments(node)
-    return given["training"] is True and isinstance(given["momentum"], float)
-
-
-def _replace_group_norm(node: Node, builder: Builder) -> Node:
+def _replace(node: Node, builder: Builder) -> Node:
     given, y = _arguments(node), value_of(node)
     tensors = (given[name] for name in ("input", "weight", "bias"))
     settings = given.get("num_groups", y.size(1)), given["eps"], y.dtype
     is_inference = builder.keeps_layouts and not y.requires_grad
     return builder.call(norm_by_channel_sums, *tensors, *settings, is_inference, value=y)
-
-
-def _replace_batch_norm(node: Node, builder: Builder) -> Node:
-    given = map(_arguments(node).get, ("input", "weight", "bias", *_STATE, "momentum", "eps"))
-    return builder.call(batch_norm_by_channel_sums, *given, value=value_of(node))
 
 
 def norm_by_channel_sums(
@@ -87,43 +66,16 @@ def norm_by_channel_sums(
 ) -> Tensor:
     """Returns what `group_norm` does, in `dtype`. It computes in at least float32."""
     moments = CHANNEL_MOMENTS(x) if is_inference else channel_moments(x.detach())
-    return _normalised(x, moments, weight, bias, partial(_by_group, groups), epsilon).to(dtype)
-
-
-def batch_norm_by_channel_sums(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    momentum: float,
-    epsilon: float,
-) -> Tensor:
-    """Does what `batch_norm` does in training mode. It computes in at least float32."""
-    moments, count = channel_moments(x.detach()), x.numel() // x.size(1)
-    mean, variance = (it.flatten() for it in _pooled(moments, _over_batch))
-    for running, now in (running_mean, mean), (running_var, variance * count / (count - 1)):
-        if running is not None:
-            running.copy_(running + momentum * (now - running))
-    return _normalised(x, moments, weight, bias, _over_batch, epsilon).to(x.dtype)
-
-
-def _normalised(
-    x: Tensor,
-    moments: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    pool: Pool,
-    epsilon: float,
-) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
     shape = x.size(1), *[1] * (x.dim() - 2)
     weight = x.new_ones(shape, dtype=wide) if weight is None else weight.to(wide).reshape(shape)
     bias = x.new_zeros(shape, dtype=wide) if bias is None else bias.to(wide).reshape(shape)
-    mean, variance = _pooled(moments, pool)
+    means, variances = moments.unbind()
+    mean = _by_group(groups, means)
+    variance = _by_group(groups, variances + (means - mean) * (means - mean))
     pivot, scale = stored(mean.to(wide)), (variance.clamp(min=0) + epsilon).to(wide).rsqrt()
-    y: Tensor = _Norm.apply(x.to(wide), weight, bias, pivot, (mean - pivot).to(wide), scale, pool)
-    return y
+    y: Tensor = _Norm.apply(x.to(wide), weight, bias, pivot, (mean - pivot).to(wide), scale, groups)
+    return y.to(dtype)
 
 
 class _Norm(torch.autograd.Function):
@@ -138,51 +90,33 @@ class _Norm(torch.autograd.Function):
         pivot: Tensor,
         rest: Tensor,
         scale: Tensor,
-        pool: Pool,
+        groups: int,
     ) -> Tensor:
-        ctx.pool = pool
+        ctx.groups = groups
         ctx.save_for_backward(x, weight, pivot, rest, scale)
         return (x - pivot) * stored(scale * weight) + stored(bias - rest * scale * weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, pivot, rest, scale = ctx.saved_tensors
-        distances, pixels = x - pivot, prod(x.shape[2:])
+        # Written as in the forward pass, the distances would be saved from there, in float32.
+        distances, pixels = x + stored(-pivot), prod(x.shape[2:])
         of_bias = by_channel(grad)
         of_weight = (by_channel(grad * distances) - rest * of_bias) * scale
-        slope = -ctx.pool(weight * of_weight) * scale * scale
-        offset = -ctx.pool(weight * of_bias) * scale - slope * rest
+        slope = -_by_group(ctx.groups, weight * of_weight) * scale * scale
+        offset = -_by_group(ctx.groups, weight * of_bias) * scale - slope * rest
         x_grad = grad * stored(scale * weight) + distances * stored(slope) + stored(offset)
         return x_grad, pixels * of_weight.sum(0), pixels * of_bias.sum(0), *[None] * 4
 
 
-def _pooled(moments: Tensor, pool: Pool) -> tuple[Tensor, Tensor]:
-    """Returns the mean and the variance of all that is normalised together."""
-    means, variances = moments.unbind()
-    mean = pool(means)
-    return mean, pool(variances + (means - mean) * (means - mean))
-
-
 def _by_group(groups: int, means: Tensor) -> Tensor:
+    """Gives each channel the mean of its group."""
     grouped: Tensor = means.unflatten(1, (groups, -1))
     return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
 
 
-def _over_batch(means: Tensor) -> Tensor:
-    return means.mean(0, keepdim=True)
-
-
 # Inductor stores a value that reads more tensors than its threshold, however small they are. By
 # default that is the activation's gradient, in float32, which costs more than computing it twice.
-_SETTINGS = {"realize_reads_threshold": 8}
-
 channel_statistics = BlockRewrite(
-    _is_group_norm, _replace_group_norm, needs_inductor=True, step_settings=_SETTINGS
-)
-batch_statistics = BlockRewrite(
-    _is_batch_norm,
-    _replace_batch_norm,
-    needs_inductor=True,
-    only_in_training=True,
-    step_settings=_SETTINGS,
+    _ends_block, _replace, needs_inductor=True, step_settings={"realize_reads_threshold": 8}
 )
