@@ -247,6 +247,15 @@ def test_blocks_hold_under_autocast(monkeypatch):
     assert_trains_alike(net, with_every_block(net, x, COMPILED, True), train, atol=0.03, rtol=0.03)
 
 
+def test_a_norm_keeps_nothing_large_in_float32_for_the_backward_pass(monkeypatch):
+    skip_code_generation(monkeypatch)
+    net = nn.Sequential(nn.Conv2d(2, 4, 1), nn.GroupNorm(2, 4), nn.SiLU(), nn.Conv2d(4, 4, 1))
+    x = torch.randn(2, 2, 16, 17)
+    with torch.autocast("cpu", torch.bfloat16):
+        saved = with_every_block(net, x, COMPILED, True)(x).grad_fn.saved_tensors
+    assert [it.dtype for it in saved if it.numel() > x.numel()] == [torch.bfloat16] * 2
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_search_races_blocks_and_its_plan_applies_again(backward, monkeypatch):
     skip_code_generation(monkeypatch)

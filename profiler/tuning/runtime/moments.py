@@ -11,12 +11,17 @@ _SAMPLED_ROWS = 32
 
 
 def channel_moments(x: Tensor) -> Tensor:
-    """Returns the means and the variances in float64, stacked. A large mean costs no accuracy."""
+    """Returns the means and the variances, stacked."""
+    return torch.stack(means_and_variances(x))
+
+
+def means_and_variances(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns both in float64. A large mean costs no accuracy."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     pivot = stored(by_channel(x[:, :, ::_SAMPLED_ROWS]))
     distances = x - pivot
     mean, square = by_channel(distances).double(), by_channel(distances * distances).double()
-    return torch.stack([pivot + mean, square - mean * mean])
+    return pivot + mean, square - mean * mean
 
 
 def by_channel(values: Tensor) -> Tensor:

@@ -145,7 +145,7 @@ class Runner:
     def _program_for(self, shapes: Shapes) -> Program:
         if program := self.programs.get(shapes):
             self._has_served = True
-            return program
+            return self.any_size if program.plan.uses_any_size else program
         if self.plan.training:
             self._make_room()
         if self.plan.any_size:

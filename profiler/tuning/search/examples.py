@@ -98,6 +98,8 @@ def tune_workload(
         any_size = Program(ExamplePlan(input_shapes=()), training, runner.fall_back, any_size=True)
     won = {it.plan.input_shapes: it for it in winners.values() if it}
     plans = (won[it.input_shapes].plan if it.input_shapes in won else it for it in plan.examples)
+    if only_any_size and any_size:
+        plans = (_at_any_size(it) for it in plan.examples)
     runner.plan = msgspec.structs.replace(
         plan, examples=tuple(plans), any_size=any_size.plan if any_size else None
     )
@@ -107,6 +109,12 @@ def tune_workload(
         records[0].any_size = records.pop()
     records[0].also = records[1:]
     return records[0], runner
+
+
+def _at_any_size(example: ExamplePlan) -> ExamplePlan:
+    """A batch of 1 stays as written, since Dynamo would compile for it in the middle of serving."""
+    has_one = any(shape[:1] == (1,) for shape in example.input_shapes)
+    return msgspec.structs.replace(example, uses_any_size=not has_one)
 
 
 def plan_from(

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder, is_fixed_float
-from profiler.tuning.runtime.moments import CHANNEL_MOMENTS, by_channel, channel_moments, stored
+from profiler.tuning.runtime.moments import CHANNEL_MOMENTS, by_channel, means_and_variances, stored
 from profiler.tuning.runtime.nodes import value_of
 
 _MIN_PIXELS = 256  # A smaller image is not worth the further kernels.
@@ -65,12 +65,12 @@ def norm_by_channel_sums(
     is_inference: bool = False,
 ) -> Tensor:
     """Returns what `group_norm` does, in `dtype`. It computes in at least float32."""
-    moments = CHANNEL_MOMENTS(x) if is_inference else channel_moments(x.detach())
+    # Were they stacked in training, the backward pass would keep the norm's values in float32.
+    means, variances = CHANNEL_MOMENTS(x) if is_inference else means_and_variances(x.detach())
     wide = torch.promote_types(x.dtype, torch.float32)
     shape = x.size(1), *[1] * (x.dim() - 2)
     weight = x.new_ones(shape, dtype=wide) if weight is None else weight.to(wide).reshape(shape)
     bias = x.new_zeros(shape, dtype=wide) if bias is None else bias.to(wide).reshape(shape)
-    means, variances = moments.unbind()
     mean = _by_group(groups, means)
     variance = _by_group(groups, variances + (means - mean) * (means - mean))
     pivot, scale = stored(mean.to(wide)), (variance.clamp(min=0) + epsilon).to(wide).rsqrt()
@@ -99,8 +99,7 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, pivot, rest, scale = ctx.saved_tensors
-        # Written as in the forward pass, the distances would be saved from there, in float32.
-        distances, pixels = x + stored(-pivot), prod(x.shape[2:])
+        distances, pixels = x - pivot, prod(x.shape[2:])
         of_bias = by_channel(grad)
         of_weight = (by_channel(grad * distances) - rest * of_bias) * scale
         slope = -_by_group(ctx.groups, weight * of_weight) * scale * scale
