@@ -32,6 +32,7 @@ from benchmarks.turns import leave
 ROOT = Path(__file__).parents[1]
 SIDES = ["tuned", "earlier", "expert"]
 MAX_SLOWDOWN, MAX_EXTRA_US = 1.05, 60  # These are against the earlier release.
+MAX_MEMORY_RATIO = 1.05  # A training step may hold this many times the expert's memory.
 LEAST_GAIN_AT_BATCH_1 = 0.8  # These gains are over the expert.
 LEAST_GAINS = {
     "models": {
@@ -100,16 +101,20 @@ def meets_targets(rows: Sequence[Row]) -> bool:
     """Prints each case's times, and returns whether none misses a target."""
     met = True
     for group, name, shape in dict.fromkeys((it["group"], it["case"], it["input"]) for it in rows):
-        times = {
-            it["side"]: it["time_us"]
+        sides = {
+            it["side"]: it
             for it in rows
             if (it["group"], it["case"], it["input"]) == (group, name, shape)
         }
+        times = {side: row["time_us"] for side, row in sides.items()}
         limits = [MAX_SLOWDOWN * times["earlier"] + MAX_EXTRA_US] if "earlier" in times else []
         gain = LEAST_GAIN_AT_BATCH_1 if group == "latency" else LEAST_GAINS.get(group, {}).get(name)
         if gain and "expert" in times:
             limits.append(times["expert"] / gain)
         is_met = "tuned" in times and all(times["tuned"] <= limit for limit in limits)
+        if is_met and group == "training" and "expert" in sides:
+            ours, theirs = (sides[it]["reserved_bytes"] for it in ("tuned", "expert"))
+            is_met = ours <= MAX_MEMORY_RATIO * theirs
         print(f"{group}, {name}, {shape}: {times}{'' if is_met else ' misses its target'}")
         met &= is_met
     return met

@@ -25,7 +25,7 @@ from profiler.measure.timing import time_single_call
 
 Shape = tuple[int, ...]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SIZES, REPEATS, MAX_STALL = 100, 3, 3
+SIZES, REPEATS, TURNS, MAX_STALL = 100, 3, 11, 3
 
 
 class Case(NamedTuple):
@@ -102,8 +102,8 @@ def run_side(case: Case, side: str, plan: Path, count: int) -> dict[str, Any]:
     found = {"new": new, "known": known, "compiles": _graphs() - graphs, "grown": grown}
     for shape in shapes if has_rival else ():  # The host's speed drifts, so the two take turns.
         x = torch.randn(shape, device=DEVICE, dtype=dtype)
-        turns = [(seconds(x, rival), seconds(x)) for _ in range(2 * REPEATS)]
-        gains.append(min(it for it, _ in turns) / min(it for _, it in turns))
+        turns = [(seconds(x, rival), seconds(x)) for _ in range(TURNS)]
+        gains.append(median(theirs / ours for theirs, ours in turns))
     return found | {"gains": gains}
 
 

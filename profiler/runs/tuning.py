@@ -163,3 +163,4 @@ class ScriptTuning(msgspec.Struct, kw_only=True):
     before_us: float | None = None
     after_us: float | None = None
     is_mean: bool = False
+    data_wait_us: float | None = None  # This is set if a step with the plan waits long for data.

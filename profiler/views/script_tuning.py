@@ -49,6 +49,9 @@ def outcome_text(tuning: ScriptTuning) -> str:
             f"{units.duration(tuning.before_us)}: {gain:.2f}× as fast. "
         )
     if tuning.outcome == "faster":
+        if tuning.data_wait_us:
+            wait = units.duration(tuning.data_wait_us)
+            times += f"It now waits {wait} for its DataLoader, so load data faster to gain more. "
         return f"{times}The script goes on with the plan."
     return f"{times}The script was left as written, since {tuning.reason}."
 

@@ -110,7 +110,8 @@ def test_a_kernel_wins_where_new_sizes_keep_coming_and_no_size_compiles(kernels,
     for batch, length in [(1, 2), (1, 33), (2, 1), (4, 4), (2, 60)]:
         call = inputs(batch, length)
         torch.testing.assert_close(tuned(*call), model(*call), atol=5e-3, rtol=0, check_stride=True)
-    assert ops_run_by(tuned, *inputs(2, 2))["fuseprof::general_convolution_tanh"] == 1
+    for call in inputs(2, 2), inputs(3, 50):  # An example has no plan of its own here.
+        assert ops_run_by(tuned, *call)["fuseprof::general_convolution_tanh"] == 1
     assert (graphs(), len(runners_of(tuned)["forward"].programs)) == (compiled, 2)
 
 

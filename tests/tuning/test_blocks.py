@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor.compile_fx import compile_fx
 from torch.utils.checkpoint import checkpoint
 
 import profiler
@@ -248,7 +250,11 @@ def test_blocks_hold_under_autocast(monkeypatch):
 
 
 def test_a_norm_keeps_nothing_large_in_float32_for_the_backward_pass(monkeypatch):
-    skip_code_generation(monkeypatch)
+    def partition(graph, inputs, settings):
+        """This is Inductor without its code generation."""
+        return compile_fx(graph, inputs, lambda it, *_, **__: make_boxed_func(it.forward), settings)
+
+    monkeypatch.setattr("torch._inductor.compile", partition)
     net = nn.Sequential(nn.Conv2d(2, 4, 1), nn.GroupNorm(2, 4), nn.SiLU(), nn.Conv2d(4, 4, 1))
     x = torch.randn(2, 2, 16, 17)
     with torch.autocast("cpu", torch.bfloat16):

@@ -72,25 +72,28 @@ def _suits_descriptor(layer: Layer, block: _Block) -> bool:
 
 
 def _candidates(layer: Layer) -> Iterator[Candidate]:
-    """At a size that it has planned for, cuDNN is slow on grouped layers and on few outputs.
+    count, is_likely = _prospects(layer)
+    for index, steps in enumerate(general_steps(layer)[:count] if count else []):
+        yield Candidate(steps, Priority.USUAL if is_likely and not index else Priority.PROMISING)
 
-    On a wide layer it is a little faster, so the kernel wins only by the passes that it saves.
+
+def _prospects(layer: Layer) -> tuple[int, bool]:
+    """Returns how many configurations are worth timing, and whether the first is likely to win.
+
+    At a size that it has planned for, cuDNN is slow on grouped layers and on few outputs. On a wide
+    layer it is a little faster, so the kernel wins only by the passes that it saves.
     """
     rank, channels = len(layer.stride), layer.input_shape[1]
     if channels == layer.groups > 1:  # Other kernels have the usual depthwise layers.
-        is_likely, count = False, int(layer.is_depthwise and (rank > 2 or max(layer.dilation) > 1))
-    elif layer.groups > 1 or layer.neighbour_names:
-        is_likely, count = True, 3
-    elif channels < _MIN_WIDE_CHANNELS or prod(layer.weight.shape[2:]) == 1:
-        return
-    else:
-        is_likely = (
-            layer.output_shape[1] <= _MAX_FEW_OUTPUTS or rank == 1 or layer.input_shape[-2] == 1
-        )
-        saves_a_pass = layer.epilogue_names and "relu" not in layer.epilogue_names
-        count = 2 if is_likely or layer.transposed or saves_a_pass else 0
-    for index, steps in enumerate(general_steps(layer)[:count] if count else []):
-        yield Candidate(steps, Priority.USUAL if is_likely and not index else Priority.PROMISING)
+        return int(layer.is_depthwise and (rank > 2 or max(layer.dilation) > 1)), False
+    if layer.groups > 1 or layer.neighbour_names:
+        return 3, True
+    if channels < _MIN_WIDE_CHANNELS or prod(layer.weight.shape[2:]) == 1:
+        return 0, False
+    if layer.output_shape[1] <= _MAX_FEW_OUTPUTS or rank == 1 or layer.input_shape[-2] == 1:
+        return 2, True
+    saves_a_pass = layer.epilogue_names and "relu" not in layer.epilogue_names
+    return 2 if layer.transposed or saves_a_pass else 0, False
 
 
 @layer_rewrite(

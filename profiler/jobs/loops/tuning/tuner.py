@@ -57,7 +57,7 @@ class GoesOn(Exception):
 
 
 class Tuner:
-    """ScriptCall `end_step` after each step until `done` is true, and `finish` in any case.
+    """Call `end_step` after each step until `done` is true, and `finish` in any case.
 
     If `raw.per_call` is set, also call `begin_step` on each step's own thread.
     """
@@ -246,14 +246,17 @@ class Tuner:
             after_us = 1e6 * fmean(seconds[: len(timed) // raw.period * raw.period])
             record.is_mean = True
         record.before_us, record.after_us = before_us, after_us
+        if (wait_s := fmean(it.data_wait_s for it in timed)) > _WAITING_SHARE * fmean(seconds):
+            record.data_wait_us = 1e6 * wait_s
         if before_us and before_us > MIN_GAIN * after_us:
             record.outcome = "faster"
             return ""
         if not before_us:
             return "no step had been timed without the plan"
         why = "its step did not get faster"
-        if (wait_s := fmean(it.data_wait_s for it in timed)) > _WAITING_SHARE * fmean(seconds):
-            why += f": with the plan, it waits {units.duration(1e6 * wait_s)} for its DataLoader"
+        if record.data_wait_us:
+            wait = units.duration(record.data_wait_us)
+            why += f": with the plan, it waits {wait} for its DataLoader"
         return why
 
     def _save(self) -> None:
