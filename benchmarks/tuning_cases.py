@@ -129,5 +129,4 @@ CASES = [
     Case("models", "Upscaler", upscaler, (1, 3, 360, 640)),
     Case("models", "RegNetY-1.6GF", _REGNET, (64, 3, 224, 224)),
     *(Case("training", name, *it, torch.bfloat16) for name, it in _LARGE.items()),
-    Case("training", "RegNetY-1.6GF", _REGNET, (64, 3, 224, 224), torch.bfloat16),
 ]

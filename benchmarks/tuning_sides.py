@@ -143,12 +143,13 @@ def measure(case: Case, side: str, folder: Path, turns: Turns) -> None:
         take_turns_in_searches(turns)
     model, x = build(case)
     start_s, calls = turns.now(), calls_of(case, side, folder, model, x)
-    for call in [*calls.values()] * _WARM_CALLS:
-        call()
-    ready_s = round(turns.now() - start_s)
+    for name, call in calls.items():
+        for _ in range(_WARM_CALLS):
+            call()
+        if name == side:  # This comes before eager mode has left its blocks in the allocator.
+            ready_s, reserved = round(turns.now() - start_s), reserved_bytes(call)
     with turns.turn():
         times_us = {name: time_us(call) for name, call in calls.items()}
-    reserved = reserved_bytes(calls[side])
     rows = [
         {
             "group": case.group,

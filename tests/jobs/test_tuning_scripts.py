@@ -256,6 +256,7 @@ def test_the_batches_that_were_loaded_during_the_search_do_not_shorten_the_step(
     """
     result, _ = run("--tune", "--out=o", script(HEAD + body), env=environment(SET_CLOCK="1"))
     assert result["tuned_step_us"] > 55_000
+    assert "for its DataLoader" in " ".join(str(profiler.load_run("o")).split())
 
 
 @pytest.mark.gpu

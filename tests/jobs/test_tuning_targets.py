@@ -190,6 +190,7 @@ def test_our_calls_inside_the_scripts_autocast_keep_no_cast_of_a_weight():
 
 
 def test_a_compiled_model_is_raced_as_it_is():
+    torch._dynamo.reset()  # Other tests may have used up Dynamo's limit for a `Sequential`.
     graphs = []
     compiled = torch.compile(convolutions(), backend=lambda graph, _: graphs.append(1) or graph)
     compiled(X)

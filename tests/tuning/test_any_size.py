@@ -201,8 +201,8 @@ def test_the_backend_takes_sizes_that_vary_and_follows_the_flag_for_tf32(kernels
 def test_each_change_to_the_weights_shows_at_any_size(device, monkeypatch):
     if device == "cpu":
         skip_code_generation(monkeypatch)
-    net = small_net().to(device)
-    plan = plan_for(net, torch.ones(2, 4, 5, 5, device=device), call_rewrites=COMPILED)
+    net = small_net().to(device, torch.float64)
+    plan = plan_for(net, torch.ones(2, 4, 5, 5).to(net[0].weight), call_rewrites=COMPILED)
     plan["any_size"] = plan["examples"][0] | {"input_shapes": []}
     tuned = profiler.apply(copy.deepcopy(net), plan)
 
@@ -212,7 +212,7 @@ def test_each_change_to_the_weights_shows_at_any_size(device, monkeypatch):
             change(module)
         for size in (7, 9, 6):
             x = torch.randn(3, 4, size, size + 1).to(net[0].weight)
-            torch.testing.assert_close(tuned(x), net(x), atol=2e-3, rtol=0)
+            torch.testing.assert_close(tuned(x), net(x))
         assert graphs() - before == compiles
         replayed = runners_of(tuned)["forward"].any_size.replayed
         assert any(it.graphs for it in replayed) == (device == "cuda")
@@ -225,8 +225,9 @@ def test_each_change_to_the_weights_shows_at_any_size(device, monkeypatch):
         with torch.cuda.stream(torch.cuda.Stream()):
             assert_follows(lambda module: module[0].bias.add_(1), compiles=0)
         torch.cuda.synchronize()
-    every_other = lambda it: it[0].weight.repeat_interleave(2, -1)[..., ::2]  # noqa: E731
-    assert_follows(lambda it: setattr(it[0].weight, "data", every_other(it)), compiles=1)
+    assert_follows(
+        lambda module: setattr(module[0].weight, "data", module[0].weight.mT), compiles=1
+    )
 
 
 @pytest.mark.parametrize("call_rewrites", [(), COMPILED])

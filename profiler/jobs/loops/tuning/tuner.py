@@ -44,9 +44,9 @@ _MEETING_S, _MEETING_STEPS, _MAX_SEARCH_S = 10, 5, 4 * 3600
 _TIMING_S, _MAX_TIMING_S, _MAX_SETTLING_STEPS = 1.5, 15, 30
 _MIN_TIMED_STEPS, _TIMED_STEPS, _MAX_TIMED_STEPS = 3, 16, 1000
 _WAITING_SHARE = 0.2
-# Watching for this many times the batches that a loader has prefetched reveals one that is a
-# quarter slower than the steps.
-_LEADS_TO_WATCH = 6
+# After this many times the batches that it has prefetched, a loader that is a quarter slower than
+# the steps has none left.
+_LEADS_TO_PASS = 5
 _NONE, _KEEP = b"none", b"keep"
 
 Phase = Iterator[None]
@@ -207,26 +207,22 @@ class Tuner:
         """Lets the plan settle and the workers' lead be used up, and then times whole cycles.
 
         A loader that is too slow for the plan shows only once it has run out of what it loaded
-        during the search. The timing then starts afresh.
+        during the search. A wait for data does not prove that, since fetching a batch takes time
+        too.
         """
         period, self._use = self.raw.period or 1, Use.SETTLING
         lead, entries = self._clock.loading.batches_ahead, self._log.entries
-        least = max(FIRST_CALLS + 1, lead + 1, period + 1)
+        least = max(FIRST_CALLS + 1, _LEADS_TO_PASS * lead, period + 1)
         while len(entries) < least or (
             entries[-1].on_host.compiled and len(entries) < least + _MAX_SETTLING_STEPS
         ):
             yield
         self._use, first, began = Use.TIMING, len(entries), time.monotonic()
         cycle = self.raw.period or self._clock.loading.workers or 1
-        has_lead = bool(lead) and not _are_starved(entries[-lead:])
         while True:
             yield
-            if has_lead and _are_starved(entries[-lead:]):
-                entries[:] = [it._replace(use=Use.SETTLING) for it in entries]
-                has_lead, first, began = False, len(entries), time.monotonic()
             steps, seconds = len(entries) - first, time.monotonic() - began
             is_enough = steps >= _MAX_TIMED_STEPS or (steps >= _TIMED_STEPS and seconds > _TIMING_S)
-            is_enough &= not has_lead or len(entries) >= _LEADS_TO_WATCH * lead
             is_late = steps >= _MIN_TIMED_STEPS and seconds > _MAX_TIMING_S
             if (is_enough or is_late) and steps % cycle == 0:
                 return
@@ -266,13 +262,6 @@ class Tuner:
     def _show(self, text: str) -> None:
         with suppress(OSError):
             (self._scratch / markers.PROGRESS).write_text(text, "utf-8", "replace")
-
-
-def _are_starved(entries: list[Entry]) -> bool:
-    """Returns whether these steps wait for their loader. On a busy host, any single one may."""
-    steps = [it.on_host for it in entries]
-    wait_s = sum(it.data_wait_s for it in steps)
-    return wait_s > _WAITING_SHARE / 2 * sum(it.seconds for it in steps)
 
 
 def _wait_for_other_threads_draws() -> None:
