@@ -285,6 +285,17 @@ def test_a_search_races_blocks_and_its_plan_applies_again(backward, monkeypatch)
         profiler.apply(net, plan)
 
 
+@pytest.mark.parametrize("blocks_gain", [False, True])
+def test_a_plan_without_blocks_is_compiled_only_if_it_could_win(blocks_gain, monkeypatch):
+    skip_code_generation(monkeypatch)
+    net = nn.Sequential(nn.Upsample(scale_factor=2), *(nn.Conv2d(n, n + 1, 1) for n in range(1, 5)))
+    with clock(by_name("inductor", *["blocks"] * blocks_gain)):
+        report = profiler.tune(net, torch.randn(1, 1, 4, 4), budget=1000).report.to_dict()
+    tried = {it["rewrites"][0] for it in report["tries"] if not it["layer"]}
+    assert ("layers chosen for the compiler" in tried) != blocks_gain
+    assert "the recipe" in tried
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_upsampling_is_folded_at_any_size(backward, monkeypatch):
     skip_code_generation(monkeypatch)
