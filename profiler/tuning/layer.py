@@ -66,10 +66,9 @@ class Layer:
     input_activation: tuple[Any, ...] = ()  # This is applied to the input, and has the same form.
     input_parts: tuple[int, ...] = ()  # Its input is a concatenation of so many channels each.
     shuffle: int = 1  # This is the factor of a pixel shuffle. `output_shape` is from before that.
-    feeds_norm: bool = (
-        False  # A norm needs the mean and the variance of each channel of its output.
-    )
-    has_sums: bool = False  # `compute` returns the sums for those after the output.
+    # A group or instance norm follows, and still needs a pass over the output for its statistics.
+    feeds_norm: bool = False
+    has_sums: bool = False  # `compute` returns the output and its sums by channel, for that norm.
     input_transforms: tuple[TensorTransform, ...] = ()
     output_transforms: tuple[TensorTransform, ...] = ()  # The residual has these too.
     # Each is an axis, and the channels that are padding at its last position. They are set to zero,

@@ -94,7 +94,8 @@ class ExamplePlan(_Record, frozen=True, kw_only=True):
     # Where a size is 1, tracing can give an output another layout than eager mode does. Each of
     # these has the output's place among the call's tensors, its shape, and eager mode's strides.
     output_layouts: Layouts = ()
-    uses_any_size: bool = False  # It only showed how the sizes vary, and runs as any other size.
+    # This example was not searched by itself, so its calls run under the plan's `any_size`.
+    uses_any_size: bool = False
 
     @property
     def changes_nothing(self) -> bool:

@@ -126,10 +126,10 @@ def test_one_kernel_is_right_at_any_size(loads, kind, data, offset):
 @settings(max_examples=15, suppress_health_check=[HealthCheck.filter_too_much])
 @given(layers_and_shapes(False, "dense"), st.sampled_from([64, 256]), st.booleans(), offsets)
 def test_the_weight_gradient_is_right_at_odd_sizes(drawn, block, is_long, offset):
-    small, [_, shape] = drawn
+    small, [least_shape, shape] = drawn
     assume(not small.transposed)
-    batch = 1100 if is_long and shape[1] * small.weight[0, 0].numel() < 60 else shape[0]
-    shape = (batch, *drawn[1][batch < 1100][1:])  # So many pixels make several shares.
+    if is_long and shape[1] * small.weight[0, 0].numel() < 60:
+        shape = (1100, *least_shape[1:])  # So many pixels make several shares.
     geometry = small.stride, small.padding, small.dilation, small.groups
     layer = make_layer(shape, small.weight, *geometry)
     assert_gradient_is_right_and_in_bounds(layer, general_gradient_kernel(layer, block), offset)

@@ -245,9 +245,7 @@ assert "batch_norm" not in ops and "fuseprof" not in ops
 
 COMPILING = """
 import torch, triton
-from profiler.torch_compat import all_threads_config
 from profiler.tuning.layer import Layer
-from profiler.torch_compat import all_threads_config
 from profiler.tuning.rewrites import REWRITES
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource

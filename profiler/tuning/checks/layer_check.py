@@ -109,7 +109,7 @@ class LayerCheck:
 
 
 def _error(result: Tensor, truth: Tensor) -> float:
-    """This overwrites `truth`, which may be large."""
+    """Returns the larger of the two relative errors. It overwrites `truth`, to save memory."""
     sizes = torch.stack([truth.norm(), truth.norm(inf)]).clamp(min=1e-30)
     truth -= result
     error = (torch.stack([truth.norm(), truth.norm(inf)]) / sizes).max()

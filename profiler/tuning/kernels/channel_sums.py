@@ -40,7 +40,7 @@ def sums_of_blocks(blocks: tl.tuple, has_pixel: tl.tuple) -> tl.tuple:
 
 
 def empty_sums(y: Tensor, parts: int) -> Tensor:
-    """Returns room for the sums of so many parts of an output. Each image has equally many."""
+    """Allocates the sums for this many parts of an output. Each image has equally many parts."""
     return y.new_empty(parts, 2, y.size(1), dtype=torch.float64)
 
 

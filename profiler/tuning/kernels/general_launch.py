@@ -41,9 +41,8 @@ class Extent(NamedTuple):
     output_shape: list[int]
     output_strides: list[int]
     sizes: list[int]  # These are the kernel's arguments.
-    parts: (
-        int  # Each is one phase of a block of pixels, and has a program for each block of channels.
-    )
+    # The output is cut into this many parts, one for each phase of each block of pixels.
+    parts: int
     programs: int
 
 
@@ -104,7 +103,7 @@ class GeneralLaunch(Launcher):
         return Extent(shape, dense_strides(shape, True), arguments, parts, programs)
 
     def empty_outputs(self, x: Tensor, extent: Extent) -> tuple[Tensor, Tensor | None]:
-        """Returns room for the output, and for its sums if those are wanted."""
+        """Allocates the output, and its sums if the kernel stores any."""
         y = x.new_empty_strided(extent.output_shape, extent.output_strides)
         return y, empty_sums(y, extent.parts) if self.has_sums else None
 
@@ -187,7 +186,7 @@ def launch_general_into(
     """Fills `y` and `sums`. `others` are the weight, the bias and the residual, all laid out."""
     x, *later_parts = parts
     if y.numel() > MAX_KERNEL_ELEMENTS or sum(map(Tensor.numel, parts)) > MAX_KERNEL_ELEMENTS:
-        assert sums is None  # `fuse_statistics` takes no such layer, whose parts would change.
+        assert sums is None  # `fuse_statistics` refuses a layer this large.
         constants = launch.constants | {"IS_HUGE": True}
         launch = replace(launch, constants=constants, has_descriptor=False)
         extent = launch.extent(x.shape)

@@ -56,7 +56,7 @@ class Launcher:
         """Launches the kernel. `tensors` are all that its `arguments` point to.
 
         An optional tensor that is absent is None. Later launches reuse the binary, since Triton's
-        own lookup is slow. A kernel that can store `sums` takes them last.
+        own lookup is slow. `sums` goes to the kernel's last argument, `sums_ptr`.
         """
         device = tensors[0].get_device()
         # Triton compiles for each pointer's type, and for whether it is aligned.
@@ -89,7 +89,8 @@ class Launch(Launcher):
 
     def to_json(self) -> str:
         """Returns the text that `parse_launch` reads."""
-        # An op that a file of version 0.1 has defined reads it too, and knows of no sums.
+        # A file that version 0.1 emitted may have defined the op, and its `Launch` has no
+        # `summed_parts`. So that field is written only where it is used.
         return json.dumps(astuple(self)[: None if self.summed_parts else -1])
 
 
@@ -131,7 +132,7 @@ def op_schema_of(operands: str, has_sums: bool = False) -> str:
 
 
 def op_result(y: Tensor, sums: Tensor | None) -> Any:
-    """Returns what an op with that schema does."""
+    """Returns an op's result: its output alone, or its output and its sums."""
     return y if sums is None else (y, sums)
 
 

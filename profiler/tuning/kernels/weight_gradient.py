@@ -109,7 +109,7 @@ def launch_gradient_into(
 
 
 def _takes_channels_last(constants: dict[str, Any]) -> bool:
-    """The kernel for dense and grouped layers does. It alone has its sizes as tuples."""
+    """Returns whether these are the general gradient kernel's, which reads channels last."""
     return "OUT_SIZES" in constants
 
 

@@ -112,7 +112,10 @@ def tune_workload(
 
 
 def _at_any_size(example: ExamplePlan) -> ExamplePlan:
-    """A batch of 1 stays as written, since Dynamo would compile for it in the middle of serving."""
+    """Sends an example's calls to the plan for sizes that vary.
+
+    A batch of 1 stays as written, since Dynamo would compile for it in the middle of serving.
+    """
     has_one = any(shape[:1] == (1,) for shape in example.input_shapes)
     return msgspec.structs.replace(example, uses_any_size=not has_one)
 

@@ -78,7 +78,8 @@ class LayerSearch:
         """Tries each layer's best kernel again, with the sums for the norm that follows it."""
         wanted = []
         for group in (it for it in groups if it.layer.feeds_norm):
-            group.results = {**group.results}  # It shared them with the same layer without a norm.
+            # Until now it has shared its results with the same layer as written, which has no norm.
+            group.results = {**group.results}
             ranked = sorted(group.results, key=partial(group.cost_us, with_conversions=True))
             fused = ((*steps, (fuse_statistics,)) for steps in ranked if is_generated(steps))
             if steps := next((it for it in fused if is_exact(group.layer, it)), None):

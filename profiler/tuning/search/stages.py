@@ -115,7 +115,7 @@ def _try_compiled_graphs(
 
 
 def _is_out_of_reach(with_blocks: Entry, recipe: Entry | None, layers_save_us: float) -> bool:
-    """Returns whether a plan without the block rewrites is too unlikely to win for a compile."""
+    """Returns whether the layers' rewrites alone are expected to lose to the plan with blocks."""
     return recipe is not None and with_blocks.cost_us < recipe.cost_us - layers_save_us
 
 

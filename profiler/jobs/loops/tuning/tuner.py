@@ -44,8 +44,8 @@ _MEETING_S, _MEETING_STEPS, _MAX_SEARCH_S = 10, 5, 4 * 3600
 _TIMING_S, _MAX_TIMING_S, _MAX_SETTLING_STEPS = 1.5, 15, 30
 _MIN_TIMED_STEPS, _TIMED_STEPS, _MAX_TIMED_STEPS = 3, 16, 1000
 _WAITING_SHARE = 0.2
-# After this many times the batches that it has prefetched, a loader that is a quarter slower than
-# the steps has none left.
+# A loader's lead is the number of batches that it prefetches. If it is a quarter slower than the
+# steps, it has none left after this many times that number of steps.
 _LEADS_TO_PASS = 5
 _NONE, _KEEP = b"none", b"keep"
 

@@ -65,7 +65,8 @@ def norm_by_channel_sums(
     is_inference: bool = False,
 ) -> Tensor:
     """Returns what `group_norm` does, in `dtype`. It computes in at least float32."""
-    # Were they stacked in training, the backward pass would keep the norm's values in float32.
+    # In inference, the op lets the kernel before it supply the statistics. Training avoids the op's
+    # `torch.stack`, which would make the partitioner save the norm's activations in float32.
     means, variances = CHANNEL_MOMENTS(x) if is_inference else means_and_variances(x.detach())
     wide = torch.promote_types(x.dtype, torch.float32)
     shape = x.size(1), *[1] * (x.dim() - 2)
@@ -79,7 +80,10 @@ def norm_by_channel_sums(
 
 
 class _Norm(torch.autograd.Function):
-    """Each pass is linear in the large tensors. The mean is `pivot + rest`."""
+    """Normalises with the given statistics, and includes their gradient in the backward pass.
+
+    `pivot` is the mean rounded to the input's dtype, and `rest` is what that rounding lost.
+    """
 
     @staticmethod
     def forward(
