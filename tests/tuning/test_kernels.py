@@ -244,7 +244,7 @@ def test_a_later_launch_may_have_other_pointers_and_another_alignment(rewrite, a
 def assert_gradient_is_right_and_in_bounds(layer, rewritten, offset):
     call, like = rewritten.compute, {"dtype": layer.weight.dtype, "device": DEVICE}
     values = [exact_in_tf32(shape).to(**like) for shape in (layer.input_shape, layer.output_shape)]
-    is_last = "OUT_SIZES" in call.launch.constants
+    is_last = call.channels_last
     (x, _), (grad, _) = (guarded(it, dense_strides(it.shape, is_last), offset) for it in values)
     unset = torch.full(call.launch.output_shape, 777.0, device=DEVICE)
     sums, buffer = guarded(unset, call.launch.output_strides, offset)

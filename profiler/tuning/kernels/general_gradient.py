@@ -15,10 +15,10 @@ from profiler.tuning.kernels.card import card_of
 from profiler.tuning.kernels.geometry import blocks_of, power_of_two
 from profiler.tuning.kernels.language import tl, triton
 from profiler.tuning.kernels.launch import (
-    MAX_KERNEL_ELEMENTS,
     MIN_DOT_SIZE,
     dot_precision,
     require_kernel_dtype,
+    require_kernel_sizes,
 )
 from profiler.tuning.kernels.weight_gradient import with_gradient_launch
 from profiler.tuning.layer import Layer
@@ -95,8 +95,7 @@ def as_general_gradient(layer: Layer, window_block: int) -> Layer:
     room = card.shared_bytes // _PROGRAMS_PER_MULTIPROCESSOR
     enough = _PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors
     shares = max(min(enough // blocks, pixels // (_MIN_STEPS * step)), 1)
-    sizes = prod(layer.input_shape), prod(layer.output_shape), shares * layer.weight.numel()
-    require(min(sizes) > 0 and max(sizes) <= MAX_KERNEL_ELEMENTS, "tensors that 32 bits can index")
+    require_kernel_sizes(layer, shares * layer.weight.numel())
     axes = {
         "SIZES": layer.input_shape[2:],
         "OUT_SIZES": layer.output_shape[2:],
@@ -121,4 +120,4 @@ def as_general_gradient(layer: Layer, window_block: int) -> Layer:
         "num_stages": min(max(room // ((window_block + channels) * _STEP_BYTES), 2), 4),
     }
     kernel = fuseprof_general_conv_weight_backward
-    return with_gradient_launch(layer, kernel, blocks * shares, constants)
+    return with_gradient_launch(layer, kernel, blocks * shares, constants, channels_last=True)

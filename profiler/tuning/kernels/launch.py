@@ -26,6 +26,7 @@ from profiler.tuning.rewrite import require
 MAX_KERNEL_ELEMENTS = 2**30 - 2**20
 
 MIN_DOT_SIZE = 16
+MAX_FEW_OUTPUTS = 64  # With so few output channels, cuDNN leaves the tensor cores partly idle.
 
 # Every op's arguments end with `op_geometry`, and with its `Launch`.
 _GEOMETRY = (
@@ -146,7 +147,12 @@ def require_plain_convolution(layer: Layer, may_be_transposed: bool = False) -> 
     require(len(layer.stride) <= 2, "a 1-d or 2-d convolution")
     require(may_be_transposed or not layer.transposed, "a convolution that is not transposed")
     require_kernel_dtype(layer)
-    sizes = prod(layer.input_shape), prod(layer.output_shape)
+    require_kernel_sizes(layer)
+
+
+def require_kernel_sizes(layer: Layer, *more: int) -> None:
+    """Raises `NotExact` if its input, its output or one of `more` sizes is zero or too large."""
+    sizes = prod(layer.input_shape), prod(layer.output_shape), *more
     require(min(sizes) > 0 and max(sizes) <= MAX_KERNEL_ELEMENTS, "tensors that 32 bits can index")
 
 

@@ -32,13 +32,14 @@ class GradientCall:
 
     kernel: Any
     launch: Launch  # Its output is the shares' sums.
+    channels_last: bool  # This is the layout in which the kernel reads both operands.
     op: Any
     op_arguments: tuple[Any, ...]
 
     def __call__(self, layer: Layer, x: Tensor, grad: Tensor | None) -> Tensor:
         """Returns the weight's gradient."""
         assert grad is not None
-        operands = (_laid_out(it, self.launch.constants) for it in (grad, x))
+        operands = (_laid_out(it, self.channels_last) for it in (grad, x))
         result: Tensor = self.op(*operands, *self.op_arguments)
         return result
 
@@ -74,60 +75,51 @@ def with_gradient_kernel(
         "LEFT": across.padding,
         "SHARES": shares,
     }
-    return with_gradient_launch(layer, kernel, programs, sizes | constants)
+    return with_gradient_launch(layer, kernel, programs, sizes | constants, channels_last=False)
 
 
 def with_gradient_launch(
-    layer: Layer, kernel: Any, programs: int, constants: dict[str, Any]
+    layer: Layer, kernel: Any, programs: int, constants: dict[str, Any], *, channels_last: bool
 ) -> Layer:
     """Returns a layer that runs `kernel(x, grad, sums)` with all these constants."""
-    is_last, weight = _takes_channels_last(constants), layer.weight
+    weight = layer.weight
     launch = Launch(
         [*layer.input_shape],
-        dense_strides(layer.input_shape, is_last),
+        dense_strides(layer.input_shape, channels_last),
         [constants["SHARES"], *weight.shape],
-        [weight.numel(), *dense_strides(weight.shape, is_last)],
+        [weight.numel(), *dense_strides(weight.shape, channels_last)],
         programs,
         constants | {"enable_fp_fusion": True},
     )
+    name, run = kernel.__name__.removeprefix("fuseprof_"), partial(_run, kernel, channels_last)
+    op = custom_op(name, op_schema_of("Tensor grad, Tensor x"), run, _empty_gradient)
     arguments = *op_geometry(layer), launch.to_json()
-    return replace(layer, compute=GradientCall(kernel, launch, _gradient_op(kernel), arguments))
+    return replace(layer, compute=GradientCall(kernel, launch, channels_last, op, arguments))
 
 
 def launch_gradient_into(
     sums: Tensor, kernel: Any, launch: Launch, x: Tensor, grad: Tensor
 ) -> None:
-    """Fills `sums`."""
+    """Fills `sums`. The gradient must have the kernel's layout."""
     sizes = launch.constants
     pixels = prod(sizes.get("OUT_SIZES") or [sizes["OUT_HEIGHT"], sizes["OUT_WIDTH"]])
     fits = [*x.shape] == launch.input_shape and x.dtype == grad.dtype
     if not fits or grad.numel() != x.size(0) * sums.size(1) * pixels:
         raise ValueError("a generated kernel was given other operands than it was built for")
-    x = restride(x, tuple(launch.input_strides))
-    tensors = x, _laid_out(grad, sizes), sums
+    tensors = restride(x, tuple(launch.input_strides)), grad, sums
     launch.start(kernel, launch.programs, tensors, tensors)
 
 
-def _takes_channels_last(constants: dict[str, Any]) -> bool:
-    """Returns whether these are the general gradient kernel's, which reads channels last."""
-    return "OUT_SIZES" in constants
+def _laid_out(x: Tensor, channels_last: bool) -> Tensor:
+    return to_channels_last(x) if channels_last else x.contiguous()
 
 
-def _laid_out(x: Tensor, constants: dict[str, Any]) -> Tensor:
-    return to_channels_last(x) if _takes_channels_last(constants) else x.contiguous()
-
-
-def _gradient_op(kernel: Any) -> Any:
-    name = kernel.__name__.removeprefix("fuseprof_")
-    schema = op_schema_of("Tensor grad, Tensor x")
-    return custom_op(name, schema, partial(_run_gradient_op, kernel), _empty_gradient)
-
-
-def _run_gradient_op(kernel: Any, grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
+def _run(kernel: Any, channels_last: bool, grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
     launch = parse_launch(arguments[-1])
     sums = grad.new_empty_strided(launch.output_shape, launch.output_strides, dtype=torch.float32)
-    launch_gradient_into(sums, kernel, launch, x, grad)
-    return _empty_gradient(grad, x, *arguments).copy_(sums.sum(0) if len(sums) > 1 else sums[0])
+    launch_gradient_into(sums, kernel, launch, x, _laid_out(grad, channels_last))
+    total = sums.sum(0) if len(sums) > 1 else sums[0]
+    return restride(total.to(grad.dtype), tuple(launch.output_strides[1:]))
 
 
 def _empty_gradient(grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:

@@ -6,7 +6,7 @@ from math import prod
 from profiler.tuning.kernels.card import card_of
 from profiler.tuning.kernels.general_setup import as_general_product, can_use_descriptor, row_axis
 from profiler.tuning.kernels.geometry import blocks_of, power_of_two, round_up
-from profiler.tuning.kernels.launch import MIN_DOT_SIZE, gets_tensor_cores
+from profiler.tuning.kernels.launch import MAX_FEW_OUTPUTS, MIN_DOT_SIZE, gets_tensor_cores
 from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import Candidate, Priority, Steps, exact_steps, layer_rewrite
 from profiler.tuning.rewrites.layout import channels_last
@@ -19,7 +19,7 @@ from profiler.tuning.rewrites.neighbours import (
 _Block = tuple[int, int, int]  # These are its pixels, its output channels and its rows.
 
 _ROWS, _MAX_COLUMN_TAPS = 4, 11
-_MIN_WIDE_CHANNELS, _MAX_FEW_OUTPUTS = 32, 64
+_MIN_WIDE_CHANNELS = 32
 _MAX_ROUNDING_UP = 1.15  # A descriptor's blocks may cover this many times a row's pixels.
 
 
@@ -59,7 +59,7 @@ def _blocks(layer: Layer) -> tuple[_Block, _Block]:
     if layer.weight.numel() <= 128 * layer.output_shape[1]:  # Memory holds such a layer back.
         return small, usual
     # Along a 1-d layer's own axis, rows are gathered pixel by pixel, which pays only when narrow.
-    most_channels = _MAX_FEW_OUTPUTS if axis == -2 else _MAX_FEW_OUTPUTS // 2
+    most_channels = MAX_FEW_OUTPUTS if axis == -2 else MAX_FEW_OUTPUTS // 2
     if rows > 1 and channels <= most_channels and waves >= 2:
         return (64, channels, rows), (128, 32, rows) if (channels, axis) == (32, -2) else usual
     return usual, (256, 128, 1) if channels == 128 and waves >= 8 else (64, channels, 1)
@@ -90,7 +90,7 @@ def _prospects(layer: Layer) -> tuple[int, bool]:
         return 3, True
     if channels < _MIN_WIDE_CHANNELS or prod(layer.weight.shape[2:]) == 1:
         return 0, False
-    if layer.output_shape[1] <= _MAX_FEW_OUTPUTS or rank == 1 or layer.input_shape[-2] == 1:
+    if layer.output_shape[1] <= MAX_FEW_OUTPUTS or rank == 1 or layer.input_shape[-2] == 1:
         return 2, True
     saves_a_pass = layer.epilogue_names and "relu" not in layer.epilogue_names
     return 2 if layer.transposed or saves_a_pass else 0, False

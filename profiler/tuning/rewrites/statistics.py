@@ -4,11 +4,10 @@ That is exact where each of the layer's output channels is one of the model's.
 """
 
 from dataclasses import replace
-from math import prod
 
 from profiler.tuning.kernels.general_launch import GeneralCall
 from profiler.tuning.kernels.general_setup import with_constants
-from profiler.tuning.kernels.launch import MAX_KERNEL_ELEMENTS
+from profiler.tuning.kernels.launch import require_kernel_sizes
 from profiler.tuning.kernels.rolling import is_rolling, with_sums_of_strips
 from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import layer_rewrite, require
@@ -24,8 +23,7 @@ def fuse_statistics(layer: Layer) -> Layer:
         changes_only_layout(it) or moves_depth_to_batch(it) for it in layer.output_transforms
     )
     require(all(keeps_channels), "a layer with its own channels")
-    sizes = prod(layer.input_shape), prod(layer.output_shape)
-    require(max(sizes) <= MAX_KERNEL_ELEMENTS, "tensors that 32 bits can index")
+    require_kernel_sizes(layer)
     layer = replace(layer, feeds_norm=False, has_sums=True)
     if isinstance(layer.compute, GeneralCall):
         return with_constants(layer, {})

@@ -8,13 +8,12 @@ from math import prod
 
 from profiler.tuning.kernels.diagonal_gradient import as_diagonal_gradient
 from profiler.tuning.kernels.general_gradient import as_general_gradient
-from profiler.tuning.kernels.launch import gets_tensor_cores
+from profiler.tuning.kernels.launch import MAX_FEW_OUTPUTS, gets_tensor_cores
 from profiler.tuning.kernels.sliding_gradient import as_sliding_gradient
 from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import Candidate, Pass, Priority, layer_rewrite
 
 _MAX_SUMMED_TAPS, _MIN_DIAGONAL_TAPS = 49, 25
-_MAX_FEW_OUTPUTS = 64
 _MAX_GRADIENT_LOADS = 56  # A kernel with more compiles slowly.
 
 
@@ -56,7 +55,7 @@ def diagonal_gradient_kernel(layer: Layer, columns: int, tiles: int) -> Layer:
 
 def _general_gradient_candidates(layer: Layer) -> Iterator[Candidate]:
     """cuDNN slices a grouped layer, and leaves the tensor cores partly idle on few outputs."""
-    is_slow = layer.groups > 1 or layer.output_shape[1] <= _MAX_FEW_OUTPUTS
+    is_slow = layer.groups > 1 or layer.output_shape[1] <= MAX_FEW_OUTPUTS
     if is_slow and gets_tensor_cores(layer) and not layer.is_depthwise:
         window = prod(layer.weight.shape[1:])
         for block in (256, 128) if window > 128 else (128 if window > 64 else 64,):

@@ -19,7 +19,7 @@ from profiler.tuning.runtime.backward_hooks import with_backward_hooks
 from profiler.tuning.runtime.blocks import count_blocks, replace_blocks
 from profiler.tuning.runtime.choosing import in_clean_state, usable_steps
 from profiler.tuning.runtime.inference_pass import AtenGraph, RewrittenGraph
-from profiler.tuning.runtime.nodes import copy_of_graph, example_tensors_of
+from profiler.tuning.runtime.nodes import copy_of_graph, needs_gradient
 from profiler.tuning.runtime.parts import compile_in_parts, needs_cutting
 from profiler.tuning.runtime.recomputing import WrittenGraph
 from profiler.tuning.runtime.regions import Function, Setting, building, inductor_settings
@@ -35,8 +35,6 @@ class AnySizeRegion:
             setting.plan,
             partial(setting.uncompiled, self.as_written.forward),
         )
-        ops = [node for node in graph.graph.nodes if node.op != "placeholder"]
-        needs_gradient = any(x.grad_fn for x in example_tensors_of(ops))
         tensors = filter(torch.is_tensor, examples)
         compiles_step = setting.training and "inductor" in setting.plan.call_rewrites
         self._replayed = setting.replayed
@@ -44,7 +42,7 @@ class AnySizeRegion:
         self._compiled: Function = self._uncompiled
         if not all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors):
             return
-        if not needs_gradient:
+        if not needs_gradient(graph):
             with building(), torch.inference_mode(False), torch.no_grad():
                 self._compiled = self._compile_inference(graph, examples)
         elif compiles_step and not (

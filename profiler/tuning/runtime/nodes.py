@@ -71,6 +71,12 @@ def example_tensors_of(nodes: Any) -> list[Tensor]:
     return [x for x in tree_leaves(map_arg(nodes, example_of)) if isinstance(x, Tensor)]
 
 
+def needs_gradient(graph: GraphModule) -> bool:
+    """Returns whether autograd records any op of a graph."""
+    ops = [node for node in graph.graph.nodes if node.op != "placeholder"]
+    return any(x.grad_fn for x in example_tensors_of(ops))
+
+
 def writes_in_place(node: Node) -> bool:
     """Returns whether this ATen op writes to one of its operands."""
     return bool((schema := op_schema(node)) and schema.is_mutable)

@@ -33,6 +33,7 @@ from profiler.tuning.runtime.nodes import (
     example_of,
     example_tensors_of,
     name_of,
+    needs_gradient,
 )
 from profiler.tuning.runtime.parts import compile_in_parts
 from profiler.tuning.runtime.recomputing import WrittenGraph
@@ -89,7 +90,8 @@ class Region:
 
     def passes(self, blocks: Sequence[BlockName]) -> list[tuple[ConvolutionCall, Pass]]:
         """Lists the passes of its convolutions in a compiled step with these block rewrites."""
-        return [*passes_in(replace_blocks(copy_of_graph(self._graph), blocks, keeps_layouts=False))]
+        graph = replace_blocks(copy_of_graph(self._graph), blocks, is_compiled_step=True)
+        return [*passes_in(graph)]
 
     def __call__(self, *inputs: Any) -> Any:
         """Returns the graph's outputs."""
@@ -120,17 +122,17 @@ class Region:
     def _build(self, setting: Setting, inputs: Sequence[Any]) -> Function:
         uncompiled = partial(setting.uncompiled, self._graph.forward)
         ops = [node for node in self._graph.graph.nodes if node.op != "placeholder"]
-        needs_gradient = any(x.grad_fn for x in example_tensors_of(ops))
+        is_step = needs_gradient(self._graph)
         compiles_step = setting.training and "inductor" in setting.plan.call_rewrites
         # A number among the values is a size that varies, or that a tensor holds.
         is_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in inputs)
         is_plain &= not any(
             isinstance(example_of(node), _SYMBOLS) or name_of(node) == "item" for node in ops
         )
-        if not is_plain or (needs_gradient and not compiles_step):
+        if not is_plain or (is_step and not compiles_step):
             return uncompiled
         try:
-            if needs_gradient:
+            if is_step:
                 compiler = partial(self._compile_step, setting, iter(range(len(ops))))
                 return compile_in_parts(copy_of_graph(self._graph), [*inputs], compiler)
             with torch.inference_mode(False), torch.no_grad():
@@ -183,7 +185,7 @@ class Region:
             convolutions = PlannedConvolutions(setting.plan, in_graph=True)
             with building(), self._compiling(setting):
                 graph = replace_blocks(
-                    copy_of_graph(part), setting.plan.blocks, keeps_layouts=False
+                    copy_of_graph(part), setting.plan.blocks, is_compiled_step=True
                 )
                 settings = inductor_settings()
                 for name in self._own(setting.plan.blocks):

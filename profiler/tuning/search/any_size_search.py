@@ -37,7 +37,7 @@ from profiler.tuning.search.log import COMPILE_LIMIT_S, SearchLog, default_budge
 from profiler.tuning.search.plan_search import RECIPE, Blocks, missed_layouts, refuse
 from profiler.tuning.search.proposals import Choices
 from profiler.tuning.search.race import Side, race
-from profiler.tuning.search.timing import MIN_GAIN, quick_seconds
+from profiler.tuning.search.timing import HOPELESS, MIN_GAIN, quick_seconds
 from profiler.tuning.search.tries import may_compile
 from profiler.tuning.sizes import Sizes
 from profiler.tuning.snapshot import Snapshot
@@ -48,7 +48,6 @@ from profiler.workload.scenario import Workload
 _FEW_SIZES = 128  # A program soon knows each of so few sizes, so a new one's cost does not count.
 _STEPS = (1, 2, 4, 8, 16, 32, 64)  # A model may need its sizes to be multiples of one of these.
 _PROBES, _NEW_SIZES_OF_A_CALL = 4, 5
-_HOPELESS = 2  # A plan that seems this many times slower than another is not raced.
 
 
 class _Entry(NamedTuple):
@@ -196,7 +195,7 @@ class AnySizeSearch:
         """
         self._log.announce("racing the best against the original")
         least_us, record = min(self._cost_us(it.result) for it in entries), self._record
-        finalists = [it for it in entries if self._cost_us(it.result) < _HOPELESS * least_us]
+        finalists = [it for it in entries if self._cost_us(it.result) < HOPELESS * least_us]
         pairs = [(original, None), *((it.result, it.program) for it in finalists)]
         sides = [
             Side(self._call(each, self._known), it.rewrites, 1e-6 * (it.time_us or 0))

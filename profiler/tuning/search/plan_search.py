@@ -24,7 +24,7 @@ from profiler.tuning.runtime.runner import Runner
 from profiler.tuning.search.log import COMPILE_LIMIT_S, SearchLog
 from profiler.tuning.search.proposals import Choices
 from profiler.tuning.search.race import Side, race
-from profiler.tuning.search.timing import MIN_GAIN, LayerTimer, quick_seconds
+from profiler.tuning.search.timing import HOPELESS, MIN_GAIN, LayerTimer, quick_seconds
 from profiler.tuning.snapshot import Snapshot
 from profiler.workload.building import tensors_in
 from profiler.workload.passes import Call, call_of
@@ -36,7 +36,7 @@ Blocks = tuple[BlockName, ...]
 
 # Each rewrite of the whole call costs time to start, or memory, so it must gain this much.
 _PENALTIES = {"dynamo": MIN_GAIN, "inductor": MIN_GAIN, "cudnn_benchmark": 1.01, "cuda_graph": 1.01}
-_CLOSE, _HOPELESS = 1.1, 2
+_CLOSE = 1.1
 
 
 @dataclass(eq=False)
@@ -162,16 +162,14 @@ class PlanSearch:
     def race(self, record: Tuning, call_s: float) -> Entry | None:
         """Races the finalists against the original, and returns the winner, if one gains."""
         ranked = sorted(self.entries, key=lambda entry: entry.cost_us)
-        if not ranked or ranked[0].cost_us > _HOPELESS * 1e6 * call_s:
+        if not ranked or ranked[0].cost_us > HOPELESS * 1e6 * call_s:
             return None
         self._log.announce("racing the best against the original")
         recipe = next((it for it in ranked if it.result.rewrites[0] == RECIPE), None)
         rival = next((it for it in ranked if it.result.rewrites[0] != RECIPE), None)
         close = [it for it in ranked[:2] if it.cost_us <= _CLOSE * ranked[0].cost_us]
         # One disturbed timing must not decide between the recipe and the best other plan.
-        hopeful = [
-            it for it in (rival, recipe) if it and it.cost_us < _HOPELESS * ranked[0].cost_us
-        ]
+        hopeful = [it for it in (rival, recipe) if it and it.cost_us < HOPELESS * ranked[0].cost_us]
         finalists = [*dict.fromkeys([*close, *hopeful])]
         try:
             sides = [Side(self.call(None), [], call_s), *map(self._side, finalists)]

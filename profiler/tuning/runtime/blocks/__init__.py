@@ -32,12 +32,12 @@ def count_blocks(graph: GraphModule) -> Counter[BlockName]:
 
 
 def replace_blocks(
-    graph: GraphModule, names: Collection[BlockName], keeps_layouts: bool = True
+    graph: GraphModule, names: Collection[BlockName], is_compiled_step: bool = False
 ) -> GraphModule:
-    """Changes a graph in place, and returns it. A training step chooses the layouts by itself."""
+    """Changes a graph in place, and returns it."""
     for rewrite in (it for name, it in BLOCK_REWRITES.items() if name in names):
         for node in [*_last_nodes(graph, rewrite)]:
-            builder = Builder(node, keeps_layouts)
+            builder = Builder(node, is_compiled_step)
             builder.finish(rewrite.replace(node, builder))
     for part in graphs_in(graph):
         part.recompile()

@@ -12,10 +12,13 @@ from profiler.tuning.sites import Operand
 
 
 class Builder:
-    """Adds the nodes that take the place of one block. `last` is the block's last node."""
+    """Adds the nodes that take the place of one block. `last` is the block's last node.
 
-    def __init__(self, last: Node, keeps_layouts: bool) -> None:
-        self._last, self.keeps_layouts = last, keeps_layouts
+    A compiled step of fixed sizes chooses its own layouts. Elsewhere, a result keeps the block's.
+    """
+
+    def __init__(self, last: Node, is_compiled_step: bool) -> None:
+        self._last, self.is_compiled_step = last, is_compiled_step
 
     def call(
         self, fn: Callable[..., Any], *args: Any, value: Any = None, at: Node | None = None
@@ -34,7 +37,7 @@ class Builder:
 
     def finish(self, result: Node) -> None:
         """Puts the result in the place of the block, and removes what only the block used."""
-        if self.keeps_layouts:
+        if not self.is_compiled_step:
             y = value_of(self._last)
             result = self.call(_in_traced_order(Operand.of_example(y)), result, value=y)
         self._last.replace_all_uses_with(result)

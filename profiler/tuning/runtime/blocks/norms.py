@@ -32,12 +32,11 @@ _ARGUMENT_NAMES: dict[object, tuple[str, ...]] = {
     torch.instance_norm: _INSTANCE_OP,
     torch.ops.aten.instance_norm.default: _INSTANCE_OP,
 }
-_DEFAULTS = {"weight": None, "bias": None, "eps": 1e-5}
 
 
 def _arguments(node: Node) -> dict[str, Any]:
     given = dict(zip(_ARGUMENT_NAMES[node.target], node.args, strict=False))
-    return _DEFAULTS | given | node.kwargs
+    return {"weight": None, "bias": None, "eps": 1e-5} | given | node.kwargs
 
 
 def _ends_block(node: Node) -> bool:
@@ -51,7 +50,7 @@ def _replace(node: Node, builder: Builder) -> Node:
     given, y = _arguments(node), value_of(node)
     tensors = (given[name] for name in ("input", "weight", "bias"))
     settings = given.get("num_groups", y.size(1)), given["eps"], y.dtype
-    is_inference = builder.keeps_layouts and not y.requires_grad
+    is_inference = not (builder.is_compiled_step or y.requires_grad)
     return builder.call(norm_by_channel_sums, *tensors, *settings, is_inference, value=y)
 
 
@@ -72,8 +71,8 @@ def norm_by_channel_sums(
     shape = x.size(1), *[1] * (x.dim() - 2)
     weight = x.new_ones(shape, dtype=wide) if weight is None else weight.to(wide).reshape(shape)
     bias = x.new_zeros(shape, dtype=wide) if bias is None else bias.to(wide).reshape(shape)
-    mean = _by_group(groups, means)
-    variance = _by_group(groups, variances + (means - mean) * (means - mean))
+    mean = _by_group(means, groups)
+    variance = _by_group(variances + (means - mean) * (means - mean), groups)
     pivot, scale = stored(mean.to(wide)), (variance.clamp(min=0) + epsilon).to(wide).rsqrt()
     y: Tensor = _Norm.apply(x.to(wide), weight, bias, pivot, (mean - pivot).to(wide), scale, groups)
     return y.to(dtype)
@@ -106,13 +105,13 @@ class _Norm(torch.autograd.Function):
         distances, pixels = x - pivot, prod(x.shape[2:])
         of_bias = by_channel(grad)
         of_weight = (by_channel(grad * distances) - rest * of_bias) * scale
-        slope = -_by_group(ctx.groups, weight * of_weight) * scale * scale
-        offset = -_by_group(ctx.groups, weight * of_bias) * scale - slope * rest
+        slope = -_by_group(weight * of_weight, ctx.groups) * scale * scale
+        offset = -_by_group(weight * of_bias, ctx.groups) * scale - slope * rest
         x_grad = grad * stored(scale * weight) + distances * stored(slope) + stored(offset)
         return x_grad, pixels * of_weight.sum(0), pixels * of_bias.sum(0), *[None] * 4
 
 
-def _by_group(groups: int, means: Tensor) -> Tensor:
+def _by_group(means: Tensor, groups: int) -> Tensor:
     """Gives each channel the mean of its group."""
     grouped: Tensor = means.unflatten(1, (groups, -1))
     return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
