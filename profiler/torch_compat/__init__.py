@@ -519,6 +519,13 @@ def base_of(x: torch.Tensor) -> torch.Tensor:
     return x if x._base is None else x._base
 
 
+def borrowed(x: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor at the same addresses, which does not keep them allocated."""
+    own = x.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), x.device, own.nbytes())
+    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+
 def clone_all(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     """Copies many tensors with a few kernels."""
     return torch._foreach_mul(tensors, 1) if tensors else []

@@ -62,6 +62,7 @@ class Layer:
     groups: int
     norm: tuple[Any, ...] = ()  # A batch norm's mean, variance, scale, shift and epsilon.
     has_residual: bool = False
+    residual_slope: float = 1.0  # The residual first passes through a leaky relu with this slope.
     activation: tuple[Any, ...] = ()  # An in-place op, its arguments and its keywords.
     input_activation: tuple[Any, ...] = ()  # This is applied to the input, and has the same form.
     input_parts: tuple[int, ...] = ()  # Its input is a concatenation of so many channels each.
@@ -94,7 +95,8 @@ class Layer:
             mean, variance, scale, shift, epsilon = self.norm
             y = F.batch_norm(y, mean, variance, scale, shift, eps=epsilon)
         if residual is not None:
-            y += residual
+            slope = self.residual_slope
+            y += residual if slope == 1 else F.leaky_relu(residual, slope)
         if self.activation:
             op, args, keywords = self.activation
             op(y, *args, **keywords)
@@ -114,6 +116,11 @@ class Layer:
         if self.shuffle > 1:
             outputs = TensorTransform(F.pixel_unshuffle, F.pixel_shuffle, (self.shuffle,)), *outputs
         return Transforms(inputs, outputs)
+
+    @property
+    def add_name(self) -> str:
+        """What reports and ops call the add of its residual."""
+        return "add" if self.residual_slope == 1 else "leaky_add"
 
     @property
     def is_depthwise(self) -> bool:
@@ -153,7 +160,7 @@ class Layer:
         has: dict[str, object] = {
             "bias": self.bias is not None,
             "batch_norm": self.norm,
-            "add": self.has_residual,
+            self.add_name: self.has_residual,
         }
         has[activation_name(self.activation)] = self.activation
         return tuple(name for name in has if has[name])
@@ -190,7 +197,8 @@ class Layer:
     @property
     def identity(self) -> tuple[str, ...]:
         """Two layers with the same identity and the same tensors compute the same."""
-        return str(self), str(self.activation), str(self.input_activation), str(self.norm[4:])
+        settings = self.activation, self.input_activation, self.norm[4:], self.residual_slope
+        return str(self), *map(str, settings)
 
 
 def activation_name(activation: tuple[Any, ...]) -> str:

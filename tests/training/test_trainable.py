@@ -117,6 +117,34 @@ def test_forward_passes_may_wait_for_their_backward_passes_or_have_several(make)
     assert uses_its_plan(tuned, x)
 
 
+def test_a_retained_graph_serves_any_number_of_backward_passes(make):
+    net, tuned, _, x = make()
+
+    def train(module):
+        for step in range(3):
+            y = module(x + step)
+            y.sum().backward(retain_graph=True)
+            torch.full((1 << 16,), torch.nan, device=x.device)  # It takes any memory that is free.
+            y.square().sum().backward(retain_graph=True)
+            y.sin().sum().backward()
+            module.head.weight.data.mul_(0.5)
+        return y
+
+    assert_trains_alike(net, tuned, train)
+    assert uses_its_plan(tuned, x)
+
+
+@pytest.mark.gpu
+def test_the_backward_graph_reuses_the_memory_of_the_activations():
+    """Each weight's gradient is as large as its layer's input, and can take that one's place."""
+    layers = (it for _ in range(12) for it in (nn.Conv1d(2048, 2048, 1, bias=False), nn.ReLU()))
+    net, x = nn.Sequential(*layers).cuda(), torch.randn(1, 2048, 2048, device="cuda")
+    tuned = profiler.with_plan(net, plan_for(net, x, *GRAPHED, steps={}))
+    tuned(x).sum().backward()
+    [graphs] = graphs_of(tuned)
+    assert graphs.pool_bytes < 22 * x.nbytes
+
+
 @pytest.mark.parametrize("kind", ["reentrant", "plain"])
 def test_activation_checkpointing_inside_it_and_around_it(make, kind):
     net, tuned, _, x = make(checkpoints=kind)

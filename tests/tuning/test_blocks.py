@@ -103,6 +103,10 @@ def written_in_between(x, weight):
     return F.conv2d(large, weight, padding="same") + small.sum()
 
 
+def skipping(x, weight, activate):
+    return F.conv2d(activate(y := F.conv2d(x, weight)), weight, padding=1) + y
+
+
 LOOKALIKES = {
     "bilinear": lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2, mode="bilinear"), w),
     "nearly double": lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2.15), w),
@@ -116,6 +120,16 @@ LOOKALIKES = {
     "tiny scale": lambda x, w: F.conv2d(x, w) * 1e-3,
     "scale of a tensor": lambda x, w: F.conv2d(x, w) * x.mean(),
     "scaled and not": lambda x, w: (y := F.conv2d(x, w)) * 2 + y,
+    "relu first": lambda x, w: F.conv2d((y := F.conv2d(x, w)).relu(), w, padding=1) + y,
+    "tiny slope": lambda x, w: F.conv2d(F.leaky_relu(y := F.conv2d(x, w)), w, padding=1) + y,
+    "activated in place": lambda x, w: skipping(x, w, lambda y: F.leaky_relu(y, 0.5, True)),
+    "activation changed": lambda x, w: skipping(x, w, lambda y: F.leaky_relu(y, 0.5).add_(1)),
+    "skip read again": lambda x, w: skipping(
+        x, w, lambda y: F.leaky_relu(y, 0.5 + 0 * len(y.sin_()))
+    ),
+    "dilated pool": lambda x, w: F.max_pool2d(F.conv2d(x, w), 2, dilation=2),
+    "pool with indices": lambda x, w: F.max_pool2d(F.conv2d(x, w), 2, return_indices=True)[0],
+    "pool with no batch": lambda x, w: F.max_pool2d(F.conv2d(x[0], w), 2),
     "statistics": lambda x, w: F.instance_norm(x.repeat(1, 1, 3, 3), *x.new_ones(2, 2)) * w.sum(),
 }
 
@@ -180,6 +194,45 @@ def test_a_row_is_convolved_as_an_image(data, transposed, groups):
         tensors,
         {"one_row_images": 1},
     )
+
+
+@settings(max_examples=12)
+@given(data=st.data(), slope=st.sampled_from([0.1, 0.2, 0.9]), mean=st.sampled_from([0, -100]))
+def test_a_skip_connection_is_taken_back_from_its_activation(data, slope, mean):
+    def block(x, weight, bias):
+        conv = partial(F.conv2d, weight=weight, padding=1)
+        x = conv(x, bias=bias + mean)
+        first, second = (conv(F.leaky_relu(x, slope)).flip(-1) for _ in range(2))
+        x, other = conv(F.leaky_relu(x, slope)) + x, x + conv(first * second / 1e4)
+        return (x + conv(F.leaky_relu(x, negative_slope=slope))) / 100 + other.tanh()
+
+    size = data.draw(st.integers(1, 7))
+    tensors = random_tensors(data, (2, 3, size, 5), (3, 3, 3, 3), (3,))
+    assert_blocks_match(block, tensors, {"activate_first": 3})
+
+
+@settings(max_examples=25)
+@given(data=st.data(), rank=st.integers(2, 3), ceil_mode=st.booleans())
+def test_max_pooling_picks_the_inputs_that_torch_does(data, rank, ceil_mode):
+    def per_axis(least, most):
+        return data.draw(st.lists(st.integers(least, most), min_size=rank, max_size=rank))
+
+    taps, stride = per_axis(1, 3 if rank == 2 else 2), per_axis(1, 3 if rank == 2 else 2)
+    padding = [data.draw(st.integers(0, it // 2)) for it in taps]
+    pool = getattr(nn, f"MaxPool{rank}d")(taps, stride, padding, ceil_mode=ceil_mode)
+    [x] = random_tensors(data, (2, 3, *per_axis(3, 8)))
+    # Many values are equal, and whole windows may be minus infinity.
+    x = (x + 1000).round().masked_fill(x < data.draw(st.sampled_from([-9, 0.5])), -torch.inf)
+    assert_blocks_match(lambda x: (pool(x) - 1000).exp(), [x], {"gather_pool_gradient": 1})
+
+
+def test_max_pooling_keeps_a_nan():
+    x = torch.randn(1, 2, 5, 5, requires_grad=True)
+    x.data[0, 0, 1, 3] = torch.nan
+    pool = nn.MaxPool2d(3, 2, 1)
+    ours = torch.compile(lambda x: pool(x), backend=lambda it, _: replace_blocks(it, EVERY).forward)
+    results = [(y := each(x), torch.autograd.grad(y.sum(), x)) for each in (ours, pool)]
+    torch.testing.assert_close(*results, equal_nan=True)
 
 
 class Decoder(nn.Module):
@@ -269,7 +322,7 @@ def test_a_search_races_blocks_and_its_plan_applies_again(backward, monkeypatch)
     with clock(by_name("blocks", "inductor", "subpixel")):
         tuned = profiler.tune(net, x, backward=backward, budget=1000)
     report = tuned.report.to_dict()
-    assert report["blocks"] == dict.fromkeys(EVERY if backward else EVERY[:3], 1)
+    assert report["blocks"] == dict.fromkeys(EVERY[:3] + ["one_row_images"] * backward, 1)
     assert any("subpixel" in it["rewrites"] for it in report["layers"])
     assert not report["left_as_written"]
     assert "fold_upsampling on 1 block" in " ".join(str(tuned.report).split())

@@ -176,7 +176,7 @@ COMPILING = """
 import torch, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from profiler.tuning.kernels import general_gradient, general_setup
+from profiler.tuning.kernels import general_gradient, general_setup, rolling
 from profiler.tuning.kernels.card import Card
 from profiler.tuning.kernels.general import fuseprof_general_convolution as kernel
 from profiler.tuning.layer import Layer
@@ -197,7 +197,7 @@ for capability, kilobytes, transposed, blocks, dtype, instruction in [
     stride = [1 + transposed] * 2
     layer = Layer(shape, shape, weight, None, stride, [1, 1], [1, 1], [0, 0], transposed, 1)
     launch = general_setup.as_general_product(layer, *blocks, True).compute.launch
-    constants = {k: v for k, v in launch.constants.items() if k.isupper()}
+    constants = {k: v for k, v in launch.constants.items() if k.isupper()} | {"RESIDUAL_SLOPE": 4.0}
     options = {k: v for k, v in launch.constants.items() if k.islower()}
     tiles = f"tensordesc<{dtype}{launch.tile_shape}>" if launch.has_descriptor else "constexpr"
     types = [f"*{dtype}"] * 5 + [tiles, "constexpr"] + ["i32"] * 7 + ["constexpr"] * len(constants)
@@ -211,6 +211,18 @@ for capability, kilobytes, transposed, blocks, dtype, instruction in [
     # A descriptor's tiles must not pass through registers.
     assert not (launch.has_descriptor and "local_load" in binary.asm["ttgir"]), capability
     assert binary.metadata.shared <= kilobytes - 1 << 10, (capability, binary.metadata.shared)
+
+    narrow = torch.ones(120, 24, 3, 3, dtype=kind)
+    grouped = Layer(*[(2, 120, 14, 14)] * 2, narrow, None, *[[1, 1]] * 3, [0, 0], False, 5)
+    call = rolling.as_rolling_strips(grouped, 1, 64, 3, 264).compute
+    constants = {k: v for k, v in call.launch.constants.items() if k.isupper()}
+    constants |= {"RESIDUAL_SLOPE": 1.0, "sums_ptr": None}
+    types = [f"*{dtype}"] * 5 + ["i32"] + ["constexpr"] * len(constants)
+    signature = dict(zip(call.kernel.arg_names, types, strict=True))
+    source = ASTSource(call.kernel, signature, constants, aligned)
+    ptx = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 4}).asm["ptx"]
+    # A group's channels are loaded and stored in whole vectors.
+    assert "cp.async.cg" in ptx and "cp.async.ca" not in ptx and "st.global.v4" in ptx, capability
 
     general_gradient.card_of = general_setup.card_of
     layer = Layer(shape, shape, weight[:, :32], None, [1, 1], [1, 1], [1, 1], [0, 0], False, 4)

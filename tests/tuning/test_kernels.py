@@ -87,7 +87,14 @@ def exact_in_tf32(shape):
 
 @st.composite
 def layers(
-    draw, depthwise, most_taps, dilated=True, transposed=False, pointwise=False, most_extra=17
+    draw,
+    depthwise,
+    most_taps,
+    dilated=True,
+    transposed=False,
+    pointwise=False,
+    most_extra=17,
+    grouped=False,
 ):
     def each(least, most):
         return [draw(st.integers(least, most)) for _ in range(rank)]
@@ -96,6 +103,9 @@ def layers(
     rank, dtype = draw(st.integers(1, 2)), draw(st.sampled_from([*TOLERANCES]))
     inputs = draw(st.sampled_from(depthwise or range(1, 9)))
     outputs, groups = (inputs, inputs) if depthwise else (draw(st.integers(1, 8)), 1)
+    if grouped:
+        groups = draw(st.integers(2, 3))
+        inputs, outputs = (groups * draw(st.sampled_from([2, 3, 8, 24])) for _ in "io")
     taps, dilation, padding = each(1, most_taps), each(1, 2 if dilated else 1), each(0, 5)
     ends = zip(taps, dilation, padding, [*each(0, 17)[1:], each(0, most_extra)[0]], strict=True)
     sizes = [max(d * (k - 1) + 1 - 2 * p, 1) + extra for k, d, p, extra in ends]
@@ -115,7 +125,8 @@ def layers(
         groups,
         output_padding=extra,
         bias=torch.randn(outputs, device=DEVICE, dtype=dtype) if draw(st.booleans()) else None,
-        has_residual=draw(st.booleans()),
+        has_residual=(has_residual := draw(st.booleans())),
+        residual_slope=draw(st.sampled_from([1.0, 4.0])) if has_residual else 1.0,
         activation=draw(st.sampled_from(EPILOGUES)),
     )
 
@@ -168,6 +179,13 @@ def with_tf32(layer, rewrite, *arguments):
 @settings(max_examples=25)
 @given(layers(None, 5), st.integers(1, 4), st.sampled_from([1, 3, 264]), offsets)
 def test_the_rolling_kernel_on_narrow_layers(layer, width, programs, offset):
+    rewritten = with_tf32(layer, rolling_kernel, width, 64, 3, programs)
+    assert_right_and_in_bounds(layer, rewritten, offset)
+
+
+@settings(max_examples=20)
+@given(layers(None, 3, grouped=True), st.integers(1, 2), st.sampled_from([1, 264]), offsets)
+def test_the_rolling_kernel_on_grouped_layers(layer, width, programs, offset):
     rewritten = with_tf32(layer, rolling_kernel, width, 64, 3, programs)
     assert_right_and_in_bounds(layer, rewritten, offset)
 
@@ -307,7 +325,7 @@ def test_what_a_kernel_cannot_compute_is_not_offered(rewrite, arguments, groups)
     for other in [
         small_layer(groups, (2**9, 4, 2**10, 2**10)),
         small_layer(groups, (0, 4, 9, 10)),
-        small_layer(2),
+        *[small_layer(2)] * (rewrite is not rolling_kernel),
         replace(layer, weight=layer.weight.double()),
         replace(small_layer(1), transposed=True),
         replace(layer, activation=(aten.elu_, (), {})),

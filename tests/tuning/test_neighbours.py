@@ -14,7 +14,8 @@ import profiler
 from profiler.explain.ops.conv_arguments import read_convolution
 from profiler.trace.reader import read_trace
 from profiler.tuning.layer import call_with_conversions
-from profiler.tuning.rewrite import apply_steps, exact_steps
+from profiler.tuning.rewrite import apply_steps, exact_steps, is_generated
+from profiler.tuning.rewrites.banded import rolling_kernel
 from profiler.tuning.rewrites.folding import fold_width
 from profiler.tuning.rewrites.general import general_kernel
 from profiler.tuning.rewrites.layout import channels_last
@@ -130,6 +131,41 @@ def test_a_plan_runs_none_of_them_by_itself(device, call_rewrites, varies):
     ops = ops_run_by(tuned, x)
     assert not any(ops[f"aten::{it}"] for it in ("cat", "leaky_relu", "pixel_shuffle", "add"))
     assert (ops["fuseprof::joined_convolution_add"], len(graphs)) == (1, 1)
+
+
+class Vocoder(nn.Module):
+    """Each layer's output is activated for the next, and also added to a later one's."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv1d(16, 16, 3, padding=1) for _ in range(3))
+
+    def forward(self, x):
+        x = self.layers[0](x)
+        for layer in self.layers[1:]:
+            x = layer(F.leaky_relu(x, 0.1)) + x
+        return x
+
+
+@ON_BOTH
+@pytest.mark.parametrize(
+    "steps", [KERNEL, [(channels_last,), (rolling_kernel, 2, 64, 3, 1)], [(fold_width, 2)]]
+)
+@torch.no_grad()
+def test_a_kernel_undoes_the_activation_of_its_residual(device, steps):
+    torch.manual_seed(0)
+    net, x = Vocoder().to(device, torch.float16), torch.randn(2, 16, 9).to(device, torch.float16)
+    layers = [it.layer for it in matches_in(net, x, blocks=("activate_first",))]
+    assert [it.epilogue_names[1:] for it in layers] == [
+        ("leaky_relu",),
+        ("leaky_add", "leaky_relu"),
+        ("leaky_add",),
+    ]
+    plan = plan_of(layers, [x], TRACED, steps)
+    plan["examples"][0]["blocks"] = ["activate_first"]
+    tuned = profiler.apply(copy.deepcopy(net), plan)
+    torch.testing.assert_close(tuned(x), net(x), atol=4e-3, rtol=0, check_stride=True)
+    assert bool(ops_run_by(tuned, x)["aten::leaky_relu"]) != is_generated(steps)
 
 
 @pytest.mark.parametrize("steps", [[(channels_last,)], [(pad_channels, 5), (fold_width, 2)]])

@@ -19,6 +19,7 @@ from profiler.tuning.rewrites.depth import stack_depth, sum_over_depth
 from profiler.tuning.rewrites.dilation import dilation_to_batch
 from profiler.tuning.rewrites.fft import fft
 from profiler.tuning.rewrites.folding import fold_height, fold_width
+from profiler.tuning.rewrites.groups import merge_groups, merging_steps
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.rewrites.matmul import matmul
 from profiler.tuning.rewrites.overlap_add import overlap_add
@@ -172,6 +173,20 @@ def test_channel_padding(chain, multiple):
     assert_exact(chain, (pad_channels, multiple), (channels_last,))
 
 
+@quick
+@given(chains())
+def test_group_merging(chain):
+    assume(chain[0].conv.groups > 1)
+    assert_exact(chain, (merge_groups, chain[0].conv.groups), (channels_last,))
+
+
+def test_only_neighbouring_groups_are_merged():
+    module = randomised(Chain(nn.Conv2d(24, 12, 3, groups=6), nn.Identity(), nn.ReLU()))
+    inputs = [torch.randn(2, 24, 5, 6, dtype=torch.float64)]
+    assert merging_steps(*layers_of(module, inputs)) == ((merge_groups, 3),)
+    assert_same(module, inputs, merging_steps)
+
+
 @settings(max_examples=12)
 @given(chains(grouped=False, transposed=False, norm=True), optional((pad_channels, 5)))
 def test_the_bias_as_a_channel(chain, padding):
@@ -317,6 +332,7 @@ AWKWARD = [
     nn.Conv2d(3, 3, 5, 2, 2),
     nn.Conv2d(2, 3, 2, 2),
     nn.Conv2d(2, 2, 7, padding=6, dilation=2, groups=2),
+    nn.Conv2d(4, 4, 3, padding=1, groups=2),
     nn.ConvTranspose2d(2, 3, 4, 2, 1),
     nn.Conv3d(1, 2, 3, padding=1),
     nn.Conv3d(2, 2, 3, padding=1, groups=2),

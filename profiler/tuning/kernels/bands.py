@@ -12,9 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from profiler.tuning.kernels.geometry import Axis, blocks_of, height_and_width, round_up
-from profiler.tuning.kernels.launch import require_plain_convolution
 from profiler.tuning.layer import Layer
-from profiler.tuning.rewrite import require
 
 
 class Window(NamedTuple):
@@ -39,12 +37,6 @@ class Window(NamedTuple):
         return tap.where((distance % axis.dilation == 0) & (tap >= 0) & (tap < axis.taps), -1)
 
 
-def require_band(layer: Layer) -> None:
-    """Raises `NotExact` for a layer that has no banded form."""
-    require_plain_convolution(layer)
-    require(layer.groups == 1 or layer.is_depthwise, "one group or depthwise")
-
-
 def window_along(axis: Axis, tile: int, alignment: int = 1) -> Window:
     """Returns the window of a tile. It starts and ends on a multiple of `alignment` pixels."""
     end = (tile - 1) * axis.stride + axis.span - axis.padding
@@ -58,6 +50,8 @@ def window_across(layer: Layer, tile: int) -> Window:
     """Returns the window along the width, aligned so that it loads in the widest vectors."""
     axis, channels = height_and_width(layer)[1], layer.weight.size(1)
     vector = gcd(16 // layer.weight.itemsize, axis.size * channels, tile * axis.stride * channels)
+    if layer.groups > 1 and not layer.is_depthwise:
+        vector = 1  # No vector reaches into the group's next pixel.
     return window_along(axis, tile, vector // gcd(vector, channels))
 
 

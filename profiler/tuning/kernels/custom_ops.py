@@ -17,7 +17,8 @@ def custom_op(
 ) -> Any:
     """Returns `torch.ops.fuseprof.NAME`. `fake` returns an empty tensor like its result."""
     # Files that version 0.1 emitted define ops too, and the first definition in a process stands.
-    # An op whose arguments change, or a kernel whose packed weight does, needs a new name.
+    # An op whose arguments change, or whose kernel takes another weight or more constants, needs a
+    # new name. A kernel's new constants need defaults.
     if not hasattr(torch.ops.fuseprof, name):
         qualified = f"fuseprof::{name}"
         torch.library.define(qualified, schema, tags=(torch.Tag.needs_exact_strides,))

@@ -22,12 +22,18 @@ _ACTIVATION_DEFAULTS: dict[str, tuple[float, ...]] = {
 
 def fused_op_name(kernel_name: str, layer: Layer) -> str:
     """Returns the name of an op with this epilogue, such as `tiled_convolution_add_relu`."""
-    fused = ["add" if layer.has_residual else "", activation_name(layer.activation)]
+    fused = [layer.add_name if layer.has_residual else "", activation_name(layer.activation)]
     return "_".join([kernel_name, *filter(None, fused), *["statistics"] * layer.has_sums])
 
 
+def epilogue_constants(layer: Layer) -> dict[str, str | float]:
+    """Returns the constants of `finish_and_store`. One that has its default is left out."""
+    slope = {} if layer.residual_slope == 1 else {"RESIDUAL_SLOPE": layer.residual_slope}
+    return activation_constants(layer.activation) | slope
+
+
 def activation_constants(activation: tuple[Any, ...]) -> dict[str, str | float]:
-    """Returns a layer's activation as the last three arguments of `finish_and_store`."""
+    """Returns a layer's activation as the last three arguments of `activate`."""
     name = activation_name(activation)
     require(name in _ACTIVATION_DEFAULTS, "an activation that the kernels have")
     args, keywords = activation[1:] if name else ([], {})
@@ -82,10 +88,14 @@ def finish_and_store(
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
     SECOND_ARG: tl.constexpr,
+    RESIDUAL_SLOPE: tl.constexpr,
 ) -> tl.tensor:
     """Stores activation(sums + residual), and returns what it stored. The sums include the bias."""
     if residual_ptr is not None:
-        sums += tl.load(residual_ptr + offsets, mask).to(tl.float32)
+        residual = tl.load(residual_ptr + offsets, mask).to(tl.float32)
+        if RESIDUAL_SLOPE != 1:
+            residual = activate(residual, "leaky_relu", RESIDUAL_SLOPE, 0.0)
+        sums += residual
     y = activate(sums, ACTIVATION, FIRST_ARG, SECOND_ARG).to(y_ptr.dtype.element_ty)
     tl.store(y_ptr + offsets, y, mask)
     return y.to(tl.float32)

@@ -133,6 +133,7 @@ def fuseprof_general_convolution(
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
     SECOND_ARG: tl.constexpr,
+    RESIDUAL_SLOPE: tl.constexpr = 1.0,
     sums_ptr: tl.tensor = None,  # A norm's sums go here. Each block then stays within one image.
 ) -> None:
     """Computes BLOCK_N channels of ROWS blocks of one phase's pixels."""
@@ -277,6 +278,7 @@ def fuseprof_general_convolution(
             ACTIVATION,
             FIRST_ARG,
             SECOND_ARG,
+            RESIDUAL_SLOPE,
         )
         stored += (y,)
     if sums_ptr is not None:

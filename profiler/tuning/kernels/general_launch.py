@@ -25,6 +25,7 @@ from profiler.tuning.kernels.launch import (
     op_geometry,
     op_result,
     op_schema_of,
+    start_in_export,
     with_tuples,
 )
 from profiler.tuning.layer import Layer, to_channels_last
@@ -235,8 +236,7 @@ def _exported(launch: GeneralLaunch, x: Tensor, weight: Tensor, bias: Any, resid
         require_in_package(it.numel() <= MAX_KERNEL_ELEMENTS)
     residual = None if residual is None else to_channels_last(residual)
     arguments = to_channels_last(x), launch.laid_out(weight), bias, residual, y, None, None
-    start = torch.library.wrap_triton(kernel)[(extent.programs,)]
-    start(*arguments, *extent.sizes, **launch.constants, sums_ptr=sums)
+    start_in_export(kernel, extent.programs, (*arguments, *extent.sizes), launch.constants, sums)
     return op_result(y, sums)
 
 

@@ -5,7 +5,7 @@ from math import gcd, prod
 from typing import Any
 
 from profiler.tuning.kernels.card import card_of
-from profiler.tuning.kernels.epilogue import activation_constants
+from profiler.tuning.kernels.epilogue import activation_constants, epilogue_constants
 from profiler.tuning.kernels.general_launch import (
     VECTOR_BYTES,
     GeneralCall,
@@ -83,7 +83,7 @@ def as_general_product(
         "IS_HUGE": False,
         "SHUFFLE": 1,
         **input_activation_constants(()),
-        **activation_constants(layer.activation),
+        **epilogue_constants(layer),
     }
     return with_launch(layer, replace(launch, constants=_fitted(layer, constants)))
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from profiler.torch_compat import convolutions_allow_tf32, stream_if_current
 from profiler.tuning.kernels.channel_sums import empty_sums
 from profiler.tuning.kernels.custom_ops import custom_op
-from profiler.tuning.kernels.epilogue import activation_constants, fused_op_name
+from profiler.tuning.kernels.epilogue import epilogue_constants, fused_op_name
 from profiler.tuning.layer import Layer, restride
 from profiler.tuning.rewrite import require
 
@@ -115,8 +115,7 @@ class KernelCall:
         residual = None if residual is None else restride(residual, y.stride())
         arguments = x, layer.weight, layer.bias, residual, y, launch.input_shape[0]
         constants = {k: v for k, v in launch.constants.items() if k != "enable_fp_fusion"}
-        start = torch.library.wrap_triton(self.kernel)[(launch.programs,)]
-        start(*arguments, **constants, **sums_for(self.kernel, sums))
+        start_in_export(self.kernel, launch.programs, arguments, constants, sums)
         return op_result(y, sums)
 
     def compile(self, dtype: torch.dtype, device: torch.device) -> None:
@@ -135,6 +134,15 @@ def op_schema_of(operands: str, has_sums: bool = False) -> str:
 def op_result(y: Tensor, sums: Tensor | None) -> Any:
     """Returns an op's result: its output alone, or its output and its sums."""
     return y if sums is None else (y, sums)
+
+
+def start_in_export(
+    kernel: Any, programs: int, arguments: Sequence[Any], constants: dict[str, Any], sums: Any
+) -> None:
+    """Launches a kernel in a way that an export records, for which every argument is named."""
+    defaults = {it.name: it.default for it in kernel.params if it.has_default}
+    start = torch.library.wrap_triton(kernel)[(programs,)]
+    start(*arguments, **defaults | constants | sums_for(kernel, sums))
 
 
 def sums_for(kernel: Any, sums: Any) -> dict[str, Any]:
@@ -181,9 +189,13 @@ def with_kernel(
     *,
     channels_last: bool,
     programs: int,
+    name: str = "",
     **constants: Any,
 ) -> Layer:
-    """Returns the layer as computed by `kernel(x, packed_weight, bias, residual, y, batch)`."""
+    """Returns the layer as computed by `kernel(x, packed_weight, bias, residual, y, batch)`.
+
+    Its op is named after the kernel, unless it is given a `name`.
+    """
     launch = Launch(
         [*layer.input_shape],
         dense_strides(layer.input_shape, channels_last),
@@ -191,18 +203,20 @@ def with_kernel(
         dense_strides(layer.output_shape, channels_last),
         programs,
         # Triton has announced that it will stop fusing multiplies and adds by default.
-        constants | activation_constants(layer.activation) | {"enable_fp_fusion": True},
+        constants | epilogue_constants(layer) | {"enable_fp_fusion": True},
     )
     weight, bias = layer.weight, layer.bias
     if bias is None:  # Unlike `weight.new_zeros`, this is traced as a constant, and so made once.
         bias = torch.zeros(layer.output_shape[1], dtype=weight.dtype, device=weight.device)
     packed = replace(layer, weight=packed_weight, bias=bias.contiguous())
-    return with_kernel_launch(packed, kernel, launch, op_geometry(layer))
+    return with_kernel_launch(packed, kernel, launch, op_geometry(layer), name)
 
 
-def with_kernel_launch(layer: Layer, kernel: Any, launch: Launch, geometry: Sequence[Any]) -> Layer:
+def with_kernel_launch(
+    layer: Layer, kernel: Any, launch: Launch, geometry: Sequence[Any], name: str = ""
+) -> Layer:
     """Returns a layer whose weight is packed already, as computed by this launch."""
-    name = fused_op_name(kernel.__name__.removeprefix("fuseprof_"), layer)
+    name = fused_op_name(name or kernel.__name__.removeprefix("fuseprof_"), layer)
     schema = op_schema_of(_OPERANDS, layer.has_sums)
     op = custom_op(name, schema, partial(_run_kernel_op, kernel), _empty_result)
     arguments = *geometry, launch.to_json()

@@ -41,6 +41,7 @@ def fuseprof_pointwise_convolution(
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
     SECOND_ARG: tl.constexpr,
+    RESIDUAL_SLOPE: tl.constexpr = 1.0,
 ) -> None:
     """Computes BLOCK_N channels of BLOCK_M pixels."""
     # Neighbouring programs have the same pixels, so that their inputs stay in the cache.
@@ -57,7 +58,9 @@ def fuseprof_pointwise_convolution(
         sums = tl.dot(x, w, sums, input_precision=PRECISION)
     sums += tl.load(bias_ptr + n, has_channel).to(tl.float32)
     offsets, mask = pixel * OUT_CHANNELS + n, has_pixel & has_channel
-    finish_and_store(sums, residual_ptr, y_ptr, offsets, mask, ACTIVATION, FIRST_ARG, SECOND_ARG)
+    finish_and_store(
+        sums, residual_ptr, y_ptr, offsets, mask, ACTIVATION, FIRST_ARG, SECOND_ARG, RESIDUAL_SLOPE
+    )
 
 
 def is_pointwise(layer: Layer) -> bool:

@@ -12,14 +12,15 @@ next row by a banded weight, which has a block of columns for each slot and stay
             slots = slots[1:] + [0]
 
 So no zero is multiplied along the height. With a stride, a step takes that many input rows.
+A depthwise layer is contiguous. Any other is in channels last, where its groups share each pixel.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 
-from profiler.tuning.kernels.bands import Window, banded_weight, require_band, window_across
+from profiler.tuning.kernels.bands import Window, banded_weight, window_across
 from profiler.tuning.kernels.card import card_of
 from profiler.tuning.kernels.channel_sums import around_zero
 from profiler.tuning.kernels.epilogue import finish_and_store
@@ -29,6 +30,7 @@ from profiler.tuning.kernels.launch import (
     MIN_DOT_SIZE,
     KernelCall,
     dot_precision,
+    require_plain_convolution,
     with_kernel,
     with_kernel_launch,
 )
@@ -67,6 +69,14 @@ def _join_slots(slots: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl
     return matrix
 
 
+@triton.jit()
+def _spread(k: tl.tensor, CHANNELS: tl.constexpr, SHARING: tl.constexpr) -> tl.tensor:
+    """Returns how far a group's k-th element lies from its first, where groups share each pixel."""
+    if SHARING > 1:
+        k = k // CHANNELS * (SHARING * CHANNELS) + k % CHANNELS
+    return k
+
+
 @triton.jit(do_not_specialize=["batch"])
 def fuseprof_rolling_convolution(
     x_ptr: tl.tensor,
@@ -102,6 +112,9 @@ def fuseprof_rolling_convolution(
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
     SECOND_ARG: tl.constexpr,
+    RESIDUAL_SLOPE: tl.constexpr = 1.0,
+    SHARING: tl.constexpr = 1,  # So many groups share each pixel, with so many input channels each.
+    CHANNELS: tl.constexpr = 1,
     sums_ptr: tl.tensor = None,  # A norm's sums go here. Each block then stays within one image.
 ) -> None:
     """Computes BLOCK_M strips of one group."""
@@ -121,6 +134,10 @@ def fuseprof_rolling_convolution(
     if sums_ptr is not None:
         image = tl.where(image == 0, tl.program_id(0) // IN_IMAGE, batch)
     plane = image * GROUPS + group
+    if SHARING > 1:
+        plane, x_ptr, y_ptr = image, x_ptr + group * CHANNELS, y_ptr + group * OUT_CHANNELS
+        if residual_ptr is not None:
+            residual_ptr += group * OUT_CHANNELS
 
     # The band is stored as (group, slot, element of the strip, input of the step).
     band_ptr += group * (SLOT_CUTS[PARTS] * SLOT_WIDTH * INPUT_CUTS[PIECES])
@@ -144,14 +161,13 @@ def fuseprof_rolling_convolution(
         for i in tl.static_range(PIECES):
             # `k` counts through the step's inputs. What lies outside the image counts as zero.
             k = tl.arange(INPUT_CUTS[i], INPUT_CUTS[i + 1])[None, :]
-            row, column = (y_top + step) * STEP_DOWN - ABOVE, across * STEP_RIGHT - LEFT
-            if STEP_DOWN == 1:
-                column += k
-            else:
-                row, column = row + k // WINDOW_WIDTH, column + k % WINDOW_WIDTH
-            inside = (row >= 0) & (row < HEIGHT) & (column >= 0) & (column < WIDTH)
+            row, left, j = (y_top + step) * STEP_DOWN - ABOVE, across * STEP_RIGHT - LEFT, k
+            if STEP_DOWN > 1:
+                row, j = row + k // WINDOW_WIDTH, k % WINDOW_WIDTH
+            inside = (row >= 0) & (row < HEIGHT) & (left + j >= 0) & (left + j < WIDTH)
             inside &= (image < batch) & (k < STEP_DOWN * WINDOW_WIDTH)
-            inputs += (tl.load(x_ptr + (plane * HEIGHT + row) * WIDTH + column, inside, 0.0),)
+            first = ((plane * HEIGHT + row) * WIDTH + left) * SHARING
+            inputs += (tl.load(x_ptr + first + _spread(j, CHANNELS, SHARING), inside, 0.0),)
         for p in tl.static_range(PARTS):
             part = sums[p]
             for i in tl.static_range(PIECES):
@@ -160,9 +176,18 @@ def fuseprof_rolling_convolution(
 
         y_row = y_top + step - (SLOTS - 1)
         mask = has_output & (step >= SLOTS - 1) & (y_row < OUT_HEIGHT)
-        offsets = (plane * OUT_HEIGHT + y_row) * OUT_WIDTH + y_column
+        offsets = ((plane * OUT_HEIGHT + y_row) * OUT_WIDTH + across * STRIP_WIDTH) * SHARING
+        offsets += _spread(n, OUT_CHANNELS, SHARING)
         y = finish_and_store(
-            slots[0] + bias, residual_ptr, y_ptr, offsets, mask, ACTIVATION, FIRST_ARG, SECOND_ARG
+            slots[0] + bias,
+            residual_ptr,
+            y_ptr,
+            offsets,
+            mask,
+            ACTIVATION,
+            FIRST_ARG,
+            SECOND_ARG,
+            RESIDUAL_SLOPE,
         )
         if sums_ptr is not None:
             pivot = tl.where(step == SLOTS - 1, y, pivot)
@@ -277,7 +302,7 @@ def as_rolling_strips(layer: Layer, width: int, block: int, stages: int, program
     A program has `block` strips, and loads `stages` rows ahead. The strips' height is chosen to
     give about this many `programs`.
     """
-    require_band(layer)
+    require_plain_convolution(layer)
     strips = _cut_into_strips(layer, width, block, programs)
     require(strips.fits, "a smaller band")
     down, across, slots, device = strips.down, strips.across, strips.slots, layer.weight.device
@@ -289,11 +314,14 @@ def as_rolling_strips(layer: Layer, width: int, block: int, stages: int, program
         (strips.depth, strips.slot_width, strips.slot_cuts[-1]), band.shape[:0:-1], strict=True
     )
     is_whole = strips.height == down.output_size
+    grouped: dict[str, Any] = {}
+    if layer.groups > 1 and not layer.is_depthwise:
+        grouped = {"name": "grouped_convolution", "SHARING": layer.groups, "CHANNELS": inputs}
     return with_kernel(
         layer,
         fuseprof_rolling_convolution,
         F.pad(band, [extra for new, old in sizes for extra in (0, new - old)]).contiguous(),
-        channels_last=layer.groups == 1,
+        channels_last=not layer.is_depthwise,
         programs=strips.programs,
         GROUPS=layer.groups,
         OUT_CHANNELS=outputs,
@@ -317,6 +345,7 @@ def as_rolling_strips(layer: Layer, width: int, block: int, stages: int, program
         STAGES=stages,
         PRECISION=dot_precision(),
         num_warps=block // 16,  # Four warps work together on 64 rows of a product.
+        **grouped,
     )
 
 

@@ -60,6 +60,7 @@ def fuseprof_depthwise_convolution(
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
     SECOND_ARG: tl.constexpr,
+    RESIDUAL_SLOPE: tl.constexpr = 1.0,
 ) -> None:
     """Computes BLOCK strips."""
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
@@ -124,7 +125,15 @@ def fuseprof_depthwise_convolution(
         offsets = y_plane + ((y_top + r) * OUT_WIDTH + y_column) * PIXEL
         mask = wanted & (y_top + r < OUT_HEIGHT)
         finish_and_store(
-            sums[r], residual_ptr, y_ptr, offsets, mask, ACTIVATION, FIRST_ARG, SECOND_ARG
+            sums[r],
+            residual_ptr,
+            y_ptr,
+            offsets,
+            mask,
+            ACTIVATION,
+            FIRST_ARG,
+            SECOND_ARG,
+            RESIDUAL_SLOPE,
         )
 
 

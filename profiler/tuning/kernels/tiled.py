@@ -21,14 +21,18 @@ import torch.nn.functional as F
 from profiler.tuning.kernels.bands import (
     Window,
     banded_weight,
-    require_band,
     window_across,
     window_along,
 )
 from profiler.tuning.kernels.epilogue import finish_and_store
 from profiler.tuning.kernels.geometry import blocks_of, height_and_width, power_of_two, round_up
 from profiler.tuning.kernels.language import tl, triton
-from profiler.tuning.kernels.launch import MIN_DOT_SIZE, dot_precision, with_kernel
+from profiler.tuning.kernels.launch import (
+    MIN_DOT_SIZE,
+    dot_precision,
+    require_plain_convolution,
+    with_kernel,
+)
 from profiler.tuning.layer import Layer
 from profiler.tuning.rewrite import require
 
@@ -70,6 +74,7 @@ def fuseprof_tiled_convolution(
     ACTIVATION: tl.constexpr,
     FIRST_ARG: tl.constexpr,
     SECOND_ARG: tl.constexpr,
+    RESIDUAL_SLOPE: tl.constexpr = 1.0,
 ) -> None:
     """Computes BLOCK_M tiles of one group."""
     TILES_DOWN: tl.constexpr = (OUT_HEIGHT + TILE_HEIGHT - 1) // TILE_HEIGHT
@@ -104,7 +109,9 @@ def fuseprof_tiled_convolution(
     mask = (image < batch) & (n < TILE_HEIGHT * TILE_WIDTH)
     mask &= (y_row < OUT_HEIGHT) & (y_column < OUT_WIDTH)
     offsets = (plane * OUT_HEIGHT + y_row) * OUT_WIDTH + y_column
-    finish_and_store(sums, residual_ptr, y_ptr, offsets, mask, ACTIVATION, FIRST_ARG, SECOND_ARG)
+    finish_and_store(
+        sums, residual_ptr, y_ptr, offsets, mask, ACTIVATION, FIRST_ARG, SECOND_ARG, RESIDUAL_SLOPE
+    )
 
 
 class _Band(NamedTuple):
@@ -149,7 +156,8 @@ def cheapest_tiles(layer: Layer) -> list[tuple[int, int]]:
 
 def as_banded_tiles(layer: Layer, tile_height: int, tile_width: int, block: int) -> Layer:
     """Returns the layer as computed by this kernel, with `block` tiles in each program."""
-    require_band(layer)
+    require_plain_convolution(layer)
+    require(layer.groups == 1 or layer.is_depthwise, "one group or depthwise")
     band = _band_sizes(layer, tile_height, tile_width)
     require(_band_fits(layer, band), "a smaller band")
     down, across, device = band.down, band.across, layer.weight.device

@@ -28,6 +28,7 @@ _FILES = [
     "depth",
     "folding",
     "padding",
+    "groups",
     "layout",
     "fused",
     "adjoint",

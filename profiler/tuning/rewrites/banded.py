@@ -1,7 +1,7 @@
-"""The banded kernels are exact for a 1-d or 2-d layer that has one group or is depthwise.
+"""The banded kernels are exact for a 1-d or 2-d layer. The tiled one needs one group, or depthwise.
 
-They pay for narrow layers, which cannot fill the tensor cores otherwise, and for depthwise layers
-with large kernels, which would not use them at all.
+They pay for narrow layers and groups, which cannot fill the tensor cores otherwise, and for
+depthwise layers with large kernels, which would not use them at all.
 """
 
 from collections.abc import Iterator
@@ -20,11 +20,12 @@ from profiler.tuning.rewrite import (
     generated_rewrite,
 )
 from profiler.tuning.rewrites.depth import stack_depth
+from profiler.tuning.rewrites.groups import merging_steps
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.rewrites.padding import pad_channels
 
 _MAX_BANDED_INPUTS, _MAX_BANDED_OUTPUTS, _BANDED_CHANNEL_MULTIPLE = 32, 64, 4
-_MAX_STACKED_INPUTS = 16
+_MAX_STACKED_INPUTS, _MAX_GROUP_CHANNELS = 16, 64
 _MIN_TOEPLITZ_WIDTH = 7  # In 2-d, the ordinary cores do better on a narrower depthwise kernel.
 _MANY_TAPS = 100  # With more, the ordinary cores cannot keep up with memory.
 
@@ -41,7 +42,11 @@ def _steps_before_band(layer: Layer) -> Steps:
         return later and (*frames, *later)
     if layer.is_depthwise:
         return ((contiguous,),) if len(kernel) == 1 or kernel[1] >= _MIN_TOEPLITZ_WIDTH else ()
-    if layer.groups > 1 or counts[0] > _MAX_BANDED_INPUTS or counts[1] > _MAX_BANDED_OUTPUTS:
+    if layer.groups > 1:
+        is_narrow = max(counts) <= _MAX_GROUP_CHANNELS * layer.groups
+        is_image = len(kernel) == 2 and kernel[0] > 1
+        return (*merging_steps(layer), (channels_last,)) if is_narrow and is_image else ()
+    if counts[0] > _MAX_BANDED_INPUTS or counts[1] > _MAX_BANDED_OUTPUTS:
         return ()
     if any(count % _BANDED_CHANNEL_MULTIPLE for count in counts):  # Vector loads need this.
         return (pad_channels, _BANDED_CHANNEL_MULTIPLE), (channels_last,)

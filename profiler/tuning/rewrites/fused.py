@@ -29,6 +29,7 @@ def cudnn_fused(layer: Layer) -> Layer:
     require(not is_deterministic(), "the deterministic flag off, since the op ignores it")
     require(len(layer.stride) > 1 and not (layer.transposed or layer.norm), "a plain convolution")
     require(layer.activation and layer.activation[0] is torch.ops.aten.relu_, "a relu")
+    require(layer.residual_slope == 1, "a residual that is added as it is")
     # Given no bias, torch would fill one with zeros on every call.
     bias = layer.weight.new_zeros(layer.output_shape[1]) if layer.bias is None else layer.bias
     return replace(layer, bias=bias, compute=_convolve_fused)

@@ -8,7 +8,15 @@ from profiler.tuning.kernels.general_setup import as_general_product, can_use_de
 from profiler.tuning.kernels.geometry import blocks_of, power_of_two, round_up
 from profiler.tuning.kernels.launch import MAX_FEW_OUTPUTS, MIN_DOT_SIZE, gets_tensor_cores
 from profiler.tuning.layer import Layer
-from profiler.tuning.rewrite import Candidate, Priority, Steps, exact_steps, layer_rewrite
+from profiler.tuning.rewrite import (
+    Candidate,
+    Priority,
+    Steps,
+    apply_steps,
+    exact_steps,
+    layer_rewrite,
+)
+from profiler.tuning.rewrites.groups import merging_steps
 from profiler.tuning.rewrites.layout import channels_last
 from profiler.tuning.rewrites.neighbours import (
     fuse_concatenation,
@@ -27,6 +35,8 @@ def general_steps(layer: Layer) -> list[Steps]:
     """Returns the configurations that are worth timing on a layer, the likeliest first."""
     if not (layer.is_depthwise or gets_tensor_cores(layer)):
         return []
+    if merging := merging_steps(layer):
+        return [merging + steps for steps in general_steps(apply_steps(layer, merging))]
     first, second = _blocks(layer)
     neighbours = (fuse_pixel_shuffle,), (fuse_concatenation,)
     found = []

@@ -2,6 +2,9 @@
 
 The graphs read the weights where they are. They own the saved activations, so they can serve one
 forward pass at a time. Any call that they cannot serve rightly runs without them.
+
+The backward graph reuses each activation's memory once it has read it, as eager mode does. So a
+backward pass under `retain_graph` runs uncaptured, on what the forward graph has left.
 """
 
 import weakref
@@ -13,7 +16,13 @@ import torch
 from torch import Tensor
 
 from profiler.errors import summarise
-from profiler.torch_compat import backward_keeps_graph, clone_all, is_recomputed, version_of
+from profiler.torch_compat import (
+    backward_keeps_graph,
+    borrowed,
+    clone_all,
+    is_recomputed,
+    version_of,
+)
 from profiler.tuning.layer import restride
 from profiler.tuning.runtime.capturing import CannotCapture, card_for, require_no_host_work
 
@@ -30,10 +39,10 @@ class _Graphs:
     def __init__(self, fn: Callable[..., Any], inputs: Sequence[Tensor], weights: set[int]) -> None:
         device = inputs[0].device
         self.card, self.turn = card_for(device), _no_turn
-        self._wanted = [x.requires_grad and torch.is_grad_enabled() for x in inputs]
+        is_wanted = [x.requires_grad and torch.is_grad_enabled() for x in inputs]
         copies = [
             x.new_empty_strided(x.shape, x.stride()).copy_(x.detach()).requires_grad_(wanted)
-            for x, wanted in zip(inputs, self._wanted, strict=True)
+            for x, wanted in zip(inputs, is_wanted, strict=True)
         ]
         versions = [*map(version_of, copies)]
         # Libraries choose their plans in a first call. That must leave no mark.
@@ -48,12 +57,15 @@ class _Graphs:
         self._copies = {i: x.detach() for i, x in enumerate(copies) if not self.is_in_place[i]}
         # Through `.data`, the capture meets none of the user's hooks or autograd nodes.
         for i in compress(range(len(inputs)), self.is_in_place):
-            copies[i] = inputs[i].data.requires_grad_(self._wanted[i])
+            copies[i] = inputs[i].data.requires_grad_(is_wanted[i])
         with self.card.capturing() as self._forward:
-            outputs = fn(*copies)
+            outputs = _saving_until_read(fn, copies)
         if any(self.differentiable):
             with self.card.capturing(self._forward) as self._backward:
-                self._input_grads = self._gradients_of(outputs, copies)
+                self._input_grads = _gradients_of(outputs, copies, self._output_grads)
+            self._autograd_graph = outputs, copies
+            for weight in compress(copies, self.is_in_place):
+                weight.data = borrowed(weight)  # The user may free it.
         self._outputs = [y.detach() for y in outputs]
         pools = (
             it
@@ -71,37 +83,54 @@ class _Graphs:
             self._forward.replay()
             return [restride(y.clone(), y.stride()) for y in self._outputs]
 
-    def backward(self, grads: Sequence[Tensor]) -> list[Tensor | None]:
+    def backward(self, grads: Sequence[Tensor], retain: bool) -> list[Tensor | None]:
         """Returns gradients that later replays do not overwrite, and so can be accumulated."""
         wanted = (grad for grad, needed in zip(grads, self.differentiable, strict=True) if needed)
         with self.card:
             for copy, grad in zip(self._output_grads, wanted, strict=True):
                 copy.copy_(grad)
-            self._backward.replay()
-            found = iter(clone_all([grad for grad in self._input_grads if grad is not None]))
-        return [None if grad is None else next(found) for grad in self._input_grads]
+            if retain:
+                results = _gradients_of(*self._autograd_graph, self._output_grads)
+            else:
+                self._backward.replay()
+                results = self._input_grads
+            found = iter(clone_all([grad for grad in results if grad is not None]))
+        return [None if grad is None else next(found) for grad in results]
 
     def _warm_up(self, fn: Callable[..., Any], inputs: list[Tensor]) -> None:
-        had_grad, outputs = torch.is_grad_enabled(), fn(*inputs)
+        had_grad, outputs = torch.is_grad_enabled(), _saving_until_read(fn, inputs)
         if torch.is_grad_enabled() != had_grad:
             raise CannotCapture("it changes the grad mode")
         _require_own_memory(outputs, inputs)
         self.differentiable = [y.requires_grad for y in outputs]
         self._output_grads = [torch.zeros_like(y) for y in outputs if y.requires_grad]
         if any(self.differentiable):
-            self._gradients_of(outputs, inputs)
+            _gradients_of(outputs, inputs, self._output_grads)
 
-    def _gradients_of(self, outputs: Sequence[Tensor], inputs: list[Tensor]) -> list[Tensor | None]:
-        roots = [y for y in outputs if y.requires_grad]
-        leaves = [x for x, wanted in zip(inputs, self._wanted, strict=True) if wanted]
-        # The activations are retained, so that the user may run the backward pass again.
-        grads = torch.autograd.grad(roots, leaves, self._output_grads, True, allow_unused=True)
-        # With other strides than its parameter's, autograd would copy a gradient once more.
-        laid_out = (
-            grad if grad is None else restride(grad, x.stride())
-            for grad, x in zip(grads, leaves, strict=True)
-        )
-        return [next(laid_out) if wanted else None for wanted in self._wanted]
+
+def _saving_until_read(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    """Calls `fn`. A first backward pass frees what it saves. Later ones read the same memory."""
+
+    def hand_over(holder: list[Tensor]) -> Tensor:
+        x = holder.pop()
+        holder.append(borrowed(x) if x.is_cuda else x)  # Only a graph's own pool outlasts this.
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: [x.detach()], hand_over):
+        return fn(*inputs)
+
+
+def _gradients_of(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], output_grads: Sequence[Tensor]
+) -> list[Tensor | None]:
+    roots, leaves = ([it for it in each if it.requires_grad] for each in (outputs, inputs))
+    grads = torch.autograd.grad(roots, leaves, output_grads, retain_graph=True, allow_unused=True)
+    # With other strides than its parameter's, autograd would copy a gradient once more.
+    laid_out = (
+        grad if grad is None else restride(grad, x.stride())
+        for grad, x in zip(grads, leaves, strict=True)
+    )
+    return [next(laid_out) if x.requires_grad else None for x in inputs]
 
 
 def _no_turn() -> _Turn | None:
@@ -144,8 +173,8 @@ class _Replay(torch.autograd.Function):
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True."
             )
-        gradients = ctx.graphs.backward(grads)
-        if not backward_keeps_graph():
+        gradients = ctx.graphs.backward(grads, retain := backward_keeps_graph())
+        if not retain:
             ctx.turn = ctx.graphs = None
         return None, None, *gradients
 

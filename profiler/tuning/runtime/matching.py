@@ -103,6 +103,10 @@ def _extend_with_residual(match: LayerMatch, claimed_adds: set[Node]) -> LayerMa
         return match
     claimed_adds.add(node)
     layer, after = replace(match.layer, has_residual=True), _only_user(node)
+    # A slope above 1 is that of `activate_first`, which undoes the activation that a layer stored.
+    slope = (*other.args, 0)[1] if op_name(other) == "leaky_relu" and _only_user(other) else 0
+    if isinstance(slope, float) and slope > 1:
+        layer, other = replace(layer, residual_slope=slope), other.all_input_nodes[0]
     # The blocks of diffusers end by dividing by 1, which would take a pass of its own.
     if after and op_name(after) in ("div", "mul") and after.args == (node, 1) and not after.kwargs:
         node = after

@@ -52,5 +52,5 @@ def suitable(names: Sequence[BlockName], compiles: bool, training: bool) -> Bloc
         name
         for name, it in BLOCK_REWRITES.items()
         if name in names
-        if (compiles or not it.needs_inductor) and (training or not it.only_in_training)
+        if (compiles or not it.needs_inductor) and (it.in_training if training else it.in_inference)
     )

@@ -12,6 +12,8 @@ from torch.fx import GraphModule, Node
 from profiler.tuning.plan import BlockName
 from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder
 from profiler.tuning.runtime.blocks.norms import channel_statistics
+from profiler.tuning.runtime.blocks.pooling import gather_pool_gradient
+from profiler.tuning.runtime.blocks.residuals import activate_first
 from profiler.tuning.runtime.blocks.rows import one_row_images
 from profiler.tuning.runtime.blocks.scaling import fold_scale
 from profiler.tuning.runtime.blocks.upsampling import fold_upsampling
@@ -22,7 +24,9 @@ BLOCK_REWRITES: dict[BlockName, BlockRewrite] = {
     "fold_upsampling": fold_upsampling,
     "fold_scale": fold_scale,
     "channel_statistics": channel_statistics,
+    "activate_first": activate_first,
     "one_row_images": one_row_images,
+    "gather_pool_gradient": gather_pool_gradient,
 }
 
 
@@ -36,7 +40,8 @@ def replace_blocks(
 ) -> GraphModule:
     """Changes a graph in place, and returns it."""
     for rewrite in (it for name, it in BLOCK_REWRITES.items() if name in names):
-        for node in [*_last_nodes(graph, rewrite)]:
+        # Where a block reads an earlier one's result, it still finds that as it was written.
+        for node in reversed([*_last_nodes(graph, rewrite)]):
             builder = Builder(node, is_compiled_step)
             builder.finish(rewrite.replace(node, builder))
     for part in graphs_in(graph):

@@ -60,7 +60,8 @@ class BlockRewrite(NamedTuple):
     ends_block: Callable[[Node], bool]
     replace: Callable[[Node, Builder], Node]
     needs_inductor: bool = False  # Its ops are slower until a compiler has fused them.
-    only_in_training: bool = False
+    in_inference: bool = True
+    in_training: bool = True
     step_settings: Mapping[str, object] = {}  # Inductor gets these for a training step.
 
 

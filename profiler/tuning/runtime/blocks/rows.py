@@ -43,4 +43,4 @@ def _replace(node: Node, builder: Builder) -> Node:
     return builder.call(torch.squeeze, image, 2, value=y)
 
 
-one_row_images = BlockRewrite(_ends_block, _replace, needs_inductor=True, only_in_training=True)
+one_row_images = BlockRewrite(_ends_block, _replace, needs_inductor=True, in_inference=False)
