@@ -106,6 +106,13 @@ def with_own_passes(settings: dict[str, object]) -> dict[str, object]:
     }
 
 
+def compile_workers() -> Any:
+    """Returns Inductor's pool of processes once that is ready, or else None. Asking starts it."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    return AsyncCompile.process_pool() if AsyncCompile.use_process_pool() else None
+
+
 def is_random_op(node: torch.fx.Node) -> bool:
     """Returns whether an ATen op draws numbers. Attention has that tag even with no dropout."""
     is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

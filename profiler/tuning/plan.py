@@ -21,12 +21,7 @@ FORMAT_VERSION = 1
 # `dynamo` gives the model's graphs to our pass, and each of the others needs it.
 CallRewrite = Literal["dynamo", "inductor", "cudnn_benchmark", "cuda_graph"]
 BlockName = Literal[
-    "fold_upsampling",
-    "fold_scale",
-    "channel_statistics",
-    "one_row_images",
-    "activate_first",
-    "gather_pool_gradient",
+    "fold_upsampling", "fold_scale", "channel_statistics", "one_row_images", "activate_first"
 ]
 Sizes = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 Shapes = tuple[Sizes, ...]

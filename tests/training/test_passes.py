@@ -20,6 +20,7 @@ from profiler.tuning.rewrites.depth import stack_depth, sum_over_depth
 from profiler.tuning.rewrites.dilation import dilation_to_batch
 from profiler.tuning.rewrites.fft import fft
 from profiler.tuning.rewrites.folding import fold_height, fold_width
+from profiler.tuning.rewrites.groups import merge_groups
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.rewrites.matmul import matmul
 from profiler.tuning.rewrites.overlap_add import overlap_add
@@ -41,6 +42,7 @@ REWRITTEN = [
     (nn.Conv2d(2, 3, 3, 2, 1), [LAST]),
     (nn.Conv1d(2, 4, 3, groups=2), [LAST, (contiguous,)]),
     (nn.Conv2d(3, 2, 3, padding=1), [(pad_channels, 4), LAST]),
+    (nn.Conv2d(4, 8, 3, groups=4), [(merge_groups, 2), LAST]),
     (nn.Conv2d(1, 4, 3, padding=1), [(bias_as_channel,)]),
     (nn.Conv2d(2, 2, 3, padding=1), [LAST, (fold_width, 2), (fold_height, 3)]),
     (nn.Conv2d(2, 2, 3, 2, 1), [LAST, (space_to_depth,)]),

@@ -127,9 +127,6 @@ LOOKALIKES = {
     "skip read again": lambda x, w: skipping(
         x, w, lambda y: F.leaky_relu(y, 0.5 + 0 * len(y.sin_()))
     ),
-    "dilated pool": lambda x, w: F.max_pool2d(F.conv2d(x, w), 2, dilation=2),
-    "pool with indices": lambda x, w: F.max_pool2d(F.conv2d(x, w), 2, return_indices=True)[0],
-    "pool with no batch": lambda x, w: F.max_pool2d(F.conv2d(x[0], w), 2),
     "statistics": lambda x, w: F.instance_norm(x.repeat(1, 1, 3, 3), *x.new_ones(2, 2)) * w.sum(),
 }
 
@@ -209,30 +206,6 @@ def test_a_skip_connection_is_taken_back_from_its_activation(data, slope, mean):
     size = data.draw(st.integers(1, 7))
     tensors = random_tensors(data, (2, 3, size, 5), (3, 3, 3, 3), (3,))
     assert_blocks_match(block, tensors, {"activate_first": 3})
-
-
-@settings(max_examples=25)
-@given(data=st.data(), rank=st.integers(2, 3), ceil_mode=st.booleans())
-def test_max_pooling_picks_the_inputs_that_torch_does(data, rank, ceil_mode):
-    def per_axis(least, most):
-        return data.draw(st.lists(st.integers(least, most), min_size=rank, max_size=rank))
-
-    taps, stride = per_axis(1, 3 if rank == 2 else 2), per_axis(1, 3 if rank == 2 else 2)
-    padding = [data.draw(st.integers(0, it // 2)) for it in taps]
-    pool = getattr(nn, f"MaxPool{rank}d")(taps, stride, padding, ceil_mode=ceil_mode)
-    [x] = random_tensors(data, (2, 3, *per_axis(3, 8)))
-    # Many values are equal, and whole windows may be minus infinity.
-    x = (x + 1000).round().masked_fill(x < data.draw(st.sampled_from([-9, 0.5])), -torch.inf)
-    assert_blocks_match(lambda x: (pool(x) - 1000).exp(), [x], {"gather_pool_gradient": 1})
-
-
-def test_max_pooling_keeps_a_nan():
-    x = torch.randn(1, 2, 5, 5, requires_grad=True)
-    x.data[0, 0, 1, 3] = torch.nan
-    pool = nn.MaxPool2d(3, 2, 1)
-    ours = torch.compile(lambda x: pool(x), backend=lambda it, _: replace_blocks(it, EVERY).forward)
-    results = [(y := each(x), torch.autograd.grad(y.sum(), x)) for each in (ours, pool)]
-    torch.testing.assert_close(*results, equal_nan=True)
 
 
 class Decoder(nn.Module):

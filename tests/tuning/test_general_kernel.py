@@ -213,7 +213,7 @@ for capability, kilobytes, transposed, blocks, dtype, instruction in [
     assert binary.metadata.shared <= kilobytes - 1 << 10, (capability, binary.metadata.shared)
 
     narrow = torch.ones(120, 24, 3, 3, dtype=kind)
-    grouped = Layer(*[(2, 120, 14, 14)] * 2, narrow, None, *[[1, 1]] * 3, [0, 0], False, 5)
+    grouped = Layer(*[(2, 120, 14, 14)] * 2, narrow, None, stride, [1, 1], [1, 1], [0, 0], False, 5)
     call = rolling.as_rolling_strips(grouped, 1, 64, 3, 264).compute
     constants = {k: v for k, v in call.launch.constants.items() if k.isupper()}
     constants |= {"RESIDUAL_SLOPE": 1.0, "sums_ptr": None}
@@ -222,7 +222,8 @@ for capability, kilobytes, transposed, blocks, dtype, instruction in [
     source = ASTSource(call.kernel, signature, constants, aligned)
     ptx = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 4}).asm["ptx"]
     # A group's channels are loaded and stored in whole vectors.
-    assert "cp.async.cg" in ptx and "cp.async.ca" not in ptx and "st.global.v4" in ptx, capability
+    assert "cp.async.cg" in ptx and "st.global.v4" in ptx, capability
+    assert "cp.async.ca" not in ptx and ptx.count("ld.global.b16") < 20, capability
 
     general_gradient.card_of = general_setup.card_of
     layer = Layer(shape, shape, weight[:, :32], None, [1, 1], [1, 1], [1, 1], [0, 0], False, 4)

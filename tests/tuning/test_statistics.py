@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from profiler.tuning.rewrites.neighbours import fuse_concatenation
 from profiler.tuning.rewrites.padding import pad_channels
 from profiler.tuning.rewrites.statistics import fuse_statistics
 from profiler.tuning.runtime.choosing import check_steps
+from profiler.tuning.search.generated import compile_side_by_side
 from tests.tuning.support import (
     COMPILED,
     DEVICE,
@@ -183,6 +185,25 @@ def test_a_package_takes_its_statistics_from_the_kernels():
     profiler.with_plan(net, plan_with_sums(net, x), x).save("model.pt2")
     package = torch._C._aoti.AOTIModelPackageLoader("model.pt2", "model", False, 1, -1)
     torch.testing.assert_close(package.run([x]), [net(x)], atol=0.03, rtol=0)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_workers_compile_the_very_kernels_that_run(monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.compile_threads", 2)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(Path("cache").resolve()))
+    torch._inductor.async_compile.AsyncCompile.wait_pool_ready()
+    was_cached, knobs = [], pytest.importorskip("triton").knobs
+    monkeypatch.setattr(
+        knobs.compilation, "listener", lambda **it: was_cached.append(it["cache_hit"])
+    )
+    layer = replace(small_layer(1, (2, 4, 23, 29)), feeds_norm=True)
+    kernels = (general_kernel, 64, 32, 2, "plain"), (rolling_kernel, 2, 64, 3, 1)
+    rewritten = [apply_steps(layer, [(channels_last,), it, (fuse_statistics,)]) for it in kernels]
+    compile_side_by_side(rewritten, 100)
+    for it in rewritten:
+        it(*transform_operands(it, [torch.randn(layer.input_shape, device="cuda")]))
+    assert was_cached == [True, True]
 
 
 @torch.no_grad()

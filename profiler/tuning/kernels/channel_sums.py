@@ -44,6 +44,11 @@ def empty_sums(y: Tensor, parts: int) -> Tensor:
     return y.new_empty(parts, 2, y.size(1), dtype=torch.float64)
 
 
+def example_sums(device: torch.device) -> Tensor:
+    """Returns sums to compile a kernel with. As a keyword, Triton takes no dtype in their place."""
+    return empty_sums(torch.empty(1, 1, device=device), 1)
+
+
 def moments_of_sums(sums: Tensor, shape: Sequence[int]) -> Tensor:
     """Returns the mean and the variance of each channel of each image, stacked."""
     means, squares = (sums.view(shape[0], -1, 2, shape[1]).sum(1) / prod(shape[2:])).unbind(1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from profiler.torch_compat.packages import require_in_package
-from profiler.tuning.kernels.channel_sums import empty_sums
+from profiler.tuning.kernels.channel_sums import empty_sums, example_sums
 from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.kernels.epilogue import fused_op_name
 from profiler.tuning.kernels.general import SIZES
@@ -158,7 +158,7 @@ class GeneralCall:
         x, *parts = (torch.empty(1, n, 1, dtype=dtype, device=device) for n in launch.part_channels)
         others = [dtype if has else None for has in (True, self.has_bias, self.has_residual, True)]
         arguments = dtype, *others, launch.descriptor(x), tuple(parts) or None, *[1] * len(SIZES)
-        sums = torch.float64 if launch.has_sums else None
+        sums = example_sums(device) if launch.has_sums else None
         with torch.cuda.device(device):
             kernel.warmup(*arguments, grid=(1,), **launch.constants, sums_ptr=sums)
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from profiler.torch_compat import convolutions_allow_tf32, stream_if_current
-from profiler.tuning.kernels.channel_sums import empty_sums
+from profiler.tuning.kernels.channel_sums import empty_sums, example_sums
 from profiler.tuning.kernels.custom_ops import custom_op
 from profiler.tuning.kernels.epilogue import epilogue_constants, fused_op_name
 from profiler.tuning.layer import Layer, restride
@@ -121,7 +121,7 @@ class KernelCall:
     def compile(self, dtype: torch.dtype, device: torch.device) -> None:
         """Compiles the kernel for a card. Triton takes a dtype in the place of a tensor."""
         pointers = dtype, dtype, dtype, dtype if self.has_residual else None, dtype
-        sums = sums_for(self.kernel, torch.float64 if self.launch.summed_parts else None)
+        sums = sums_for(self.kernel, example_sums(device) if self.launch.summed_parts else None)
         with torch.cuda.device(device):
             self.kernel.warmup(*pointers, 1, grid=(1,), **self.launch.constants, **sums)
 

@@ -70,11 +70,14 @@ def _join_slots(slots: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl
 
 
 @triton.jit()
-def _spread(k: tl.tensor, CHANNELS: tl.constexpr, SHARING: tl.constexpr) -> tl.tensor:
-    """Returns how far a group's k-th element lies from its first, where groups share each pixel."""
-    if SHARING > 1:
-        k = k // CHANNELS * (SHARING * CHANNELS) + k % CHANNELS
-    return k
+def _spread(
+    k: tl.tensor, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, SHARING: tl.constexpr
+) -> tl.tensor:
+    """Returns how far element k % WIDTH lies from the first, where other groups lie in between.
+
+    Triton would not see that a remainder's remainders are neighbours, and load them one by one.
+    """
+    return k // CHANNELS % (WIDTH // CHANNELS) * (SHARING * CHANNELS) + k % CHANNELS
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -166,8 +169,10 @@ def fuseprof_rolling_convolution(
                 row, j = row + k // WINDOW_WIDTH, k % WINDOW_WIDTH
             inside = (row >= 0) & (row < HEIGHT) & (left + j >= 0) & (left + j < WIDTH)
             inside &= (image < batch) & (k < STEP_DOWN * WINDOW_WIDTH)
+            if SHARING > 1:
+                j = _spread(k, WINDOW_WIDTH, CHANNELS, SHARING)
             first = ((plane * HEIGHT + row) * WIDTH + left) * SHARING
-            inputs += (tl.load(x_ptr + first + _spread(j, CHANNELS, SHARING), inside, 0.0),)
+            inputs += (tl.load(x_ptr + (first + j), inside, 0.0),)
         for p in tl.static_range(PARTS):
             part = sums[p]
             for i in tl.static_range(PIECES):
@@ -177,7 +182,7 @@ def fuseprof_rolling_convolution(
         y_row = y_top + step - (SLOTS - 1)
         mask = has_output & (step >= SLOTS - 1) & (y_row < OUT_HEIGHT)
         offsets = ((plane * OUT_HEIGHT + y_row) * OUT_WIDTH + across * STRIP_WIDTH) * SHARING
-        offsets += _spread(n, OUT_CHANNELS, SHARING)
+        offsets += _spread(n, STRIP_WIDTH, OUT_CHANNELS, SHARING) if SHARING > 1 else n
         y = finish_and_store(
             slots[0] + bias,
             residual_ptr,
@@ -268,7 +273,12 @@ def _cut_into_strips(layer: Layer, width: int, block: int, programs: int) -> Str
 def cheapest_strips(layer: Layer) -> list[tuple[int, int, int, int]]:
     """Returns the arguments of `as_rolling_strips` that fit the card, by a model of their cost."""
     costs = dict(_estimate(layer, 1 << shift, block) for shift in range(7) for block in (64, 128))
-    return sorted((arguments for arguments in costs if costs[arguments]), key=costs.__getitem__)
+    found = sorted((arguments for arguments in costs if costs[arguments]), key=costs.__getitem__)
+    if found and layer.groups > 1 and not layer.is_depthwise:
+        # Its loads are short runs, whose latency a third program on each multiprocessor hides.
+        crowded = 1, 64, 3, 3 * card_of(layer.weight.device).multiprocessors
+        return [crowded, *(it for it in found if it[1] == 64)]
+    return found
 
 
 def _estimate(layer: Layer, width: int, block: int) -> tuple[tuple[int, int, int, int], float]:

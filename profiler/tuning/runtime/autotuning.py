@@ -6,13 +6,21 @@ its own the flag takes effect, and the caller's other convolutions keep their ke
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 from typing import Any
 
 import torch
 
 from profiler.torch_compat import is_deterministic
 
-BENCHMARK_THREAD = ThreadPoolExecutor(1)
+_THREAD, _IS_IN_USE = ThreadPoolExecutor(1), Event()
+
+
+def on_benchmark_thread_too(prepare: Callable[[], object]) -> None:
+    """Calls a function on this thread, and on that one if any model runs there."""
+    prepare()
+    if _IS_IN_USE.is_set():
+        _THREAD.submit(prepare).result()
 
 
 def may_autotune(device: torch.device) -> bool:
@@ -23,6 +31,7 @@ def may_autotune(device: torch.device) -> bool:
 def with_cudnn_benchmark(fn: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """Returns a function that runs `fn` on that thread. The flag is on for its first call only."""
     is_first = True
+    _IS_IN_USE.set()
 
     def on_thread(stream: torch.cuda.Stream, inputs: tuple[Any, ...], inference: bool) -> Any:
         nonlocal is_first
@@ -38,6 +47,6 @@ def with_cudnn_benchmark(fn: Callable[..., Any], device: torch.device) -> Callab
 
     def call(*inputs: Any) -> Any:
         stream, inference = torch.cuda.current_stream(device), torch.is_inference_mode_enabled()
-        return BENCHMARK_THREAD.submit(on_thread, stream, inputs, inference).result()
+        return _THREAD.submit(on_thread, stream, inputs, inference).result()
 
     return call

@@ -13,7 +13,7 @@ from torch.cuda import CUDAGraph
 from profiler.errors import summarise
 from profiler.measure.collectors.memory import WORKSPACE_POOLS
 from profiler.torch_compat import close_graph_pool, stream_if_current
-from profiler.tuning.runtime.autotuning import BENCHMARK_THREAD
+from profiler.tuning.runtime.autotuning import on_benchmark_thread_too
 
 _failed_graphs: list[CUDAGraph] = []  # The host's allocator may still refer to these.
 
@@ -48,8 +48,7 @@ class Card:
         """Captures the block, or raises `CannotCapture`. A sibling shares its memory pool."""
         graph, pool = CUDAGraph(), sibling.pool() if sibling else torch.cuda.graph_pool_handle()
         with self._lock, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            self._make_workspace()
-            BENCHMARK_THREAD.submit(self._make_workspace).result()
+            on_benchmark_thread_too(self._make_workspace)
             if not sibling:  # A new pool cannot use the memory that the allocator has cached.
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()

@@ -58,8 +58,14 @@ class _Graphs:
         # Through `.data`, the capture meets none of the user's hooks or autograd nodes.
         for i in compress(range(len(inputs)), self.is_in_place):
             copies[i] = inputs[i].data.requires_grad_(is_wanted[i])
+        # A block beyond `max_split_size_mb` would be kept whole, and so be of no use.
+        splits = torch.cuda.memory_stats(device).get("max_split_size", 0) == -1
         with self.card.capturing() as self._forward:
-            outputs = _saving_until_read(fn, copies)
+            if splits:
+                # The activations then share one segment, where the room of small ones that have
+                # been read can add up to that of a large gradient.
+                torch.empty(self._saved_bytes, dtype=torch.uint8, device=device)
+            outputs = _saving_until_read(fn, copies, {})
         if any(self.differentiable):
             with self.card.capturing(self._forward) as self._backward:
                 self._input_grads = _gradients_of(outputs, copies, self._output_grads)
@@ -98,7 +104,10 @@ class _Graphs:
         return [None if grad is None else next(found) for grad in results]
 
     def _warm_up(self, fn: Callable[..., Any], inputs: list[Tensor]) -> None:
-        had_grad, outputs = torch.is_grad_enabled(), _saving_until_read(fn, inputs)
+        had_grad, saved = torch.is_grad_enabled(), dict[int, int]()
+        outputs = _saving_until_read(fn, inputs, saved)
+        own = saved.keys() - {x.untyped_storage().data_ptr() for x in inputs}
+        self._saved_bytes = sum(saved[address] for address in own)
         if torch.is_grad_enabled() != had_grad:
             raise CannotCapture("it changes the grad mode")
         _require_own_memory(outputs, inputs)
@@ -108,15 +117,24 @@ class _Graphs:
             _gradients_of(outputs, inputs, self._output_grads)
 
 
-def _saving_until_read(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
-    """Calls `fn`. A first backward pass frees what it saves. Later ones read the same memory."""
+def _saving_until_read(
+    fn: Callable[..., Any], inputs: Sequence[Tensor], sizes: dict[int, int]
+) -> Any:
+    """Calls `fn`. A first backward pass frees what it saves. Later ones read the same memory.
+
+    `sizes` gets the bytes of each saved storage, by its address.
+    """
+
+    def keep(x: Tensor) -> list[Tensor]:
+        sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return [x.detach()]
 
     def hand_over(holder: list[Tensor]) -> Tensor:
         x = holder.pop()
         holder.append(borrowed(x) if x.is_cuda else x)  # Only a graph's own pool outlasts this.
         return x
 
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: [x.detach()], hand_over):
+    with torch.autograd.graph.saved_tensors_hooks(keep, hand_over):
         return fn(*inputs)
 
 

@@ -56,8 +56,7 @@ class Tracer:
         state.program, state.module, state.compiles, state.refusal = program, module, False, ""
         self.runs.clear()
         try:
-            # A training step's host time is hidden behind the card's.
-            self._compiled = self._compiled or self._entry(quick_guards=not program.training)
+            self._compiled = self._compiled or self._entry(quick_guards=True)
             return self._compiled(function, self._uncompiled, module, *call)
         except TensorChanged:
             self._compiled = self._entry(quick_guards=False)

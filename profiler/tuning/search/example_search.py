@@ -4,6 +4,7 @@ import torch
 
 from profiler import units
 from profiler.runs.tuning import Allowed, Tuning
+from profiler.torch_compat.inductor import compile_workers
 from profiler.tuning.checks.call_check import CallCheck, settle_model
 from profiler.tuning.runtime.program import Program
 from profiler.tuning.runtime.runner import Runner
@@ -41,6 +42,8 @@ class ExampleSearch:
     def run(self) -> Program | None:
         """Completes the record, and returns the winner unless the original is kept."""
         self._log.announce("running the original")
+        if self._log.compiles_for_free:  # They take seconds to start, which they can do meanwhile.
+            compile_workers()
         settle_model(self._workload, self._survey)
         self._plans = PlanSearch(self._log, self._workload, self._device, self._runner)
         try:

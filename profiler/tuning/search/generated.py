@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import torch
 
 from profiler.tuning.kernels.card import runs_kernels
+from profiler.tuning.kernels.compiling import compiling_in_workers
 from profiler.tuning.kernels.general_launch import GeneralCall
 from profiler.tuning.kernels.launch import KernelCall
 from profiler.tuning.kernels.weight_gradient import GradientCall
@@ -27,15 +29,17 @@ def tries_generated_kernels(device: torch.device) -> bool:
 def compile_side_by_side(layers: Iterable[Layer], limit_s: float) -> None:
     """Fills Triton's cache, which is by source, card and version, in the order of the layers.
 
-    Triton's passes and its assembler release the GIL, so threads are enough. An error is dropped
-    here, since the kernel's own try meets it again and reports it.
+    An error is dropped here, since the kernel's own try meets it again and reports it.
     """
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILING_THREADS)) as pool:
-        pending = [
-            pool.submit(layer.compute.compile, layer.weight.dtype, layer.weight.device)
-            for layer in layers
-            if isinstance(layer.compute, KernelCall | GeneralCall | GradientCall)
-            and layer.weight.is_cuda
-        ]
-        wait(pending, limit_s)
+    jobs = [
+        partial(layer.compute.compile, layer.weight.dtype, layer.weight.device)
+        for layer in layers
+        if isinstance(layer.compute, KernelCall | GeneralCall | GradientCall)
+        and layer.weight.is_cuda
+    ]
+    if not jobs:
+        return
+    threads = min(os.cpu_count() or 1, _MAX_COMPILING_THREADS)
+    with compiling_in_workers(), ThreadPoolExecutor(threads) as pool:
+        wait([*map(pool.submit, jobs)], limit_s)
         pool.shutdown(cancel_futures=True)

@@ -12,7 +12,6 @@ from torch.fx import GraphModule, Node
 from profiler.tuning.plan import BlockName
 from profiler.tuning.runtime.blocks.block import BlockRewrite, Builder
 from profiler.tuning.runtime.blocks.norms import channel_statistics
-from profiler.tuning.runtime.blocks.pooling import gather_pool_gradient
 from profiler.tuning.runtime.blocks.residuals import activate_first
 from profiler.tuning.runtime.blocks.rows import one_row_images
 from profiler.tuning.runtime.blocks.scaling import fold_scale
@@ -26,7 +25,6 @@ BLOCK_REWRITES: dict[BlockName, BlockRewrite] = {
     "channel_statistics": channel_statistics,
     "activate_first": activate_first,
     "one_row_images": one_row_images,
-    "gather_pool_gradient": gather_pool_gradient,
 }
 
 
