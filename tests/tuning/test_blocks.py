@@ -320,6 +320,9 @@ def test_a_plan_without_blocks_is_compiled_only_if_it_could_win(blocks_gain, mon
     tried = {it["rewrites"][0] for it in report["tries"] if not it["layer"]}
     assert ("layers chosen for the compiler" in tried) != blocks_gain
     assert "the recipe" in tried
+    # The layer after the upsampling needs its further candidates only in that plan.
+    replaced = [it for it in report["tries"] if str(it["layer"]).startswith("1x1x8x8 * 2x1x1x1")]
+    assert (len(replaced) == 2) == blocks_gain
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -261,7 +261,8 @@ for rewrite, groups, arguments, instruction in [
         has_residual=True, activation=(torch.ops.aten.gelu_, (), {}),
     )
     call = REWRITES[rewrite](layer, *arguments).compute
-    constants = {k: v for k, v in call.launch.constants.items() if k.isupper()}
+    constants = {it.name: it.default for it in call.kernel.params if it.has_default}
+    constants = {k: v for k, v in (constants | call.launch.constants).items() if k.isupper()}
     options = {k: v for k, v in call.launch.constants.items() if k.islower()}
     types = ["*bf16"] * 5 + ["i32"] + ["constexpr"] * len(constants)
     types += ["*fp64"] * (rewrite == "rolling_kernel")  # It also takes a norm's sums.

@@ -111,7 +111,7 @@ def layers(
     sizes = [max(d * (k - 1) + 1 - 2 * p, 1) + extra for k, d, p, extra in ends]
     stride = each(1, 3)
     if pointwise:
-        inputs, outputs, stride, padding = 9 * inputs, 9 * outputs, [1] * rank, [0] * rank
+        inputs, outputs, stride, padding = 15 * inputs, 9 * outputs, [1] * rank, [0] * rank
     extra = [draw(st.integers(0, step - 1)) for step in stride] if transposed else None
     if transposed:
         padding = [min(pad, (k - 1) // 2) for pad, k in zip(padding, taps, strict=True)]

@@ -75,7 +75,11 @@ def as_pointwise_product(layer: Layer, block_pixels: int, block_channels: int) -
     require(is_pointwise(layer), "a 1×1 convolution with one group")
     (batch, channels, *sizes), out_channels = layer.input_shape, layer.output_shape[1]
     step = min(max(power_of_two(channels), MIN_DOT_SIZE), 128 // layer.weight.itemsize)
-    is_ragged = channels > step and channels % step  # Shorter steps then waste less.
+    rest, stages = channels % step if channels > step else 0, 3
+    if 0 < rest <= step // 2:  # Shorter steps then waste less.
+        step, stages = step // 2, 4
+    elif rest and channels < 2 * step:  # One step then loads whole pixels, and splits no sector.
+        step, stages = 2 * step, 1
     blocks = blocks_of(batch * prod(sizes), block_pixels), blocks_of(out_channels, block_channels)
     return with_kernel(
         layer,
@@ -88,8 +92,8 @@ def as_pointwise_product(layer: Layer, block_pixels: int, block_channels: int) -
         OUT_CHANNELS=out_channels,
         BLOCK_M=block_pixels,
         BLOCK_N=block_channels,
-        BLOCK_K=step // 2 if is_ragged else step,
+        BLOCK_K=step,
         PRECISION=dot_precision(),
         num_warps=4,
-        num_stages=4 if is_ragged else 3,
+        num_stages=stages,
     )

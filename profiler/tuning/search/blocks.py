@@ -18,6 +18,7 @@ class WithBlocks(NamedTuple):
 
     names: Blocks = ()
     groups: Sequence[LayerGroup] = ()
+    replaced: Sequence[LayerGroup] = ()  # These are the layers as written that it no longer has.
 
     @classmethod
     def of(
@@ -29,7 +30,8 @@ class WithBlocks(NamedTuple):
             if twin := twins.get(group.name) or twins.get(_name_without_norm(group)):
                 group.results = twin.results
             group.is_from_block = not twin
-        return cls(names, groups)
+        kept = {id(it.results) for it in groups}
+        return cls(names, groups, [it for it in as_written if id(it.results) not in kept])
 
     @property
     def new_groups(self) -> list[LayerGroup]:

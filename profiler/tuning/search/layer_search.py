@@ -1,6 +1,6 @@
 """Checks and times the candidates of each pass of each distinct layer."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -19,6 +19,7 @@ from profiler.tuning.rewrite import (
     rewrites_in,
     step_names,
 )
+from profiler.tuning.rewrites.batch_norm import fold_batch_norm
 from profiler.tuning.rewrites.layout import channels_last, contiguous
 from profiler.tuning.rewrites.statistics import fuse_statistics
 from profiler.tuning.runtime.autotuning import may_autotune, with_cudnn_benchmark
@@ -28,11 +29,13 @@ from profiler.tuning.search.candidates import candidates, without_fusion
 from profiler.tuning.search.generated import compile_side_by_side
 from profiler.tuning.search.layer_group import LayerGroup
 from profiler.tuning.search.log import OVERRUN, SearchLog
-from profiler.tuning.search.timing import LONG_CALL_S, LayerTimer
+from profiler.tuning.search.timing import HOPELESS, LONG_CALL_S, LayerTimer
 from profiler.tuning.work import direct_products, products, slowest_seconds
+from profiler.workload.passes import Call
 
 _COMPILING_SHARE = 0.5  # Generated kernels may take this share of the budget to compile.
 _MIN_SHARE_OF_STEP = 0.005  # A pass that takes less of a training step is left as it is.
+_LARGE_LAYER_US = 300  # This is as written.
 _MIN_ZEROS_S = 1  # A candidate that could spend longer on a transposed layer's zeros is left out.
 
 
@@ -47,10 +50,17 @@ class LayerSearch:
     for_compiler: bool  # Each layer in a graph is also timed without its epilogue.
     _checks: dict[LayerGroup, LayerCheck] = field(default_factory=dict)
 
-    def run(self, groups: Sequence[LayerGroup], share: float, step_s: float = 0) -> None:
+    def run(
+        self,
+        groups: Sequence[LayerGroup],
+        share: float,
+        step_s: float = 0,
+        brief: Container[LayerGroup] = (),
+    ) -> None:
         """Times each layer as written and then its candidates, until this share of the budget.
 
-        Costlier layers get theirs sooner. `step_s` is the time of a training step.
+        Costlier layers get theirs sooner. `step_s` is the time of a training step, or 0. A layer in
+        `brief` gets only its likeliest candidate.
         """
         ranked: list[tuple[bool, float, LayerGroup, Steps]] = []
         for group in sorted(groups, key=lambda it: -it.count * products(it.layer)):
@@ -61,7 +71,8 @@ class LayerSearch:
                 )
                 # Every layer's first candidate comes before any second one.
                 ranked += [
-                    (rank > 1, rank / cost_us, group, it) for rank, it in enumerate(options, 1)
+                    (rank > 1, rank / cost_us, group, it)
+                    for rank, it in enumerate(options[:1] if group in brief else options, 1)
                 ]
         ranked.sort(key=lambda entry: entry[:2])
         self._compile([(group, steps) for *_, group, steps in ranked])
@@ -161,24 +172,36 @@ class LayerSearch:
         autotune &= not group.is_replaced(steps) and group.can_autotune(())
         result = converted()
         record.relative_error = min(check_steps(check, Pass.OUTPUT, steps, result), 1e9)
+        candidate = apply_steps(check.layer, steps)
+        transformed = transform_operands(candidate, operands)
+        whole = bare = partial(candidate, *transformed)
+        if self.for_compiler and not any(it.fuses_epilogue for it in rewrites_in(steps)):
+            bias = None if candidate.compute is convolve else candidate.bias
+            alone = replace(candidate, bias=bias, norm=(), activation=(), edge_masks=())
+            bare = partial(alone, transformed[0])
+        autotune = autotune and self._is_worth_autotuning(group, steps, bare)
         if autotune and check.layer.weight.dtype == torch.float32:  # It may move onto TF32.
             result = with_cudnn_benchmark(converted, group.device)()
             error = check_steps(check, Pass.OUTPUT, steps, result)
             record.relative_error = max(record.relative_error, error)
         del result
-        candidate = apply_steps(check.layer, steps)
-        transformed = transform_operands(candidate, operands)
         time_us = partial(self.timer, name=record.rewrites, autotune=autotune)
-        record.time_us = time_us(lambda: candidate(*transformed))
+        record.time_us = time_us(whole)
         record.converted_us = record.bare_us = record.time_us
         if record.time_us > 1e6 * LONG_CALL_S:
             return  # Beside such a layer, neither conversions nor an epilogue matter.
         if steps and record.time_us < (group.results[()].time_us or 0):
             record.converted_us = time_us(converted)
-        if self.for_compiler and not any(it.fuses_epilogue for it in rewrites_in(steps)):
-            bias = None if candidate.compute is convolve else candidate.bias
-            bare = replace(candidate, bias=bias, norm=(), activation=(), edge_masks=())
-            record.bare_us = time_us(lambda: bare(transformed[0]))
+        if bare is not whole:
+            record.bare_us = time_us(bare)
+
+    def _is_worth_autotuning(self, group: LayerGroup, steps: Steps, call: Call) -> bool:
+        """On a large layer, cuDNN takes up to a second for that. So a candidate needs a chance."""
+        times_us = [it.time_us or 0 for it in group.results.values()]
+        is_usual = {*rewrites_in(steps)} <= {fold_batch_norm, channels_last}
+        if is_usual or times_us[0] < _LARGE_LAYER_US:
+            return True
+        return self.timer(call, step_names(steps)) < HOPELESS * min(times_us)
 
 
 def _laid_out_like(x: Tensor, example: Tensor) -> Tensor:

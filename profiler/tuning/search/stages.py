@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -36,8 +37,10 @@ def search_inference(tries: Tries, found: Survey, may_trace: bool) -> None:
     groups = [*(in_graphs or []), *alone]
     is_small = len(groups) <= _FEW_LAYERS
     blocks = WithBlocks() if in_graphs is None else _trace_blocks(tries, in_graphs, compiles)
-    tries.search_layers([*groups, *blocks.new_groups], compiles, is_last=not is_small)
-    if is_small or alone or not compiles:
+    tries_uncompiled = is_small or alone or not compiles
+    brief = () if tries_uncompiled else blocks.replaced
+    tries.search_layers([*groups, *blocks.new_groups], compiles, not is_small, brief=brief)
+    if tries_uncompiled:
         tries.try_uncompiled(groups)
     if in_graphs is None:
         return
@@ -94,13 +97,16 @@ def _try_compiled_graphs(
         sites = tries.sites(own | choices, without | block_costs.propose(with_kernels=False))
         name = "blocks and layers chosen for the compiler"
         with_blocks = tries.try_compiled(name, choices, sites, is_free=True, blocks=blocks.names)
-    plain = {it: it.channels_last_steps() for it in groups}
-    proposed = {"layers chosen for the compiler": own, RECIPE: plain}
+    proposed = {RECIPE: (plain := {it: it.channels_last_steps() for it in groups})}
     if with_blocks and not is_small:
         sites = tries.sites(proposed.pop(RECIPE), without)
         recipe = tries.try_compiled(RECIPE, plain, sites, is_free=True)
         if _is_out_of_reach(with_blocks, recipe, costs.saved_us(own)):
             return
+    if blocks.replaced:
+        tries.search_layers(blocks.replaced, compiles=True, is_last=True)
+        own, without = costs.propose(), costs.propose(with_kernels=False)
+    proposed = {"layers chosen for the compiler": own} | proposed
     # With many layers, each compile is slow, and a plan that was not made for it seldom wins.
     if is_small:
         # A rewrite that is made of several ops may be slow until a compiler has fused them.
@@ -156,7 +162,8 @@ def _try_compiled_steps(tries: Tries, found: Survey, recipe: Entry) -> None:
     if names := suitable([*tries.block_counts], compiles=True, training=True):
         passes = Counter(it for region in runs.elements() for it in region.passes(names))
         blocks = WithBlocks.of(names, groups_of_calls(passes, label), groups)
-    tries.search_layers([*groups, *blocks.new_groups], True, is_last=True, step_s=recipe_s)
+    search = partial(tries.search_layers, compiles=True, is_last=True, step_s=recipe_s)
+    search([*groups, *blocks.new_groups], brief=blocks.replaced)
     own, choices = ({it: it.best_alone() for it in each} for each in (groups, blocks.groups))
     without = {it: it.best_alone(with_kernels=False) for it in (*groups, *blocks.groups)}
     if blocks.names:
@@ -165,6 +172,9 @@ def _try_compiled_steps(tries: Tries, found: Survey, recipe: Entry) -> None:
         with_blocks = tries.try_compiled(title, choices, sites, is_free=True, blocks=blocks.names)
         if with_blocks and _is_out_of_reach(with_blocks, recipe, saved_us(own)):
             return
+        search(blocks.replaced)
+        own = {it: it.best_alone() for it in groups}
+        without = {it: it.best_alone(with_kernels=False) for it in groups}
     if saved_us(own) >= _MIN_SAVING_TO_COMPILE * 1e6 * recipe_s:
         sites = tries.sites(own, without)
         tries.try_compiled("passes chosen for the compiler", own, sites, is_free=True)

@@ -1,7 +1,7 @@
 """Tries layers and whole plans for one example, as far as its budget goes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import combinations
@@ -47,10 +47,18 @@ class Tries:
         self._host_us = host_cost_us(self.device)
 
     def search_layers(
-        self, groups: Sequence[LayerGroup], compiles: bool, is_last: bool, step_s: float = 0
+        self,
+        groups: Sequence[LayerGroup],
+        compiles: bool,
+        is_last: bool,
+        step_s: float = 0,
+        brief: Container[LayerGroup] = (),
     ) -> None:
-        """Tries these layers' candidates. With `is_last`, only the first compiles follow."""
-        self.groups += groups
+        """Tries these layers' candidates. With `is_last`, only the first compiles follow.
+
+        The layers in `brief` get one candidate each, and the others if they are searched again.
+        """
+        self.groups += [it for it in groups if it not in self.groups]
         log, share = self.log, _LAYER_SHARE
         if compiles and is_last and self.log.compiles_for_free:
             share = 1
@@ -58,7 +66,7 @@ class Tries:
             compiles and not self.log.compiles_for_free
         ):  # Half of what is left is kept for compiling.
             share = (1 + log.elapsed_s / log.budget_s) / 2
-        self.layer_search(compiles).run(groups, share, step_s)
+        self.layer_search(compiles).run(groups, share, step_s, brief)
 
     def layer_search(self, compiles: bool) -> LayerSearch:
         """Returns a search of single layers, which may be for a plan that `compiles`."""
