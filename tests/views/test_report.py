@@ -214,7 +214,7 @@ def test_each_of_several_hovers_has_its_box_under_its_row(page):
     bottom = box["y"] + box["height"]
     for share in (0.3, 0.5, 0.1, 0.4, 0.2):
         x = box["x"] + share * box["width"]
-        page.mouse.move(x, bottom - 14)
+        page.mouse.move(x, bottom - 14, steps=4)
         until(figure, f"Math.abs(it.querySelector('.tooltip').getBoundingClientRect().x - {x}) < 9")
         shown = tooltip.bounding_box()
         assert shown["y"] == pytest.approx(bottom, abs=1)
