@@ -138,13 +138,14 @@ class Vocoder(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Conv1d(16, 16, 3, padding=1) for _ in range(3))
+        self.layers = nn.ModuleList(nn.Conv1d(16, 16, 3, padding=1) for _ in range(4))
 
     def forward(self, x):
+        def block(index, x):
+            return self.layers[index](F.leaky_relu(x, 0.1)) + x
+
         x = self.layers[0](x)
-        for layer in self.layers[1:]:
-            x = layer(F.leaky_relu(x, 0.1)) + x
-        return x
+        return block(2, block(1, x)) * block(3, x).sigmoid()
 
 
 @ON_BOTH
@@ -159,6 +160,7 @@ def test_a_kernel_undoes_the_activation_of_its_residual(device, steps):
     assert [it.epilogue_names[1:] for it in layers] == [
         ("leaky_relu",),
         ("leaky_add", "leaky_relu"),
+        ("leaky_add",),
         ("leaky_add",),
     ]
     plan = plan_of(layers, [x], TRACED, steps)

@@ -37,29 +37,31 @@ def _slope_of(node: Node) -> float:
     return float(given.get("negative_slope", 0.01)) if is_only_read else 0
 
 
-def _activations_of(x: Node, add: Node) -> list[Node]:
-    """Returns the equal leaky relus of a layer's output, if all else that reads it is an add."""
+def _activations_of(x: Node) -> list[Node]:
+    """Returns the equal leaky relus of a layer's output, if only later adds read it as well."""
     found = sorted(user for user in x.users if not _ends_in_layer(user))
     slopes = {*map(_slope_of, found)}
-    is_undone = len(slopes) == 1 and _MIN_SLOPE <= min(slopes) < 1 and found[0] < add
+    is_undone = len(slopes) == 1 and _MIN_SLOPE <= min(slopes) < 1 and found[0] is min(x.users)
     is_layer = x.target in CONVOLUTION_FUNCTIONS or _ends_in_layer(x)
     return found if is_undone and is_layer else []
 
 
 def _ends_block(node: Node) -> bool:
-    return _ends_in_layer(node) and any(_activations_of(x, node) for x in node.all_input_nodes)
+    return _ends_in_layer(node) and any(map(_activations_of, node.all_input_nodes))
 
 
 def _replace(node: Node, builder: Builder) -> Node:
-    operands = [*node.all_input_nodes]
-    for at, x in enumerate(operands):
-        if found := _activations_of(x, node):
+    """Where several branches start from one tensor, the first call serves the adds of them all."""
+    for x in node.all_input_nodes:
+        if found := _activations_of(x):
+            inverse = found[0], 1 / _slope_of(found[0])
             for repeated in found[1:]:
                 repeated.replace_all_uses_with(found[0])
                 repeated.graph.erase_node(repeated)
-            inverse = found[0], 1 / _slope_of(found[0])
-            operands[at] = builder.call(F.leaky_relu, *inverse, value=value_of(x))
-    return builder.call(torch.add, *operands, value=value_of(node))
+            for add in [*filter(_ends_in_layer, x.users)]:
+                undone = builder.call(F.leaky_relu, *inverse, value=value_of(x), at=add)
+                add.replace_input_with(x, undone)
+    return builder.call(torch.add, *node.args, value=value_of(node))
 
 
 activate_first = BlockRewrite(_ends_block, _replace, needs_inductor=True, in_training=False)
