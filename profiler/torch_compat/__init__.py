@@ -520,7 +520,7 @@ def base_of(x: torch.Tensor) -> torch.Tensor:
 
 
 def borrowed(x: torch.Tensor) -> torch.Tensor:
-    """Returns a tensor at the same addresses, which does not keep them allocated."""
+    """Returns an alias of a tensor that does not own its memory, and so lets it be freed."""
     own = x.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), x.device, own.nbytes())
     return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())

@@ -107,7 +107,7 @@ def with_own_passes(settings: dict[str, object]) -> dict[str, object]:
 
 
 def compile_workers() -> Any:
-    """Returns Inductor's pool of processes once that is ready, or else None. Asking starts it."""
+    """Starts Inductor's worker processes if need be. Returns their pool, or None until it is up."""
     from torch._inductor.async_compile import AsyncCompile
 
     return AsyncCompile.process_pool() if AsyncCompile.use_process_pool() else None

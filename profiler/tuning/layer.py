@@ -119,13 +119,18 @@ class Layer:
 
     @property
     def add_name(self) -> str:
-        """What reports and ops call the add of its residual."""
+        """The name of its residual add, in reports and in the names of ops."""
         return "add" if self.residual_slope == 1 else "leaky_add"
 
     @property
     def is_depthwise(self) -> bool:
         """Whether each of several channels is convolved by itself, into one channel."""
         return 1 < self.groups == self.input_shape[1] == self.output_shape[1]
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether it has several groups, and is not depthwise."""
+        return self.groups > 1 and not self.is_depthwise
 
     @property
     def kernel_spans(self) -> list[int]:

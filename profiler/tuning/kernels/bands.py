@@ -2,6 +2,7 @@
 
 Memory is seen as (image, group, row, column, channel of the group). That is channels last for a
 layer with one group, and contiguous for a depthwise layer, whose band is a Toeplitz matrix.
+A grouped layer is in channels last, and the rolling kernel skips the other groups' channels.
 """
 
 from math import gcd
@@ -50,8 +51,8 @@ def window_across(layer: Layer, tile: int) -> Window:
     """Returns the window along the width, aligned so that it loads in the widest vectors."""
     axis, channels = height_and_width(layer)[1], layer.weight.size(1)
     vector = gcd(16 // layer.weight.itemsize, axis.size * channels, tile * axis.stride * channels)
-    if layer.groups > 1 and not layer.is_depthwise:
-        vector = 1  # No vector reaches into the group's next pixel.
+    if layer.is_grouped:  # Other groups lie between its pixels, so no load can span two of them.
+        vector = 1
     return window_along(axis, tile, vector // gcd(vector, channels))
 
 

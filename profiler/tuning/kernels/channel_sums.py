@@ -45,7 +45,7 @@ def empty_sums(y: Tensor, parts: int) -> Tensor:
 
 
 def example_sums(device: torch.device) -> Tensor:
-    """Returns sums to compile a kernel with. As a keyword, Triton takes no dtype in their place."""
+    """Returns a tensor to compile with. Triton's `warmup` takes a bare dtype only by position."""
     return empty_sums(torch.empty(1, 1, device=device), 1)
 
 

@@ -1,4 +1,4 @@
-"""Compiles kernels in the processes that Inductor keeps for its own, and so on many cores.
+"""Compiles our kernels in Inductor's worker processes, which use many cores.
 
 Much of Triton's compiler holds the GIL, so threads alone keep only a few cores busy.
 """
@@ -62,7 +62,7 @@ def _fill_cache(
     kernel, knobs = getattr(import_module(module), name), triton.knobs
     options = {key: tuple(it) if isinstance(it, list) else it for key, it in options.items()}
     backend = type(triton.compiler.make_backend(tools.target))
-    # Triton asks for its assembler's version only once in a process.
+    # Triton caches the version of the worker's own ptxas, so the key needs ours patched in.
     with (
         knobs.cache.scope(),
         knobs.nvidia.scope(),

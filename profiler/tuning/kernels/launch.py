@@ -139,7 +139,7 @@ def op_result(y: Tensor, sums: Tensor | None) -> Any:
 def start_in_export(
     kernel: Any, programs: int, arguments: Sequence[Any], constants: dict[str, Any], sums: Any
 ) -> None:
-    """Launches a kernel in a way that an export records, for which every argument is named."""
+    """Launches a kernel so that `torch.export` records it, with its defaults passed explicitly."""
     defaults = {it.name: it.default for it in kernel.params if it.has_default}
     start = torch.library.wrap_triton(kernel)[(programs,)]
     start(*arguments, **defaults | constants | sums_for(kernel, sums))
@@ -159,7 +159,7 @@ def require_plain_convolution(layer: Layer, may_be_transposed: bool = False) -> 
 
 
 def require_kernel_sizes(layer: Layer, *more: int) -> None:
-    """Raises `NotExact` if its input, its output or one of `more` sizes is zero or too large."""
+    """Raises `NotExact` if its input, its output or a count in `more` is empty or too large."""
     sizes = prod(layer.input_shape), prod(layer.output_shape), *more
     require(min(sizes) > 0 and max(sizes) <= MAX_KERNEL_ELEMENTS, "tensors that 32 bits can index")
 

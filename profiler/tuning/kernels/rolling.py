@@ -274,10 +274,10 @@ def cheapest_strips(layer: Layer) -> list[tuple[int, int, int, int]]:
     """Returns the arguments of `as_rolling_strips` that fit the card, by a model of their cost."""
     costs = dict(_estimate(layer, 1 << shift, block) for shift in range(7) for block in (64, 128))
     found = sorted((arguments for arguments in costs if costs[arguments]), key=costs.__getitem__)
-    if found and layer.groups > 1 and not layer.is_depthwise:
-        # Its loads are short runs, whose latency a third program on each multiprocessor hides.
-        crowded = 1, 64, 3, 3 * card_of(layer.weight.device).multiprocessors
-        return [crowded, *(it for it in found if it[1] == 64)]
+    if found and layer.is_grouped:
+        # A group's loads are short, and a third program on each multiprocessor hides their latency.
+        three_programs = 1, 64, 3, 3 * card_of(layer.weight.device).multiprocessors
+        return [three_programs, *(it for it in found if it[1] == 64)]
     return found
 
 
@@ -325,7 +325,7 @@ def as_rolling_strips(layer: Layer, width: int, block: int, stages: int, program
     )
     is_whole = strips.height == down.output_size
     grouped: dict[str, Any] = {}
-    if layer.groups > 1 and not layer.is_depthwise:
+    if layer.is_grouped:
         grouped = {"name": "grouped_convolution", "SHARING": layer.groups, "CHANNELS": inputs}
     return with_kernel(
         layer,

@@ -15,7 +15,7 @@ def merging_steps(layer: Layer) -> Steps:
     """Returns the step that widens narrow groups to the size of the tensor cores' products."""
     channels = max(layer.input_shape[1], layer.output_shape[1]) // layer.groups
     counts = [n for n in range(2, MIN_DOT_SIZE // channels + 1) if layer.groups % n == 0]
-    return ((merge_groups, counts[-1]),) if counts and not layer.is_depthwise else ()
+    return ((merge_groups, counts[-1]),) if counts and layer.is_grouped else ()
 
 
 def _candidates(layer: Layer) -> Iterator[Candidate]:

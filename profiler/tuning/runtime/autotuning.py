@@ -17,7 +17,7 @@ _THREAD, _IS_IN_USE = ThreadPoolExecutor(1), Event()
 
 
 def on_benchmark_thread_too(prepare: Callable[[], object]) -> None:
-    """Calls a function on this thread, and on that one if any model runs there."""
+    """Calls a function here, and again on cudnn.benchmark's thread if any model uses that."""
     prepare()
     if _IS_IN_USE.is_set():
         _THREAD.submit(prepare).result()

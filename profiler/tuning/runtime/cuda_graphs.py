@@ -58,12 +58,12 @@ class _Graphs:
         # Through `.data`, the capture meets none of the user's hooks or autograd nodes.
         for i in compress(range(len(inputs)), self.is_in_place):
             copies[i] = inputs[i].data.requires_grad_(is_wanted[i])
-        # A block beyond `max_split_size_mb` would be kept whole, and so be of no use.
+        # With `max_split_size_mb` set, the allocator would not split the large block below.
         splits = torch.cuda.memory_stats(device).get("max_split_size", 0) == -1
         with self.card.capturing() as self._forward:
             if splits:
-                # The activations then share one segment, where the room of small ones that have
-                # been read can add up to that of a large gradient.
+                # Allocating and freeing this leaves one segment for all the activations. The
+                # backward pass can then merge small freed ones into room for a large gradient.
                 torch.empty(self._saved_bytes, dtype=torch.uint8, device=device)
             outputs = _saving_until_read(fn, copies, {})
         if any(self.differentiable):
@@ -71,7 +71,7 @@ class _Graphs:
                 self._input_grads = _gradients_of(outputs, copies, self._output_grads)
             self._autograd_graph = outputs, copies
             for weight in compress(copies, self.is_in_place):
-                weight.data = borrowed(weight)  # The user may free it.
+                weight.data = borrowed(weight)  # Our graph must not keep a replaced weight alive.
         self._outputs = [y.detach() for y in outputs]
         pools = (
             it
@@ -120,8 +120,9 @@ class _Graphs:
 def _saving_until_read(
     fn: Callable[..., Any], inputs: Sequence[Tensor], sizes: dict[int, int]
 ) -> Any:
-    """Calls `fn`. A first backward pass frees what it saves. Later ones read the same memory.
+    """Calls `fn`, so that the first backward pass frees each saved tensor once it has read it.
 
+    Later backward passes read the same addresses, which a replay of the forward graph has refilled.
     `sizes` gets the bytes of each saved storage, by its address.
     """
 
@@ -131,7 +132,8 @@ def _saving_until_read(
 
     def hand_over(holder: list[Tensor]) -> Tensor:
         x = holder.pop()
-        holder.append(borrowed(x) if x.is_cuda else x)  # Only a graph's own pool outlasts this.
+        # A CUDA graph's pool keeps freed memory mapped. Freed host memory would be gone.
+        holder.append(borrowed(x) if x.is_cuda else x)
         return x
 
     with torch.autograd.graph.saved_tensors_hooks(keep, hand_over):

@@ -18,7 +18,7 @@ class WithBlocks(NamedTuple):
 
     names: Blocks = ()
     groups: Sequence[LayerGroup] = ()
-    replaced: Sequence[LayerGroup] = ()  # These are the layers as written that it no longer has.
+    replaced: Sequence[LayerGroup] = ()  # The block rewrites remove these original layers.
 
     @classmethod
     def of(

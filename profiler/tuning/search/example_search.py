@@ -42,7 +42,7 @@ class ExampleSearch:
     def run(self) -> Program | None:
         """Completes the record, and returns the winner unless the original is kept."""
         self._log.announce("running the original")
-        if self._log.compiles_for_free:  # They take seconds to start, which they can do meanwhile.
+        if self._log.compiles_for_free:  # The workers take seconds to start, so they start now.
             compile_workers()
         settle_model(self._workload, self._survey)
         self._plans = PlanSearch(self._log, self._workload, self._device, self._runner)

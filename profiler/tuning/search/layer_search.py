@@ -35,7 +35,7 @@ from profiler.workload.passes import Call
 
 _COMPILING_SHARE = 0.5  # Generated kernels may take this share of the budget to compile.
 _MIN_SHARE_OF_STEP = 0.005  # A pass that takes less of a training step is left as it is.
-_LARGE_LAYER_US = 300  # This is as written.
+_LARGE_LAYER_US = 300  # Autotuning is slow for a layer that takes this long as written.
 _MIN_ZEROS_S = 1  # A candidate that could spend longer on a transposed layer's zeros is left out.
 
 
@@ -196,7 +196,7 @@ class LayerSearch:
             record.bare_us = time_us(bare)
 
     def _is_worth_autotuning(self, group: LayerGroup, steps: Steps, call: Call) -> bool:
-        """On a large layer, cuDNN takes up to a second for that. So a candidate needs a chance."""
+        """Autotuning a large layer can take a second, so a hopeless candidate goes without."""
         times_us = [it.time_us or 0 for it in group.results.values()]
         is_usual = {*rewrites_in(steps)} <= {fold_batch_norm, channels_last}
         if is_usual or times_us[0] < _LARGE_LAYER_US:

@@ -37,10 +37,12 @@ def search_inference(tries: Tries, found: Survey, may_trace: bool) -> None:
     groups = [*(in_graphs or []), *alone]
     is_small = len(groups) <= _FEW_LAYERS
     blocks = WithBlocks() if in_graphs is None else _trace_blocks(tries, in_graphs, compiles)
-    tries_uncompiled = is_small or alone or not compiles
-    brief = () if tries_uncompiled else blocks.replaced
-    tries.search_layers([*groups, *blocks.new_groups], compiles, not is_small, brief=brief)
-    if tries_uncompiled:
+    wants_uncompiled = is_small or alone or not compiles
+    if wants_uncompiled:  # That plan runs every original layer, so each is searched in full now.
+        blocks = blocks._replace(replaced=())
+    every = [*groups, *blocks.new_groups]
+    tries.search_layers(every, compiles, is_last=not is_small, brief=blocks.replaced)
+    if wants_uncompiled:
         tries.try_uncompiled(groups)
     if in_graphs is None:
         return

@@ -12,7 +12,7 @@ from profiler.tuning.search.clock import Clock
 from profiler.workload.passes import Call
 
 MIN_GAIN = 1.03  # A smaller gain is not worth a rewrite.
-HOPELESS = 2  # What seems this many times slower than its rival gets no closer look.
+HOPELESS = 2  # A candidate that is this many times slower than the best is not raced or autotuned.
 LONG_CALL_S = 0.2  # One call this long is timed well enough by itself.
 
 _BLOCK_S, _BLOCKS = 0.005, 4

@@ -38,7 +38,7 @@ def replace_blocks(
 ) -> GraphModule:
     """Changes a graph in place, and returns it."""
     for rewrite in (it for name, it in BLOCK_REWRITES.items() if name in names):
-        # Where a block reads an earlier one's result, it still finds that as it was written.
+        # The last block goes first, so that each still sees the original nodes of its inputs.
         for node in reversed([*_last_nodes(graph, rewrite)]):
             builder = Builder(node, is_compiled_step)
             builder.finish(rewrite.replace(node, builder))
